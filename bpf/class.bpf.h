@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* A cgroup's class: that of its nearest labelled ancestor, itself included. */
+#pragma once
+
+#include "base.bpf.h"
+
+/* The agent mirrors attributes and config rules here. The probes and the scheduler share it. */
+HASH_MAP(labels, u64, struct label, CGROUP_SLOTS);
+
+/* The agent raises this after each change to `labels`, which outdates every cached class. */
+volatile u64 label_generation;
+
+static __noinline enum qos_class class_of(struct cgroup *cgrp)
+{
+	while (cgrp && can_loop) {
+		u64 id = cgrp->kn->id;
+		struct label *label = bpf_map_lookup_elem(&labels, &id);
+
+		if (label)
+			return label->class;
+		if (!cgrp->level)
+			break;
+		cgrp = bpf_core_cast(cgrp->self.parent, struct cgroup);
+	}
+	return CLASS_NORMAL;
+}
+
+/* Kernel threads do other tasks' work, so they are never batch, whatever cgroup they join. */
+static __always_inline bool is_kernel_thread(const struct task_struct *p)
+{
+	return p->flags & PF_KTHREAD;
+}
+
+static __always_inline struct cgroup *cgroup_of(const struct task_struct *p)
+{
+	return bpf_core_cast(p->cgroups->dfl_cgrp, struct cgroup);
+}

@@ -1,0 +1,123 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* What the probes, the scheduler and the agent share. The agent's bindings come from here. */
+#pragma once
+
+#ifndef __VMLINUX_H__
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+#endif
+
+enum limits {
+	MAX_CPUS = 1024,
+	MAX_CGROUPS = 10000,
+	/* MAX_CGROUPS, and room for removed cgroups that the kernel has yet to free. */
+	CGROUP_SLOTS = 16384,
+	/* Counts of a removed cgroup go to its ancestors down to this depth. */
+	LINEAGE_DEPTH = 16,
+	DISK_NAME_BYTES = 32,
+	MAX_DOMAINS = 64,
+	CPUS_PER_DOMAIN = 64,
+};
+
+enum qos_class {
+	CLASS_NORMAL,
+	CLASS_LATENCY,
+	CLASS_BATCH,
+};
+
+/* Value of the `labels` map, whose key is a cgroup id. */
+struct label {
+	enum qos_class class;
+	/*
+	 * Setting cpu.idle erases cpu.weight. Where giveway set it, this is the weight that the
+	 * cgroup had; elsewhere it is 0.
+	 */
+	u32 cpu_weight;
+};
+
+/* Ids of a cgroup's ancestors, from the root down. */
+struct lineage {
+	u64 ids[LINEAGE_DEPTH];
+};
+
+/* Log-linear buckets: 8 to each doubling, in units of 256 ns, up to 69 s. */
+enum histogram_shape {
+	HIST_UNIT_SHIFT = 8,
+	HIST_SUB_BITS = 3,
+	HIST_BUCKETS = 208,
+};
+
+struct histogram {
+	u64 total_ns;
+	/* These wrap. The agent reads them every second and uses the difference. */
+	u32 buckets[HIST_BUCKETS];
+};
+
+struct runq_stats {
+	u64 label_generation;
+	enum qos_class class;
+	u32 unused;
+	u64 behind_batch_ns;
+	struct histogram after_wakeup;
+	struct histogram after_preemption;
+};
+
+enum io_direction {
+	IO_READ,
+	IO_WRITE,
+	IO_WRITEBACK,
+};
+
+struct io_key {
+	u64 cgroup_id;
+	char device[DISK_NAME_BYTES];
+	enum io_direction direction;
+	u32 unused;
+};
+
+struct io_stats {
+	u64 bytes;
+	struct histogram whole;
+	struct histogram queued;
+	struct histogram on_device;
+};
+
+/* What cpu.stat would say about cpu.max, were the fair class in charge. */
+struct throttle_stats {
+	u64 periods;
+	u64 throttled_periods;
+	u64 throttled_ns;
+};
+
+/* The scheduler's decisions, counted on each CPU. */
+enum decision {
+	DECIDED_IDLE_CPU,
+	DECIDED_PREEMPT_BATCH,
+	DECIDED_PREEMPT_HOG,
+	DECIDED_QUEUE,
+	DECIDED_STEAL,
+	DECIDED_THROTTLE,
+	DECIDED_FLOOR_TURN,
+	DECIDED_OVERDUE_TURN,
+	DECIDED_LOCK_HOLDER_TURN,
+	NR_DECISIONS,
+};
+
+/* Where a CPU sits. The scheduler's masks have a bit for each CPU of a domain. */
+struct cpu_place {
+	u64 bit;
+	/* The bits of its core, its own included. */
+	u64 core;
+	u32 domain;
+};
+
+/* CPUs that share a last-level cache, and so share queues. */
+struct domain_shape {
+	/* A bit for each domain in the same NUMA node. */
+	u64 same_node;
+	/* Bits that stand for a CPU. Each core starts at a multiple of threads_per_core. */
+	u64 present;
+	u16 cpus[CPUS_PER_DOMAIN];
+};

@@ -1,0 +1,30 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Who a measured cgroup's ancestors are. A cgroup can come and go between two of the agent's
+ * readings, and its counts must still reach them.
+ */
+#pragma once
+
+#include "base.bpf.h"
+
+HASH_MAP(lineages, u64, struct lineage, CGROUP_SLOTS);
+
+/* Samples lost because a map was full or memory was short. */
+u64 dropped_samples;
+
+static __noinline void note_lineage(struct cgroup *cgrp)
+{
+	u64 id = cgrp->kn->id;
+	struct lineage lineage = {};
+
+	if (bpf_map_lookup_elem(&lineages, &id))
+		return;
+	while (cgrp && cgrp->level && can_loop) {
+		u32 level = cgrp->level - 1;
+
+		cgrp = bpf_core_cast(cgrp->self.parent, struct cgroup);
+		if (level < LINEAGE_DEPTH)
+			*AT(lineage.ids, level) = cgrp->kn->id;
+	}
+	bpf_map_update_elem(&lineages, &id, &lineage, BPF_NOEXIST);
+}

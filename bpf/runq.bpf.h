@@ -1,0 +1,160 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Run-queue delay, under any scheduler.
+ *
+ * The kernel already stamps a task when it starts to wait (sched_info), so a wake-up needs no
+ * hook. That stamp restarts on migration, when the wait so far moves to run_delay. A whole wait
+ * is therefore the growth of run_delay plus the time since the stamp.
+ */
+#pragma once
+
+#include "class.bpf.h"
+#include "histogram.bpf.h"
+#include "lineage.bpf.h"
+
+HASH_MAP(runq_by_cgroup, u64, struct runq_stats, CGROUP_SLOTS);
+static const struct runq_stats no_runq_stats;
+
+/* A task as of the last time it got a CPU. */
+struct waiter {
+	u64 run_delay_ns;
+	u64 sleeps;
+	/* Of the present wait: the part spent behind batch on CPUs that it has since left. */
+	u64 behind_batch_ns;
+	/* The run_delay up to which that part has been worked out. */
+	u64 examined_ns;
+	bool seen;
+};
+
+TASK_MAP(runq_waiters, struct waiter);
+
+#define BATCH_SPANS 8
+
+/* When a CPU last ran batch. A wait across more spans than these understates batch's part. */
+struct batch_history {
+	bool in_batch;
+	u32 newest;
+	struct {
+		u64 start, end;
+	} spans[BATCH_SPANS];
+} __attribute__((aligned(64)));
+
+ARRAY_MAP(batch_by_cpu, struct batch_history, MAX_CPUS);
+
+static __always_inline u64 batch_time_between(struct batch_history *h, u64 from, u64 to)
+{
+	u64 sum = 0;
+
+	for (u32 age = 0; age < BATCH_SPANS; age++) {
+		typeof(&h->spans[0]) span = AT(h->spans, h->newest - age);
+		u64 end = age == 0 && h->in_batch ? to : span->end;
+
+		if (end <= from)
+			break;
+		sum += time_delta(end, MAX(span->start, from));
+	}
+	return sum;
+}
+
+static __always_inline void note_running(struct batch_history *h, bool batch, u64 now)
+{
+	if (batch == h->in_batch)
+		return;
+	if (batch)
+		AT(h->spans, ++h->newest)->start = now;
+	else
+		AT(h->spans, h->newest)->end = now;
+	h->in_batch = batch;
+}
+
+/* The clock that sched_info uses. Reading it costs less than asking for the time. */
+static __always_inline struct rq *rq_of(const struct task_struct *p)
+{
+	return p->se.cfs_rq->rq;
+}
+
+static __always_inline struct runq_stats *runq_stats_of(struct cgroup *cgrp)
+{
+	u64 id = cgrp->kn->id, generation = label_generation;
+	struct runq_stats *stats = lookup_or_add(&runq_by_cgroup, &id, &no_runq_stats);
+
+	if (stats && unlikely(stats->label_generation != generation)) {
+		note_lineage(cgrp);
+		stats->class = class_of(cgrp);
+		stats->label_generation = generation;
+	}
+	return stats;
+}
+
+SEC("tp_btf/sched_switch")
+int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_struct *next)
+{
+	u32 cpu = bpf_get_smp_processor_id();
+	struct batch_history *history = bpf_map_lookup_elem(&batch_by_cpu, &cpu);
+	u64 now = rq_of(next)->clock, queued_at = next->sched_info.last_queued;
+	u64 wait_ns, behind_ns, run_delay, sleeps;
+	struct runq_stats *stats;
+	struct waiter *w;
+
+	if (!history)
+		return 0;
+	if (!next->pid) {
+		note_running(history, false, now);
+		return 0;
+	}
+	stats = runq_stats_of(cgroup_of(next));
+	w = bpf_task_storage_get(&runq_waiters, next, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
+	if (unlikely(!stats || !w)) {
+		__sync_fetch_and_add(&dropped_samples, 1);
+		note_running(history, false, now);
+		return 0;
+	}
+
+	/* A task that was preempted on its way to sleep has no stamp, and no wait in schedstat. */
+	if (likely(queued_at)) {
+		wait_ns = time_delta(now, queued_at);
+		behind_ns = batch_time_between(history, queued_at, now) + w->behind_batch_ns;
+		run_delay = next->sched_info.run_delay + wait_ns;
+		sleeps = next->nvcsw;
+		/* An old task's run_delay predates the probe; a new task's is all this wait. */
+		if (likely(w->seen) || !next->sched_info.pcount)
+			wait_ns = time_delta(run_delay, w->run_delay_ns);
+
+		record(w->seen && sleeps == w->sleeps ? &stats->after_preemption
+						      : &stats->after_wakeup,
+		       wait_ns);
+		if (behind_ns)
+			__sync_fetch_and_add(&stats->behind_batch_ns, MIN(behind_ns, wait_ns));
+		w->run_delay_ns = run_delay;
+		w->examined_ns = run_delay;
+		w->sleeps = sleeps;
+		w->behind_batch_ns = 0;
+		w->seen = true;
+	}
+	note_running(history, stats->class == CLASS_BATCH && !is_kernel_thread(next), now);
+	return 0;
+}
+
+/* A waiting task leaves a CPU: what ran there meanwhile is what it waited behind. */
+SEC("tp_btf/sched_migrate_task")
+int BPF_PROG(runq_migrate, struct task_struct *p)
+{
+	struct batch_history *history;
+	struct waiter *w;
+	u64 now, run_delay;
+	u32 cpu;
+
+	if (!p->on_rq)
+		return 0;
+	cpu = rq_of(p)->cpu;
+	history = bpf_map_lookup_elem(&batch_by_cpu, &cpu);
+	w = bpf_task_storage_get(&runq_waiters, p, 0, 0);
+	if (!history || !w)
+		return 0;
+	now = rq_of(p)->clock;
+	run_delay = p->sched_info.run_delay;
+	w->behind_batch_ns +=
+		batch_time_between(history, now - time_delta(run_delay, w->examined_ns), now);
+	w->examined_ns = run_delay;
+	return 0;
+}

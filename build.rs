@@ -1,0 +1,14 @@
+//! Compiles the BPF programs and generates their skeletons and bindings.
+
+fn main() -> anyhow::Result<()> {
+    for (source, name) in [("bpf/probes.bpf.c", "probes"), ("scheds/bpf/sched.bpf.c", "sched")] {
+        scx_cargo::BpfBuilder::new()?
+            .add_include_path("bpf")
+            .add_cflag("-Wall")
+            .add_cflag("-Werror")
+            .enable_intf("bpf/intf.h", "intf.rs")
+            .enable_skel(source, name)
+            .build()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,113 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * cpu.max and cpu.max.burst. A limited group has a budget that its own and its descendants' run
+ * time draws on, and that is topped up, on first use, in each period. What runs past the end of
+ * the budget is carried as debt, so the limit holds on average even where a tick is too coarse.
+ */
+#pragma once
+
+#include "weight.bpf.h"
+
+#define NO_QUOTA (~0ULL)
+/* Run time is billed in lots of at least this, to spare the group's cache line. */
+#define BILL_NS (50 * US)
+/* More debt than every CPU can run up in one go comes from overdue turns, and is forgiven. */
+#define DEBT_PER_CPU_MAX_NS (20 * MS)
+
+HASH_MAP(sched_throttles, u64, struct throttle_stats, CGROUP_SLOTS);
+
+/* Until then some group is out of budget, and a queue may hold tasks that must not run. */
+u64 throttling_until __attribute__((aligned(64)));
+
+static __always_inline struct throttle_stats *throttle_stats_of(struct group *g)
+{
+	struct throttle_stats none = {};
+
+	return lookup_or_add(&sched_throttles, &g->cgroup_id, &none);
+}
+
+/* Returns whether the group has a limit. As in the fair class, a new one starts a new period. */
+static __always_inline bool read_limit(struct group *g, struct task_group *tg, u64 now)
+{
+	u64 quota = NO_QUOTA, period;
+
+	if (bpf_core_field_exists(tg->cfs_bandwidth.quota))
+		quota = tg->cfs_bandwidth.quota;
+	if (likely(quota == NO_QUOTA)) {
+		if (g->quota_ns)
+			g->quota_ns = 0;
+		return false;
+	}
+	period = tg->cfs_bandwidth.period;
+	if (quota != g->quota_ns || period != g->period_ns ||
+	    tg->cfs_bandwidth.burst != g->burst_ns) {
+		g->period_ns = period;
+		g->burst_ns = tg->cfs_bandwidth.burst;
+		g->period_end = now + period;
+		g->budget_ns = quota;
+		g->throttled_at = 0;
+		g->quota_ns = quota;
+	}
+	return true;
+}
+
+static __always_inline void top_up(struct group *g, u64 now)
+{
+	u64 end = READ_ONCE(g->period_end), periods, throttled_at;
+	s64 budget, full = g->quota_ns + g->burst_ns, deepest = -(nr_online_cpus * DEBT_PER_CPU_MAX_NS);
+	struct throttle_stats *stats;
+
+	if (likely(time_before(now, end)))
+		return;
+	periods = (now - end) / g->period_ns + 1;
+	if (__sync_val_compare_and_swap(&g->period_end, end, end + periods * g->period_ns) != end)
+		return;
+	budget = READ_ONCE(g->budget_ns);
+	__sync_fetch_and_add(&g->budget_ns,
+			     MIN(MAX(budget, deepest) + (s64)(MIN(periods, 1 << 16) * g->quota_ns), full) -
+				     budget);
+
+	throttled_at = __sync_lock_test_and_set(&g->throttled_at, 0);
+	if (!(stats = throttle_stats_of(g)))
+		return;
+	stats->periods++;
+	if (throttled_at) {
+		stats->throttled_periods++;
+		stats->throttled_ns += time_delta(end, throttled_at);
+	}
+}
+
+/*
+ * Draws `ran_ns` from every limited group above a task, and returns the least budget left. If
+ * that is none, returns the time until the next top-up instead, negated.
+ */
+__noinline s64 bill(u32 index, u64 ran_ns, u64 now)
+{
+	s64 left = SECOND;
+	struct group *g;
+
+	for (; index && (g = group_at(index)) && can_loop; index = g->parent) {
+		s64 budget;
+
+		if (!g->quota_ns)
+			continue;
+		if (ran_ns)
+			__sync_fetch_and_add(&g->budget_ns, -ran_ns);
+		top_up(g, now);
+		budget = READ_ONCE(g->budget_ns);
+		if (budget <= 0) {
+			budget = -time_delta(g->period_end, now);
+			if (!g->throttled_at)
+				g->throttled_at = now;
+			if (time_after(g->period_end, throttling_until))
+				throttling_until = g->period_end;
+		}
+		left = MIN(left, budget);
+	}
+	return left;
+}
+
+static __always_inline s64 budget_of(struct task_ctx *t, u64 now)
+{
+	return t->limited ? bill(t->group, 0, now) : (s64)SECOND;
+}

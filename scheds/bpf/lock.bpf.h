@@ -1,0 +1,116 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Priority inversion. While a front task sleeps on a kernel lock, that lock is "wanted", and a
+ * batch task that owns it or is next in line for it gets short turns ahead of the front tier.
+ *
+ * Batch cannot ask for this: it takes a front task's wait, it ends with that wait, and it draws
+ * on a budget for each CPU. Locks held in user space (futexes, flock) are left to the floor.
+ */
+#pragma once
+
+#include "task.bpf.h"
+
+/* Flags of the contention_begin tracepoint. */
+#define LCB_F_SPIN (1 << 0)
+#define LCB_F_READ (1 << 1)
+#define LCB_F_WRITE (1 << 2)
+#define LCB_F_MUTEX (1 << 5)
+
+/* A lock is named by its address, with its kind in the low bits. */
+#define LOCK_MUTEX 1
+#define LOCK_RWSEM 2
+#define LOCK_KIND 3ULL
+#define OWNER_FLAGS 7ULL
+#define RWSEM_READER_OWNED 1
+#define TASK_UNINTERRUPTIBLE 2
+/* Longer than any runnable task goes without being refreshed. */
+#define BATCH_PRESENCE_NS (30 * SECOND)
+
+u64 wanted_mask __attribute__((aligned(64)));
+u64 wanted_locks[64];
+
+/* Not contention_end too: that fires inside every contended spinlock, and would lengthen it. */
+SEC("tp_btf/contention_begin")
+int BPF_PROG(lock_wait, void *lock, unsigned int flags)
+{
+	struct task_ctx *t;
+
+	if (flags & LCB_F_SPIN || !(t = ctx_of(bpf_get_current_task_btf())))
+		return 0;
+	t->lock = (u64)lock;
+	if (flags == LCB_F_MUTEX)
+		t->lock |= LOCK_MUTEX;
+	else if (flags == LCB_F_READ || flags == LCB_F_WRITE)
+		t->lock |= LOCK_RWSEM;
+	return 0;
+}
+
+/* The owner's address and flags; of readers, the last to come. 0 if free or of another kind. */
+static __always_inline u64 owner_word(u64 lock)
+{
+	void *address = (void *)(lock & ~LOCK_KIND);
+	u64 word = 0;
+
+	if (lock & LOCK_MUTEX)
+		bpf_core_read(&word, sizeof(word), &((struct mutex *)address)->owner);
+	else if (lock & LOCK_RWSEM)
+		bpf_core_read(&word, sizeof(word), &((struct rw_semaphore *)address)->owner);
+	return word;
+}
+
+__noinline int blocks_front_task(u64 task, u64 awaited)
+{
+	u32 index;
+
+	for_each_bit(index, READ_ONCE(wanted_mask)) {
+		u64 lock = *AT(wanted_locks, index);
+
+		if (lock == awaited || (owner_word(lock) & ~OWNER_FLAGS) == task)
+			return true;
+	}
+	return false;
+}
+
+static __always_inline bool is_lock_holder(struct task_struct *p, struct task_ctx *t)
+{
+	return t->tier == TIER_BATCH && READ_ONCE(wanted_mask) && blocks_front_task((u64)p, t->lock);
+}
+
+/* Returns the lock's bit, or 0 if no batch runs here or 64 other waiters have taken them all. */
+__noinline long want_lock(u64 lock, u32 cpu)
+{
+	u64 word, free = ~READ_ONCE(wanted_mask), bit = free & -free;
+	struct task_struct *owner;
+
+	if (!batch_seen_at || time_delta(scx_bpf_now(), batch_seen_at) > BATCH_PRESENCE_NS)
+		return 0;
+	if (!bit || __sync_fetch_and_or(&wanted_mask, bit) & bit)
+		return 0;
+	*AT(wanted_locks, ctzll(bit)) = lock;
+
+	/* The queues need searching unless the lock is plainly with a front task. */
+	word = owner_word(lock);
+	owner = bpf_core_cast((void *)(word & ~OWNER_FLAGS), struct task_struct);
+	if (!(word & ~OWNER_FLAGS) || word & RWSEM_READER_OWNED ||
+	    class_of(cgroup_of(owner)) == CLASS_BATCH)
+		AT(cpus, cpu)->seek_lock_holder = true;
+	return bit;
+}
+
+/* Called when a task that has waited for a lock leaves the CPU. */
+static __always_inline void note_lock_wait(struct task_struct *p, struct task_ctx *t,
+					   struct cpu_ctx *c, bool runnable)
+{
+	if (runnable || !(p->__state & TASK_UNINTERRUPTIBLE))
+		t->lock = 0;
+	else if (t->tier == TIER_FRONT && !t->wanted_bit)
+		t->wanted_bit = want_lock(t->lock, c->id);
+}
+
+static __always_inline void stop_wanting_lock(struct task_ctx *t)
+{
+	if (unlikely(t->wanted_bit)) {
+		__sync_fetch_and_and(&wanted_mask, ~t->wanted_bit);
+		t->wanted_bit = 0;
+	}
+}

@@ -1,0 +1,318 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * The giveway scheduler: the callbacks that sched_ext calls. docs/scheduler.md has the design.
+ *
+ * A waking task takes an idle CPU or, unless it is batch, a CPU that runs batch. Otherwise it
+ * waits in its domain's queue for its tier. A CPU serves the front tier first, then batch, each
+ * in order of virtual time.
+ */
+#include "pick.bpf.h"
+
+UEI_DEFINE(uei);
+
+s32 BPF_STRUCT_OPS(gw_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_flags)
+{
+	struct cpu_ctx *prev = AT(cpus, prev_cpu), *here;
+	struct task_ctx *t = ctx_of(p);
+	u64 now = scx_bpf_now();
+	s32 cpu;
+
+	if (!t)
+		return prev_cpu;
+	refresh(p, t, now);
+	if (budget_of(t, now) <= 0)
+		return prev_cpu;
+
+	/* Running in the holder's place, it gets the lock before the holder can take it again. */
+	if (unlikely(t->wanted_bit)) {
+		here = AT(cpus, bpf_get_smp_processor_id());
+		if (here->turn == TURN_LOCK_HOLDER && bpf_cpumask_test_cpu(here->id, p->cpus_ptr))
+			return here->id;
+	}
+	cpu = claim_spare(p, prev, t->tier, false);
+	if (cpu < 0 && domain_of(prev)->offers[OFFER_HOG]) {
+		align_vtime(p, t, prev);
+		if (may_displace_hog(t, prev))
+			cpu = claim(p, prev, OFFER_HOG, TIER_FRONT, false);
+	}
+	return cpu < 0 ? prev_cpu : cpu;
+}
+
+/* Whether the task may have this CPU at once. The CPU's run-queue lock is held. */
+static __always_inline bool takes_cpu(struct task_ctx *t, struct cpu_ctx *c)
+{
+	if (c->offer == OFFER_IDLE) {
+		if (t->tier == TIER_BATCH && closed_to_batch(domain_of(c)) & c->bit)
+			return false;
+		count(c, DECIDED_IDLE_CPU);
+	} else if (t->tier == TIER_BATCH) {
+		return false;
+	} else if (c->offer == OFFER_BATCH || (t->wanted_bit && c->turn == TURN_LOCK_HOLDER)) {
+		count(c, DECIDED_PREEMPT_BATCH);
+	} else if (c->offer == OFFER_HOG && may_displace_hog(t, c)) {
+		start_contending(t);
+		count(c, DECIDED_PREEMPT_HOG);
+	} else {
+		return false;
+	}
+	c->turn = TURN_NONE;
+	publish(c, OFFER_NOTHING);
+	return true;
+}
+
+void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
+{
+	struct task_ctx *t = ctx_of(p);
+	struct cpu_ctx *c = cpu_of(p);
+	bool pinned = is_pinned(p), may_run, placed = false;
+	u64 now = scx_bpf_now();
+	struct route route;
+
+	if (unlikely(!t)) {
+		scx_bpf_dsq_insert(p, SCX_DSQ_GLOBAL, SLICE_NS, flags);
+		scx_bpf_kick_cpu(c->id, SCX_KICK_IDLE);
+		return;
+	}
+	refresh(p, t, now);
+	leave_queue(t);
+	align_vtime(p, t, c);
+	if (!t->waiting_since)
+		t->waiting_since = now;
+	route = route_of(p, t, c, pinned, now);
+	may_run = kind_of(route.queue) <= QUEUE_BATCH;
+
+	/* With these flags, the CPU has just been taken from this task. */
+	if (may_run && !(flags & (SCX_ENQ_LAST | SCX_ENQ_REENQ)))
+		placed = takes_cpu(t, c);
+	stop_wanting_lock(t);
+	if (placed) {
+		scx_bpf_dsq_insert(p, SCX_DSQ_LOCAL, SLICE_NS, flags | SCX_ENQ_PREEMPT);
+		return;
+	}
+	/* select_cpu may have claimed this CPU, and it goes unused. */
+	if (c->offer != OFFER_NOTHING)
+		publish(c, c->offer);
+
+	t->queue = route.queue;
+	count_in(route.queue, now);
+	if (likely(may_run)) {
+		count(c, DECIDED_QUEUE);
+		start_contending(t);
+		scx_bpf_dsq_insert_vtime(p, route.queue, SLICE_NS, t->vtime, flags);
+		summon(p, c, t->tier, pinned);
+		return;
+	}
+	if (kind_of(route.queue) == QUEUE_THROTTLED) {
+		count(c, DECIDED_THROTTLE);
+		stop_contending(t);
+		/* It has had its go, so it follows those that are throttled while they wait. */
+		route.key += US;
+	}
+	scx_bpf_dsq_insert_vtime(p, route.queue, SLICE_NS, route.key, flags);
+	set_aside(p, route.queue, route.key, now);
+}
+
+/* The task whose slice has ended, if it can go on. */
+static __always_inline struct task_ctx *incumbent(struct task_struct *prev, struct cpu_ctx *c, u64 now)
+{
+	struct task_ctx *t;
+
+	if (!prev || !(prev->scx.flags & SCX_TASK_QUEUED) || !(t = ctx_of(prev)))
+		return NULL;
+	charge(prev, t, c);
+	refresh(prev, t, now);
+	if (budget_of(t, now) <= 0)
+		return NULL;
+	start_contending(t);
+	return t;
+}
+
+void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
+{
+	struct cpu_ctx *c = AT(cpus, cpu);
+	struct domain_ctx *d = domain_of(c);
+	u64 now = scx_bpf_now();
+	struct task_ctx *t = incumbent(prev, c, now);
+	enum outcome outcome = FOUND_NOTHING;
+	bool batch_may_run;
+
+	/* Moving tasks drops the run-queue lock, and a preemption that came then would be lost. */
+	c->offer = OFFER_NOTHING;
+	c->turn = TURN_NONE;
+	c->next_turn = TURN_NONE;
+	if (unlikely(d->chores))
+		do_chores(cpu, now);
+	if (unlikely(c->seek_lock_holder))
+		seek_lock_holder(cpu, now);
+
+	if (unlikely(t && is_lock_holder(prev, t) && has_lock_budget(c, now))) {
+		c->next_turn = TURN_LOCK_HOLDER;
+		outcome = FOUND_INCUMBENT;
+	} else if (unlikely(d->waiting[QUEUE_LOCK_HOLDERS] || d->waiting[QUEUE_OVERDUE] ||
+			    time_after(now, c->floor_at))) {
+		outcome = grant_turn(cpu, now) ? FOUND_TASK : FOUND_NOTHING;
+	}
+	outcome = outcome ?: pick(c, TIER_FRONT, t, now);
+	if (!outcome) {
+		set_runs_latency(c, false);
+		batch_may_run = !(closed_to_batch(d) & c->bit);
+		if (batch_may_run)
+			outcome = take_lock_holder(c) ? FOUND_TASK : pick(c, TIER_BATCH, t, now);
+		if (!outcome && !take_overdue(c, false, now)) {
+			publish(c, OFFER_IDLE);
+			c->alarm_set = false;
+			if (batch_may_run)
+				c->floor_at = now + FLOOR_PERIOD_NS;
+			if (look_again(c, TIER_FRONT, now) ||
+			    (batch_may_run && look_again(c, TIER_BATCH, now)))
+				set_alarm(c, LOOK_AGAIN_NS);
+		}
+	}
+	c->yielded = false;
+	if (outcome == FOUND_INCUMBENT && t) {
+		scx_bpf_task_set_slice(prev, SLICE_NS);
+		begin_slice(prev, t, c, now);
+	}
+}
+
+void BPF_STRUCT_OPS(gw_running, struct task_struct *p)
+{
+	struct task_ctx *t = ctx_of(p);
+	struct cpu_ctx *c = cpu_of(p);
+
+	if (unlikely(!t)) {
+		publish(c, OFFER_NOTHING);
+		return;
+	}
+	leave_queue(t);
+	t->waiting_since = 0;
+	t->charged_ns = p->se.sum_exec_runtime;
+	begin_slice(p, t, c, scx_bpf_now());
+}
+
+void BPF_STRUCT_OPS(gw_stopping, struct task_struct *p, bool runnable)
+{
+	struct task_ctx *t = ctx_of(p);
+	struct cpu_ctx *c = cpu_of(p);
+
+	if (unlikely(!t))
+		return;
+	charge(p, t, c);
+	if (unlikely(t->lock))
+		note_lock_wait(p, t, c, runnable);
+	if (!runnable) {
+		stop_contending(t);
+		t->was_hog = t->burst_ns >= SLICE_NS;
+		t->burst_ns = 0;
+	}
+}
+
+bool BPF_STRUCT_OPS(gw_yield, struct task_struct *from, struct task_struct *to)
+{
+	if (!to) {
+		cpu_of(from)->yielded = true;
+		scx_bpf_task_set_slice(from, 0);
+	}
+	return false;
+}
+
+/* Also the only word that a real-time task has taken an idle CPU. */
+void BPF_STRUCT_OPS(gw_update_idle, s32 cpu, bool idle)
+{
+	struct cpu_ctx *c = AT(cpus, cpu);
+
+	if (idle != (c->offer == OFFER_IDLE))
+		publish(c, idle ? OFFER_IDLE : OFFER_NOTHING);
+}
+
+/* A real-time task has taken the CPU. What was about to run here finds another. */
+void BPF_STRUCT_OPS(gw_cpu_release, s32 cpu, struct scx_cpu_release_args *args)
+{
+	struct cpu_ctx *c = AT(cpus, cpu);
+
+	c->turn = TURN_NONE;
+	c->next_turn = TURN_NONE;
+	publish(c, OFFER_NOTHING);
+	set_runs_latency(c, false);
+	scx_bpf_reenqueue_local();
+}
+
+/* An error here would fail the user's fork, so a task may go without a context. */
+s32 BPF_STRUCT_OPS_SLEEPABLE(gw_init_task, struct task_struct *p, struct scx_init_task_args *args)
+{
+	bpf_task_storage_get(&sched_tasks, p, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
+	return 0;
+}
+
+void BPF_STRUCT_OPS(gw_enable, struct task_struct *p)
+{
+	struct task_ctx *t = ctx_of(p);
+
+	if (!t)
+		return;
+	reclassify(p, t, scx_bpf_now());
+	/* No credit, or forking would be a way to get ahead. */
+	t->vtime = *AT(cpu_of(p)->clock, t->tier);
+}
+
+/* The task has exited, or has become real-time. */
+void BPF_STRUCT_OPS(gw_disable, struct task_struct *p)
+{
+	struct task_ctx *t = ctx_of(p);
+
+	if (!t)
+		return;
+	leave_queue(t);
+	stop_contending(t);
+	stop_wanting_lock(t);
+	t->waiting_since = 0;
+}
+
+s32 BPF_STRUCT_OPS_SLEEPABLE(gw_init)
+{
+	s32 error;
+	u32 i, kind;
+
+	bpf_for(i, 0, nr_cpu_ids) {
+		struct cpu_ctx *c = AT(cpus, i);
+
+		c->id = i;
+		c->domain = AT(places, i)->domain;
+		c->bit = AT(places, i)->bit;
+		c->offer = OFFER_NOTHING;
+		c->published = OFFER_NOTHING;
+		c->speed = FULL_SPEED;
+		error = scx_bpf_create_dsq(cpu_queue(i, TIER_FRONT), -1)
+				?: scx_bpf_create_dsq(cpu_queue(i, TIER_BATCH), -1)
+				?: init_timer(&sched_alarms, i, alarm_rings, false);
+		if (error)
+			return error;
+	}
+	bpf_for(i, 0, nr_domains) {
+		AT(domains, i)->release_at = NEVER;
+		bpf_for(kind, 0, NR_QUEUE_KINDS) {
+			if ((error = scx_bpf_create_dsq(domain_queue(i, kind), -1)))
+				return error;
+		}
+		if ((error = init_timer(&sched_heartbeat, i, heart_beats, true)))
+			return error;
+	}
+	return 0;
+}
+
+void BPF_STRUCT_OPS(gw_exit, struct scx_exit_info *info)
+{
+	UEI_RECORD(uei, info);
+}
+
+/*
+ * Without hotplug callbacks, the kernel unloads the scheduler when a CPU comes or goes, and the
+ * agent loads it again for the new topology. The agent also sets the flags, which differ by kernel.
+ */
+SCX_OPS_DEFINE(giveway, .select_cpu = (void *)gw_select_cpu, .enqueue = (void *)gw_enqueue,
+	       .dispatch = (void *)gw_dispatch, .running = (void *)gw_running,
+	       .stopping = (void *)gw_stopping, .yield = (void *)gw_yield,
+	       .update_idle = (void *)gw_update_idle, .cpu_release = (void *)gw_cpu_release,
+	       .init_task = (void *)gw_init_task, .enable = (void *)gw_enable,
+	       .disable = (void *)gw_disable, .init = (void *)gw_init, .exit = (void *)gw_exit,
+	       .name = "giveway");

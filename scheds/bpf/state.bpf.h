@@ -1,0 +1,210 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The scheduler's state: for each task, each CPU and each domain. */
+#pragma once
+
+#include "base.bpf.h"
+
+/* Slices end at the first tick after this. Anything shorter takes an alarm. */
+#define SLICE_NS (3 * MS)
+
+/* A CPU serves the batch tier only when it has nothing from the front tier. */
+enum tier {
+	TIER_FRONT, /* latency and normal */
+	TIER_BATCH,
+	NR_TIERS,
+};
+
+/* What a CPU is doing, from the point of view of a task that wants it. */
+enum offer {
+	OFFER_IDLE,
+	OFFER_BATCH,
+	/* A front task that has used a whole slice, or has asked to be last. */
+	OFFER_HOG,
+	OFFER_NOTHING,
+};
+
+/* A short run that is granted out of order, and that nothing preempts. */
+enum turn {
+	TURN_NONE,
+	TURN_FLOOR,
+	TURN_OVERDUE,
+	TURN_LOCK_HOLDER,
+};
+
+/* Each domain has one queue of each kind. A CPU has the first two, for pinned tasks. */
+enum queue_kind {
+	QUEUE_FRONT = TIER_FRONT,
+	QUEUE_BATCH = TIER_BATCH,
+	QUEUE_THROTTLED,
+	QUEUE_OVERDUE,
+	QUEUE_LOCK_HOLDERS,
+	NR_QUEUE_KINDS,
+	QUEUE_KIND_SLOTS = 8,
+};
+
+struct task_ctx {
+	/* What the cached fields below were worked out from, and when. */
+	u64 css_set;
+	u64 task_group;
+	u64 label_generation;
+	u64 refreshed_at;
+
+	enum qos_class class;
+	enum tier tier;
+	u32 group;
+	u32 weight;
+	/* Virtual time per unit of run time: 1 / its share of the tier, times COST_ONE. */
+	u64 cost;
+	bool limited;
+	/* SCHED_IDLE, or under a cpu.idle that is not giveway's. */
+	bool meek;
+
+	/* Whether the run before its last sleep was a whole slice or more. */
+	bool was_hog;
+	/* The queue whose count includes it, or 0. */
+	u32 queue;
+	/* The group, tier and weight under which it is counted as contending, or 0. */
+	u64 contending;
+	u64 vtime;
+	u64 waiting_since;
+	/* sum_exec_runtime when it was last charged. */
+	u64 charged_ns;
+	/* Run time since its last sleep. */
+	u64 burst_ns;
+	/* Run time that cpu.max has yet to hear of. */
+	u64 unbilled_ns;
+	/* The kernel lock it last had to wait for, and its bit in wanted_mask. */
+	u64 lock;
+	u64 wanted_bit;
+};
+
+/* Changed only under this CPU's run-queue lock, except `waiting`. */
+struct cpu_ctx {
+	u32 id;
+	u32 domain;
+	u64 bit;
+	enum offer offer;
+	/* The domain's mask in which its bit may be set. */
+	enum offer published;
+	/* What dispatch granted to the task about to start, and what the running one has. */
+	enum turn next_turn;
+	enum turn turn;
+	u32 waiting[NR_TIERS];
+	/* The virtual time being served here, in each tier. */
+	u64 clock[NR_TIERS];
+	bool alarm_set;
+	bool yielded;
+	bool seek_lock_holder;
+	bool runs_latency;
+	u32 speed;
+	u64 floor_at;
+	u64 overdue_at;
+	u64 lock_budget_full_at;
+	u64 balance_at;
+	u32 balanced_with;
+	/* Tasks looked at in the present sweep. */
+	u32 swept;
+	u64 busy_ns;
+	u64 busy_since;
+	u64 latency_ran_at;
+	u64 decisions[NR_DECISIONS];
+} __attribute__((aligned(64)));
+
+struct domain_ctx {
+	/* For each offer, the CPUs that make it. Clearing a bit claims that CPU. */
+	u64 offers[OFFER_NOTHING + 1];
+	/* CPUs that run a latency task. Kept only if smt_exclusive. */
+	u64 latency;
+
+	/* Tasks in each queue. Reading this is cheaper than asking the kernel. */
+	u32 waiting[QUEUE_KIND_SLOTS] __attribute__((aligned(64)));
+	u64 arrived_at;
+	/* Work that the heartbeat has found for the next CPU to dispatch. */
+	u32 chores;
+
+	u64 release_at __attribute__((aligned(64)));
+	u64 heartbeat_at;
+	u64 swept_at;
+	u64 may_sweep_at;
+	u64 swept_changes;
+} __attribute__((aligned(64)));
+
+/* Set by the agent before loading. */
+const volatile u32 nr_cpu_ids = 1;
+const volatile u32 nr_online_cpus = 1;
+const volatile u32 nr_domains = 1;
+const volatile u32 threads_per_core = 1;
+const volatile bool smt_exclusive;
+const volatile struct cpu_place places[MAX_CPUS];
+const volatile struct domain_shape shapes[MAX_DOMAINS];
+
+struct cpu_ctx cpus[MAX_CPUS];
+struct domain_ctx domains[MAX_DOMAINS];
+
+TASK_MAP(sched_tasks, struct task_ctx);
+
+/* NULL if memory was short when the task was created. Such a task is served as normal. */
+static __always_inline struct task_ctx *ctx_of(struct task_struct *p)
+{
+	return bpf_task_storage_get(&sched_tasks, p, 0, 0);
+}
+
+static __always_inline struct cpu_ctx *cpu_of(struct task_struct *p)
+{
+	return AT(cpus, scx_bpf_task_cpu(p));
+}
+
+static __always_inline struct domain_ctx *domain_of(struct cpu_ctx *c)
+{
+	return AT(domains, c->domain);
+}
+
+static __always_inline void count(struct cpu_ctx *c, enum decision decision)
+{
+	c->decisions[decision]++;
+}
+
+#define for_each_bit(index, mask)                                                                  \
+	for (u64 __left = (mask); __left && can_loop && (index = ctzll(__left), true);             \
+	     __left &= __left - 1)
+
+/*
+ * A summary has a bit for each domain that may have something (an idle CPU, a waiting task), so
+ * that a search skips the others. It is shared by the whole machine, so it is written rarely: a
+ * bit is set when it is found missing, and cleared by a searcher that finds nothing behind it.
+ */
+static __always_inline void summary_set(u64 *summary, u32 domain)
+{
+	if (nr_domains > 1 && !(READ_ONCE(*summary) & 1ULL << domain))
+		__sync_fetch_and_or(summary, 1ULL << domain);
+}
+
+/* Evaluates `present`, and drops the domain from the summary if it is false. */
+#define summary_confirm(summary, domain, present)                                                  \
+	({                                                                                         \
+		bool __present = (present);                                                        \
+		if (!__present) {                                                                  \
+			__sync_fetch_and_and(summary, ~(1ULL << (domain)));                        \
+			if ((__present = (present)))                                               \
+				summary_set(summary, domain);                                      \
+		}                                                                                  \
+		__present;                                                                         \
+	})
+
+/* The other domains in a summary. */
+static __always_inline u64 summary_others(u64 *summary, u32 domain)
+{
+	return nr_domains > 1 ? READ_ONCE(*summary) & ~(1ULL << domain) : 0;
+}
+
+/* Takes a domain out of `candidates`: one in the same NUMA node while there is one. */
+static __always_inline u32 take_nearest(u64 *candidates, u32 domain)
+{
+	u64 near = *candidates & AT(shapes, domain)->same_node ?: *candidates;
+	/* Each domain starts with the one after it, so that they do not all pick the same. */
+	u64 next = near & -(1ULL << domain) ?: near;
+
+	next &= -next;
+	*candidates &= ~next;
+	return ctzll(next);
+}

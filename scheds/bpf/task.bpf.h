@@ -1,0 +1,164 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* What a task is entitled to, and what it has used. */
+#pragma once
+
+#include "limit.bpf.h"
+
+#define SCHED_IDLE 5
+/* A changed weight, limit or nice value is noticed within this. */
+#define REFRESH_NS (8 * MS)
+/* Batch gets one part in FLOOR_RATIO of each CPU, whatever else wants it. */
+#define FLOOR_RATIO 100
+#define FLOOR_TURN_NS (500 * US)
+#define FLOOR_PERIOD_NS (FLOOR_RATIO * FLOOR_TURN_NS)
+/* Lock holders get up to one part in LOCK_RATIO, and can save up for LOCK_SAVINGS_NS. */
+#define LOCK_RATIO 50
+#define LOCK_SAVINGS_NS (500 * MS)
+
+/* When a batch task was last refreshed, to the second. */
+u64 batch_seen_at __attribute__((aligned(64)));
+
+/* Walks from the task's group to the root, bringing each up to date on the way. */
+static __always_inline void weigh(struct task_struct *p, struct task_ctx *t, enum tier tier, u64 now)
+{
+	struct task_group *tg = bpf_core_cast(p->sched_task_group, struct task_group);
+	bool limited = false, meek = p->policy == SCHED_IDLE;
+	u64 weight = meek ? IDLE_WEIGHT : WEIGHT_OF(p->scx.weight), cost = COST_ONE;
+
+	/* An autogroup is no cgroup, and its tasks belong to the root. */
+	if (!tg->css.cgroup)
+		tg = bpf_core_cast(tg->parent, struct task_group);
+	t->group = tg->css.id;
+	t->weight = weight;
+
+	while (tg && can_loop) {
+		struct task_group *parent = bpf_core_cast(tg->parent, struct task_group);
+		struct group *g = group_at(tg->css.id);
+
+		if (!g) {
+			/* The fair class enforces what could not be enforced here. */
+			scx_bpf_exit(0, "more than %d cgroups use the CPU controller", MAX_CGROUPS);
+			break;
+		}
+		if (unlikely(g->serial != tg->css.serial_nr)) {
+			g->parent = parent->css.id;
+			g->cgroup_id = tg->css.cgroup->kn->id;
+			g->quota_ns = 0;
+			WRITE_ONCE(g->serial, tg->css.serial_nr);
+		}
+		cost = cost * MAX(average_load(g, tier, now), weight) / weight;
+		cost = MIN(cost, COST_MAX);
+		if (!g->parent)
+			break;
+		weight = weight_of_group(tg, g->cgroup_id, &meek);
+		set_group_weight(g, tier, weight);
+		limited |= read_limit(g, tg, now);
+		tg = parent;
+	}
+	t->cost = cost;
+	t->limited = limited;
+	t->meek = meek;
+}
+
+__noinline int reclassify(struct task_struct *p __arg_trusted, struct task_ctx *t, u64 now)
+{
+	u64 generation = label_generation;
+	enum qos_class class = is_kernel_thread(p) ? CLASS_NORMAL : class_of(cgroup_of(p));
+	enum tier tier = class == CLASS_BATCH ? TIER_BATCH : TIER_FRONT;
+
+	if (!t)
+		return 0;
+	t->css_set = (u64)p->cgroups;
+	t->task_group = (u64)p->sched_task_group;
+	t->label_generation = generation;
+	t->refreshed_at = now;
+	t->class = class;
+	t->tier = tier;
+	weigh(p, t, tier, now);
+	if (t->contending != contention_of(t))
+		stop_contending(t);
+	if (tier == TIER_BATCH && time_delta(now, batch_seen_at) > SECOND)
+		batch_seen_at = now;
+	return 0;
+}
+
+static __always_inline bool moved_or_relabelled(struct task_struct *p, struct task_ctx *t)
+{
+	return t->css_set != (u64)p->cgroups || t->task_group != (u64)p->sched_task_group ||
+	       t->label_generation != label_generation;
+}
+
+static __always_inline void refresh(struct task_struct *p, struct task_ctx *t, u64 now)
+{
+	if (unlikely(time_after(now, t->refreshed_at + REFRESH_NS) || moved_or_relabelled(p, t)))
+		reclassify(p, t, now);
+}
+
+/* How far a CPU's clock moves during one slice, when all that the task may use are busy. */
+static __always_inline u64 slice_of_vtime(struct task_struct *p)
+{
+	return SLICE_NS * p->nr_cpus_allowed;
+}
+
+/*
+ * Each CPU has its own clock, because CPUs that share no tasks (cpusets) serve virtual time at
+ * different rates; those that share a queue stay close by serving from it. A task that comes to
+ * a CPU keeps at most one slice of credit, and at most two of its own slices of debt.
+ */
+static __always_inline void align_vtime(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c)
+{
+	u64 clock = *AT(c->clock, t->tier), earliest = clock - slice_of_vtime(p);
+	u64 latest = clock + slice_of_vtime(p) + 4 * SLICE_NS * t->cost / COST_ONE;
+
+	if (time_before(t->vtime, earliest))
+		t->vtime = earliest;
+	else if (time_after(t->vtime, latest))
+		t->vtime = latest;
+}
+
+static __always_inline void spend_lock_budget(struct cpu_ctx *c, u64 ns, u64 now)
+{
+	c->lock_budget_full_at = MAX(c->lock_budget_full_at, now) + ns * LOCK_RATIO;
+}
+
+static __always_inline bool has_lock_budget(struct cpu_ctx *c, u64 now)
+{
+	return c->lock_budget_full_at < now + LOCK_SAVINGS_NS;
+}
+
+static __always_inline void charge(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c)
+{
+	u64 total = p->se.sum_exec_runtime, ran = total - t->charged_ns, cost = t->cost, now;
+
+	t->charged_ns = total;
+	t->burst_ns += ran;
+	t->vtime += ran * cost / COST_ONE;
+	/* The clock moves with service, or a stream of new tasks would hold it still. */
+	*AT(c->clock, t->tier) += ran * MIN(cost / COST_ONE, (u64)p->nr_cpus_allowed);
+	c->busy_ns += ran;
+	if (likely(t->tier == TIER_FRONT && !t->limited))
+		return;
+
+	now = scx_bpf_now();
+	if (t->tier == TIER_BATCH) {
+		c->floor_at = MIN(MAX(c->floor_at, now - ran) + ran * FLOOR_RATIO, now + FLOOR_PERIOD_NS);
+		if (c->turn == TURN_LOCK_HOLDER)
+			spend_lock_budget(c, ran, now);
+	}
+	if (t->limited && (t->unbilled_ns += ran) >= BILL_NS) {
+		bill(t->group, t->unbilled_ns, now);
+		t->unbilled_ns = 0;
+	}
+}
+
+static __always_inline bool is_hog(struct task_ctx *t)
+{
+	return t->burst_ns >= SLICE_NS || t->meek;
+}
+
+/* A task that has just woken, ran briefly last time, and has not had more than its share. */
+static __always_inline bool may_displace_hog(struct task_ctx *t, struct cpu_ctx *c)
+{
+	return t->tier == TIER_FRONT && !t->burst_ns && !t->was_hog && !t->meek &&
+	       time_before_eq(t->vtime, c->clock[TIER_FRONT]);
+}

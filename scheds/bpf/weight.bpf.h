@@ -1,0 +1,135 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * cpu.weight, nice and cpu.idle.
+ *
+ * The hierarchy is flattened. Each group knows the weight that contends inside it, so a task's
+ * share of its tier is the product, up the hierarchy, of its branch's weight over that load. Its
+ * virtual time advances by run time over share, and the lowest virtual time runs first.
+ *
+ * Settings are read from the kernel's own task_group. That needs no callback, which 6.12 lacks
+ * for most of them, and no help from the agent.
+ */
+#pragma once
+
+#include "class.bpf.h"
+#include "state.bpf.h"
+
+#define ROOT_GROUP 1
+/* Weights are in the fair class's unit, in which cpu.weight 100 and nice 0 are 1024. */
+#define WEIGHT_OF(cpu_weight) ((cpu_weight) * 1024 / 100)
+#define IDLE_WEIGHT 3
+#define WEIGHT_BITS 20
+#define WEIGHT_MASK ((1 << WEIGHT_BITS) - 1)
+#define COST_ONE 1024ULL
+#define COST_MAX (COST_ONE << 20)
+/* Loads are averaged, so that one sibling's bursts do not make another's cost jump. */
+#define LOAD_SAMPLE_NS (2 * MS)
+#define LOAD_MEMORY_NS (32 * MS)
+
+struct group {
+	/*
+	 * For each tier: the contending weight inside, shifted left, beside the group's own. One
+	 * atomic add then tells both whether the group has just started or stopped contending and
+	 * what it weighs, which keeps its parent's load exact without a lock.
+	 */
+	s64 load[NR_TIERS];
+	u64 average_load[NR_TIERS];
+	u64 sampled_at[NR_TIERS];
+	s64 budget_ns;
+	u64 period_end;
+
+	u64 serial __attribute__((aligned(64)));
+	u64 cgroup_id;
+	u64 quota_ns;
+	u64 period_ns;
+	u64 burst_ns;
+	u64 throttled_at;
+	u32 parent;
+};
+
+/* Indexed by css id, which the kernel keeps small and reuses only once a group is empty. */
+ARRAY_MAP(sched_groups, struct group, CGROUP_SLOTS);
+
+static __always_inline struct group *group_at(u32 index)
+{
+	return bpf_map_lookup_elem(&sched_groups, &index);
+}
+
+__noinline int add_load(u32 index, enum tier tier, s64 change)
+{
+	struct group *g;
+
+	while (index && change && (g = group_at(index)) && can_loop) {
+		s64 before = __sync_fetch_and_add(AT(g->load, tier), change * (1 << WEIGHT_BITS));
+		s64 load = before >> WEIGHT_BITS, weight = before & WEIGHT_MASK;
+
+		change = load == 0 ? weight : load + change == 0 ? -weight : 0;
+		index = g->parent;
+	}
+	return 0;
+}
+
+/* If another CPU gets in between, the next refresh tries again. */
+static __always_inline void set_group_weight(struct group *g, enum tier tier, s64 weight)
+{
+	s64 *load = AT(g->load, tier), before = READ_ONCE(*load), old = before & WEIGHT_MASK;
+
+	if (unlikely(old != weight) &&
+	    __sync_val_compare_and_swap(load, before, before - old + weight) == before &&
+	    before >> WEIGHT_BITS)
+		add_load(g->parent, tier, weight - old);
+}
+
+static __always_inline u64 average_load(struct group *g, enum tier tier, u64 now)
+{
+	u64 elapsed = time_delta(now, *AT(g->sampled_at, tier)), *average = AT(g->average_load, tier);
+
+	if (elapsed >= LOAD_SAMPLE_NS) {
+		s64 load = READ_ONCE(*AT(g->load, tier)) >> WEIGHT_BITS;
+
+		elapsed = MIN(elapsed, LOAD_MEMORY_NS);
+		*average = (*average * (LOAD_MEMORY_NS - elapsed) + MAX(load, 0) * elapsed) /
+			   LOAD_MEMORY_NS;
+		*AT(g->sampled_at, tier) = now;
+	}
+	return *average;
+}
+
+/* Returns the group's weight, and sets *meek if someone other than giveway made it idle. */
+static __always_inline u32 weight_of_group(struct task_group *tg, u64 cgroup_id, bool *meek)
+{
+	struct label *label;
+
+	if (likely(tg->idle <= 0))
+		return MIN(MAX(tg->shares >> 10, 1), WEIGHT_MASK);
+	label = bpf_map_lookup_elem(&labels, &cgroup_id);
+	if (label && label->cpu_weight)
+		return WEIGHT_OF(label->cpu_weight) & WEIGHT_MASK;
+	*meek = true;
+	return IDLE_WEIGHT;
+}
+
+/*
+ * A task is counted in its groups' loads only once it has had to compete. One that wakes on a
+ * spare CPU and soon sleeps again writes to nothing that other CPUs share.
+ */
+static __always_inline u64 contention_of(struct task_ctx *t)
+{
+	return (u64)t->group << 32 | (u64)t->tier << 31 | t->weight;
+}
+
+static __always_inline void start_contending(struct task_ctx *t)
+{
+	u64 entry = contention_of(t);
+
+	if (!t->contending && !__sync_val_compare_and_swap(&t->contending, 0, entry))
+		add_load(entry >> 32, entry >> 31 & 1, entry & WEIGHT_MASK);
+}
+
+static __always_inline void stop_contending(struct task_ctx *t)
+{
+	u64 entry;
+
+	if (t->contending && (entry = __sync_lock_test_and_set(&t->contending, 0)))
+		add_load(entry >> 32, entry >> 31 & 1, -(s64)(entry & WEIGHT_MASK));
+}

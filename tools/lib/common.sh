@@ -1,0 +1,66 @@
+# shellcheck shell=bash
+# Paths and helpers shared by the scripts in tools/.
+
+GIVEWAY_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+GIVEWAY_CACHE=${GIVEWAY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/giveway}
+CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$GIVEWAY_CACHE/target}
+PATH=$GIVEWAY_CACHE/bin:$PATH:/usr/sbin:/sbin
+export GIVEWAY_ROOT GIVEWAY_CACHE CARGO_TARGET_DIR PATH
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+    printf 'error: %s\n' "$*" >&2
+    exit 1
+}
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# Prints bookworm or trixie on those Debian releases, and nothing elsewhere.
+debian_release() {
+    # shellcheck source=/dev/null
+    . /etc/os-release
+    case "${ID:-}/${VERSION_CODENAME:-}" in
+    debian/bookworm | debian/trixie) echo "$VERSION_CODENAME" ;;
+    esac
+}
+
+# Prints the Debian mirror that this machine's apt already uses.
+debian_mirror() {
+    # shellcheck disable=SC2016 # apt expands these fields
+    apt-get indextargets --format '$(REPO_URI)' "Codename: $(debian_release)" 'Origin: Debian' |
+        sort -u | head -n 1
+}
+
+# suite_apt SUITE COMMAND ARGS...: runs apt-get or apt-cache against one Debian
+# suite, with private state, so that the machine's own sources stay as they are.
+suite_apt() {
+    local suite=$1 command=$2 state=$GIVEWAY_CACHE/apt/$1
+    shift 2
+    if [ ! -s "$state/sources.list" ]; then
+        mkdir -p "$state/lists/partial"
+        echo "deb $(debian_mirror) $suite main" >"$state/sources.list"
+    fi
+    "$command" -o Dir::Etc::sourcelist="$state/sources.list" -o Dir::Etc::sourceparts=- \
+        -o Dir::State::lists="$state/lists" -o Dir::State::status=/dev/null \
+        -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache= -o APT::Sandbox::User="$(id -un)" "$@"
+}
+
+# unpack_from SUITE DIR PACKAGE...: downloads packages and unpacks them into DIR.
+unpack_from() {
+    local suite=$1 dir=$2 deb
+    shift 2
+    mkdir -p "$dir/debs"
+    (cd "$dir/debs" && suite_apt "$suite" apt-get -qq download "$@")
+    for deb in "$dir"/debs/*.deb; do dpkg-deb -x "$deb" "$dir"; done
+    rm -r "$dir/debs"
+}
+
+# Builds giveway and the lab, then runs `giveway-lab ARGS...`.
+run_lab() {
+    "$GIVEWAY_ROOT/tools/lib/install-packages"
+    cargo build --release --locked --workspace --manifest-path "$GIVEWAY_ROOT/Cargo.toml" >&2
+    exec "$CARGO_TARGET_DIR/release/giveway-lab" "$@"
+}
