@@ -1,1 +1,22 @@
-fn main(){}
+//! giveway makes batch cgroups give way to latency-sensitive ones.
+//!
+//! Data flows one way: `sense` measures, `decide` plans, and `act` alone changes cgroups. `sched`
+//! keeps the BPF scheduler loaded, `serve` answers questions, and `agent` is the loop around them.
+
+mod act;
+mod agent;
+mod bpf;
+mod cgroup;
+mod cli;
+mod config;
+mod decide;
+mod host;
+mod report;
+mod sched;
+mod sense;
+mod serve;
+mod text;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,92 @@
+//! The three classes of service.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// The extended attribute that labels a cgroup v2 directory with its class.
+pub const CLASS_ATTRIBUTE: &str = "trusted.giveway.class";
+
+/// How a cgroup's tasks are treated.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase", try_from = "String")]
+pub enum Class {
+    /// A service whose delays matter. It displaces batch at once.
+    Latency,
+    /// Everything unlabelled. It too displaces batch at once.
+    #[default]
+    Normal,
+    /// Work that gets what is left.
+    Batch,
+}
+
+impl Class {
+    /// Every class, most urgent first.
+    pub const ALL: [Class; 3] = [Class::Latency, Class::Normal, Class::Batch];
+
+    /// The name used in labels, config and JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Class::Latency => "latency",
+            Class::Normal => "normal",
+            Class::Batch => "batch",
+        }
+    }
+}
+
+impl fmt::Display for Class {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Text that names no class.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not a class: use latency, normal or batch")]
+pub struct UnknownClass(String);
+
+impl FromStr for Class {
+    type Err = UnknownClass;
+
+    /// Ignores case, and the padding that editors, `echo` and C strings leave.
+    fn from_str(text: &str) -> Result<Self, UnknownClass> {
+        const QUOTED_CHARS_MAX: usize = 64;
+        let name = text.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\0' | '\u{feff}'));
+        Class::ALL
+            .into_iter()
+            .find(|class| name.eq_ignore_ascii_case(class.name()))
+            .ok_or_else(|| UnknownClass(text.chars().take(QUOTED_CHARS_MAX).collect()))
+    }
+}
+
+impl TryFrom<String> for Class {
+    type Error = UnknownClass;
+
+    fn try_from(text: String) -> Result<Self, UnknownClass> {
+        text.parse()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_class_is_read_as_people_type_it() {
+        for text in ["batch", "BATCH", " Batch\r\n", "\u{feff}batch", "batch\0"] {
+            assert_eq!(text.parse(), Ok(Class::Batch), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_class_is_quoted_with_its_control_codes_escaped() {
+        let error = "\x1b[2Jfast".parse::<Class>().unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            r#""\u{1b}[2Jfast" is not a class: use latency, normal or batch"#
+        );
+    }
+}

@@ -1,0 +1,107 @@
+//! A blocking client for the agent's socket.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::{Command, Request, Response, SOCKET_PATH, Status};
+
+/// Why a request failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ClientError {
+    /// Nothing listens on the socket.
+    #[error("the agent is not running: start it with `giveway run`")]
+    NotRunning,
+    /// The agent is there, but stalled or stopped.
+    #[error("the agent did not answer within {0:?}")]
+    TimedOut(Duration),
+    /// The agent said no.
+    #[error("{0}")]
+    Refused(String),
+    /// The connection failed.
+    #[error("cannot talk to the agent: {0}")]
+    Io(io::Error),
+    /// The answer was not what this version expects.
+    #[error("cannot understand the agent's answer: {0}")]
+    Garbled(String),
+}
+
+/// Talks to `giveway run`.
+#[derive(Clone, Debug)]
+pub struct Client {
+    socket: PathBuf,
+    timeout: Duration,
+}
+
+impl Default for Client {
+    fn default() -> Self {
+        Client::new(SOCKET_PATH)
+    }
+}
+
+impl Client {
+    /// A client for the socket at this path, which waits 10 s for an answer.
+    pub fn new(socket: impl Into<PathBuf>) -> Self {
+        Client { socket: socket.into(), timeout: Duration::from_secs(10) }
+    }
+
+    /// Sets how long to wait for an answer.
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Client { timeout, ..self }
+    }
+
+    /// The node's state.
+    pub fn status(&self) -> Result<Status, ClientError> {
+        self.ask_status(Command::Status)
+    }
+
+    /// The node's state, with each delay's histogram.
+    pub fn status_with_histograms(&self) -> Result<Status, ClientError> {
+        self.ask_status(Command::Histograms)
+    }
+
+    /// Returns once every label written so far is in force.
+    pub fn sync(&self) -> Result<(), ClientError> {
+        self.ask(Command::Sync).map(drop)
+    }
+
+    /// Makes the agent read its config file again. If the file is bad, the old config stays.
+    pub fn reload(&self) -> Result<(), ClientError> {
+        self.ask(Command::Reload).map(drop)
+    }
+
+    fn ask_status(&self, command: Command) -> Result<Status, ClientError> {
+        match self.ask(command)? {
+            Response::Status(status) => Ok(*status),
+            other => Err(ClientError::Garbled(format!("{other:?} is not a status"))),
+        }
+    }
+
+    fn ask(&self, command: Command) -> Result<Response, ClientError> {
+        let answer = self.exchange(command.into()).map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => ClientError::NotRunning,
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => ClientError::TimedOut(self.timeout),
+            _ => ClientError::Io(error),
+        })?;
+        match serde_json::from_slice(&answer) {
+            Ok(Response::Error(why)) => Err(ClientError::Refused(why)),
+            Ok(response) => Ok(response),
+            Err(error) => Err(ClientError::Garbled(error.to_string())),
+        }
+    }
+
+    fn exchange(&self, request: Request) -> io::Result<Vec<u8>> {
+        let mut stream = UnixStream::connect(&self.socket)?;
+        stream.set_read_timeout(Some(self.timeout))?;
+        stream.set_write_timeout(Some(self.timeout))?;
+        let mut line = serde_json::to_vec(&request)?;
+        line.push(b'\n');
+        stream.write_all(&line)?;
+        let mut answer = Vec::new();
+        stream.read_to_end(&mut answer)?;
+        Ok(answer)
+    }
+}

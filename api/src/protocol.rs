@@ -1,0 +1,59 @@
+//! One connection carries one request and one response, each a line of JSON.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Status;
+
+/// The version of the protocol and of [`Status`].
+pub const VERSION: u32 = 1;
+
+/// Where the agent listens.
+pub const SOCKET_PATH: &str = "/run/giveway/giveway.sock";
+
+/// The agent refuses a longer request.
+pub const REQUEST_BYTES_MAX: u64 = 64 * 1024;
+
+/// What a client sends.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Request {
+    /// The protocol version that the client speaks.
+    pub version: u32,
+    /// What it wants.
+    #[serde(flatten)]
+    pub command: Command,
+}
+
+impl From<Command> for Request {
+    fn from(command: Command) -> Self {
+        Request { version: VERSION, command }
+    }
+}
+
+/// What the agent can be asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Command {
+    /// Report the node's state. Anyone may ask.
+    Status,
+    /// As `Status`, with each delay's histogram.
+    Histograms,
+    /// Answer once every label written so far is in force. Root only.
+    Sync,
+    /// Read the config file again. Root only.
+    Reload,
+}
+
+/// What the agent answers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Response {
+    /// The node's state.
+    Status(Box<Status>),
+    /// The command was carried out.
+    Done,
+    /// Why it was not.
+    Error(String),
+}

@@ -1,0 +1,60 @@
+//! Mirrors classes into the `labels` map, from which the probes and the scheduler inherit them.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use giveway_api::Class;
+use libbpf_rs::{MapCore, MapFlags, MapHandle};
+
+use crate::bpf::{Plain, intf};
+use crate::cgroup::Id;
+
+/// A class, and the `cpu.weight` that `cpu.idle` has erased, if any.
+pub type Entry = (Class, Option<u32>);
+
+pub struct Labels {
+    map: MapHandle,
+    written: HashMap<Id, Entry>,
+    generation: u64,
+}
+
+impl Labels {
+    pub fn new(map: MapHandle) -> Labels {
+        // A cache that is still all zeroes must count as outdated.
+        Labels { map, written: HashMap::new(), generation: 1 }
+    }
+
+    pub fn map(&self) -> &MapHandle {
+        &self.map
+    }
+
+    /// Rises with each change. The BPF programs cache classes until it does.
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    pub fn write(&mut self, wanted: &HashMap<Id, Entry>) -> Result<()> {
+        let before = self.written.len();
+        self.written
+            .retain(|id, _| wanted.contains_key(id) || self.map.delete(id.as_bytes()).is_err());
+        self.generation += u64::from(self.written.len() != before);
+
+        for (id, entry) in wanted {
+            if self.written.get(id) == Some(entry) {
+                continue;
+            }
+            let class = match entry.0 {
+                Class::Latency => intf::qos_class_CLASS_LATENCY,
+                Class::Normal => intf::qos_class_CLASS_NORMAL,
+                Class::Batch => intf::qos_class_CLASS_BATCH,
+            };
+            let label = intf::label { class, cpu_weight: entry.1.unwrap_or(0) };
+            self.map.update(id.as_bytes(), label.as_bytes(), MapFlags::ANY).with_context(|| {
+                format!("cannot label more than {} cgroups", self.written.len())
+            })?;
+            self.written.insert(*id, *entry);
+            self.generation += 1;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,14 @@
+//! The cgroup v2 hierarchy: finding it, reading and writing one cgroup, and following all of them.
+
+mod dir;
+mod mount;
+mod tree;
+mod watch;
+
+pub use dir::Dir;
+pub use mount::Mount;
+pub use tree::{Node, Tree};
+pub use watch::Watcher;
+
+/// The kernel's id for a cgroup. It is the directory's inode number, and is never reused.
+pub type Id = u64;

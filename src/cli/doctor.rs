@@ -1,0 +1,36 @@
+//! `giveway doctor`.
+
+use anyhow::{Result, ensure};
+
+use crate::host::checks::{self, Check, Verdict};
+use crate::text::printable;
+
+const FORMAT_VERSION: u32 = 1;
+
+pub fn run(json: bool) -> Result<()> {
+    let checks = checks::all();
+    if json {
+        super::print_json(&serde_json::json!({ "version": FORMAT_VERSION, "checks": checks }))?;
+    } else {
+        super::print(&render(&checks))?;
+    }
+    let failed = checks.iter().filter(|check| check.verdict == Verdict::Failed).count();
+    ensure!(failed == 0, "giveway cannot run here: {failed} of {} checks failed", checks.len());
+    Ok(())
+}
+
+fn render(checks: &[Check]) -> String {
+    let mut table = super::table(&["CHECK", "RESULT", "FINDING"]);
+    for Check { name, verdict, finding, remedy } in checks {
+        let verdict = match verdict {
+            Verdict::Ok => "ok",
+            Verdict::Warning => "warning",
+            Verdict::Failed => "FAILED",
+        };
+        table.add_row([name, verdict, printable(finding).as_str()]);
+        if let Some(remedy) = remedy {
+            table.add_row(["", "", &format!("Remedy: {remedy}")]);
+        }
+    }
+    table.trim_fmt()
+}

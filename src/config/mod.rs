@@ -1,0 +1,172 @@
+//! The config file. docs/config.md is its reference.
+
+mod rule;
+mod syntax;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+pub use rule::Rule;
+
+use crate::text::printable;
+
+pub const DEFAULT_PATH: &str = "/etc/giveway/config.toml";
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(rename = "version")]
+    _version: Version,
+    pub scheduler: Scheduler,
+    pub metrics: Metrics,
+    #[serde(rename = "rule")]
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scheduler {
+    /// Keep batch off the other threads of a core that runs a latency task.
+    pub smt_exclusive: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Metrics {
+    pub listen: Listen,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Listen {
+    /// The usual port on loopback, if it is free.
+    #[default]
+    Default,
+    Off,
+    At(SocketAddr),
+}
+
+impl Listen {
+    pub fn address(self) -> Option<SocketAddr> {
+        match self {
+            Listen::Default => Some((Ipv4Addr::LOCALHOST, 9723).into()),
+            Listen::Off => None,
+            Listen::At(address) => Some(address),
+        }
+    }
+}
+
+impl TryFrom<String> for Listen {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Listen, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "off" => Ok(Listen::Off),
+            address => {
+                address.replacen("localhost:", "127.0.0.1:", 1).parse().map(Listen::At).map_err(
+                    |_| format!(r#"{text:?} is not an address such as "127.0.0.1:9723", or "off""#),
+                )
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(try_from = "u32")]
+struct Version;
+
+impl TryFrom<u32> for Version {
+    type Error = String;
+
+    fn try_from(version: u32) -> Result<Version, String> {
+        match version {
+            FORMAT_VERSION => Ok(Version),
+            _ => Err(format!("this release reads config version {FORMAT_VERSION}, not {version}")),
+        }
+    }
+}
+
+impl Config {
+    /// Reads the given file. With none, reads the default file if there is one.
+    pub fn load(path: Option<&Path>) -> Result<Config> {
+        let path = match path {
+            Some(path) => path,
+            None if Path::new(DEFAULT_PATH).symlink_metadata().is_ok() => Path::new(DEFAULT_PATH),
+            None => return Ok(Config::default()),
+        };
+        syntax::read(path).and_then(|text| syntax::parse(&text)).with_context(|| printable(path))
+    }
+
+    #[cfg(test)]
+    pub fn of(text: &str) -> Config {
+        syntax::parse(text).unwrap()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use giveway_api::Class;
+
+    use super::*;
+
+    fn load(bytes: &[u8]) -> Result<Config> {
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&file, bytes)?;
+        Config::load(Some(file.path()))
+    }
+
+    fn complaint(text: &str) -> String {
+        load(text.as_bytes()).unwrap_err().root_cause().to_string()
+    }
+
+    #[test]
+    fn a_config_loads_however_it_was_saved() {
+        let text = "[Scheduler]\r\nSMT-Exclusive = true\r\n[[RULE]]\r\nPath = ' /Jobs '\r\nCLASS = 'Batch '\r\n";
+        let marked = format!("\u{feff}{text}");
+        let utf16_le: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let utf16_be: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        let old_mac = text.replace("\r\n", "\r");
+        for bytes in [text.as_bytes(), marked.as_bytes(), &utf16_le, &utf16_be, old_mac.as_bytes()]
+        {
+            let config = load(bytes).unwrap();
+            assert!(config.scheduler.smt_exclusive);
+            assert_eq!(config.rules[0].class, Class::Batch);
+            assert!(config.rules[0].matches(Path::new("/Jobs")));
+        }
+    }
+
+    #[test]
+    fn each_mistake_is_named_with_its_line() {
+        for (text, start) in [
+            ("\n[scheduler]\nsmt_exclusiv = true", "line 3: unknown field `smt_exclusiv`"),
+            ("[[rule]]\npath = '/a'\nclass = 'fast'", r#"line 3: "fast" is not a class"#),
+            ("\n[[rule]]\nclass = 'batch'", "line 2: a rule needs either `path` or `unit`"),
+            ("[[rule]]\nclass = 'batch'\npath = '/a['", r#"line 3: "/a[" is not a valid pattern"#),
+            ("[metrics]\nlisten = 'nowhere'", r#"line 2: "nowhere" is not an address"#),
+            ("[metrics]\nlisten = 'off'\nLISTEN = 'off'", "line 3: `listen` is set twice"),
+            ("version = 2", "line 1: this release reads config version 1, not 2"),
+            ("\n\nwhat", "line 3: "),
+        ] {
+            assert!(complaint(text).starts_with(start), "{text:?} gave {:?}", complaint(text));
+        }
+    }
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        let error = Config::load(Some(Path::new("/dev/zero"))).unwrap_err();
+        assert_eq!(format!("{error:#}"), "/dev/zero: a config may be at most 1 MiB");
+    }
+
+    #[test]
+    fn rules_in_two_spellings_keep_their_order() {
+        let rule = |key, class| format!("[[{key}]]\npath = '/a'\nclass = '{class}'\n");
+        let text =
+            [rule("rule", "latency"), rule("Rule", "normal"), rule("rule", "batch")].concat();
+        let classes: Vec<Class> = Config::of(&text).rules.iter().map(|rule| rule.class).collect();
+        assert_eq!(classes, Class::ALL);
+    }
+}

@@ -1,0 +1,144 @@
+//! Each cgroup's class, and where the `cpu.idle` net belongs.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use giveway_api::{Class, Origin};
+
+use crate::cgroup::{Id, Tree};
+use crate::config::Rule;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Assignment {
+    pub class: Class,
+    pub origin: Origin,
+}
+
+#[derive(Debug, Default)]
+pub struct Classes {
+    assigned: HashMap<Id, Assignment>,
+    /// The tops of the subtrees that hold nothing but batch. `cpu.idle` any higher would also
+    /// hold back a service inside.
+    pub net: BTreeSet<Id>,
+}
+
+impl Classes {
+    pub fn of(&self, id: Id) -> Assignment {
+        self.assigned.get(&id).copied().unwrap_or_default()
+    }
+
+    /// The cgroups that the kernel side must know of. It works out the rest by inheritance.
+    pub fn sources(&self) -> impl Iterator<Item = (Id, Class)> {
+        let is_source = |origin| matches!(origin, Origin::Label | Origin::Rule);
+        let sources = self
+            .assigned
+            .iter()
+            .filter(move |(id, a)| is_source(a.origin) || self.net.contains(id));
+        sources.map(|(&id, assignment)| (id, assignment.class))
+    }
+}
+
+/// A label beats a rule, and the first rule that matches wins. A rule does not match again below
+/// a cgroup that it has matched, so `/jobs/**` does not undo a label further down.
+pub fn classify(tree: &Tree, rules: &[Rule]) -> Classes {
+    let mut classes = Classes::default();
+    let mut matched: HashMap<Id, usize> = HashMap::new();
+    let mut holds_other_work = HashSet::from([tree.root()]);
+
+    for node in tree.iter() {
+        let rule = rules.iter().position(|rule| rule.matches(&node.path));
+        let fresh =
+            rule.filter(|rule| !tree.ancestry(node.id).any(|n| matched.get(&n.id) == Some(rule)));
+        matched.extend(fresh.map(|rule| (node.id, rule)));
+
+        let above = node.parent.map(|parent| classes.of(parent)).unwrap_or_default();
+        let (class, origin) = match (node.label, fresh) {
+            (Some(class), _) => (class, Origin::Label),
+            (None, Some(rule)) => (rules[rule].class, Origin::Rule),
+            (None, None) if above.origin == Origin::Default => (Class::Normal, Origin::Default),
+            (None, None) => (above.class, Origin::Inherited),
+        };
+        classes.assigned.insert(node.id, Assignment { class, origin });
+        if class != Class::Batch {
+            tree.ancestry(node.id).all(|n| holds_other_work.insert(n.id));
+        }
+    }
+
+    let mixed = |id| holds_other_work.contains(&id);
+    let tops = tree.iter().filter(|node| !mixed(node.id) && node.parent.is_some_and(mixed));
+    classes.net = tops.map(|node| node.id).collect();
+    classes
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::config::Config;
+
+    fn assignments(tree: &Tree, rules: &str) -> Vec<String> {
+        let classes = classify(tree, &Config::of(rules).rules);
+        let describe = |node: &crate::cgroup::Node| {
+            let Assignment { class, origin } = classes.of(node.id);
+            let net = if classes.net.contains(&node.id) { " net" } else { "" };
+            format!("{} {class} {}{net}", node.path.display(), origin.name())
+        };
+        tree.iter().skip(1).map(describe).collect()
+    }
+
+    #[test]
+    fn the_net_goes_around_a_service_inside_batch() {
+        let tree = Tree::of(&["/jobs batch", "/jobs/a/x", "/jobs/b latency", "/other"]);
+        assert_eq!(
+            assignments(&tree, ""),
+            [
+                "/jobs batch label",
+                "/jobs/a batch inherited net",
+                "/jobs/a/x batch inherited",
+                "/jobs/b latency label",
+                "/other normal default"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_label_beats_a_rule_for_its_descendants_too() {
+        let tree = Tree::of(&["/jobs/a/x", "/jobs/b latency", "/jobs/b/x"]);
+        assert_eq!(
+            assignments(&tree, "[[rule]]\npath = '/jobs/**'\nclass = 'batch'"),
+            [
+                "/jobs normal default",
+                "/jobs/a batch rule net",
+                "/jobs/a/x batch inherited",
+                "/jobs/b latency label",
+                "/jobs/b/x latency inherited"
+            ]
+        );
+    }
+
+    #[test]
+    fn the_first_matching_rule_wins() {
+        let rules = "rule = [{path = '/db', class = 'latency'}, {path = '/*', class = 'batch'}]";
+        assert_eq!(
+            assignments(&Tree::of(&["/db", "/etl"]), rules),
+            ["/db latency rule", "/etl batch rule net"]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_net_covers_batch_leaves_and_nothing_that_is_not_batch(
+            lines in prop::collection::vec("(/[a-c]){1,4} (batch|batch|latency|normal|)", 0..20)
+        ) {
+            let tree = Tree::of(&lines.iter().map(String::as_str).collect::<Vec<_>>());
+            let classes = classify(&tree, &[]);
+            for node in tree.iter() {
+                let nets = tree.ancestry(node.id).filter(|n| classes.net.contains(&n.id)).count();
+                let all_batch = tree.subtree(node.id).all(|n| classes.of(n.id).class == Class::Batch);
+                prop_assert_eq!(nets, usize::from(all_batch));
+            }
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! What should be in force. Nothing here reads or writes the kernel.
+
+mod classes;
+
+pub use classes::{Classes, classify};

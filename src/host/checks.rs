@@ -1,0 +1,182 @@
+//! What `giveway doctor` looks at. Nothing here changes the host.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::{kernel_config, privilege, sched_ext};
+use crate::cgroup::Mount;
+use crate::text::unicode;
+
+const OLDEST_KERNEL: (u32, u32) = (6, 12);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Ok,
+    /// giveway runs, with less.
+    Warning,
+    /// giveway cannot run.
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    pub verdict: Verdict,
+    pub finding: String,
+    pub remedy: Option<String>,
+}
+
+impl Check {
+    fn ok(name: &'static str, finding: impl Into<String>) -> Check {
+        Check { name, verdict: Verdict::Ok, finding: finding.into(), remedy: None }
+    }
+
+    fn warning(name: &'static str, finding: impl Into<String>, remedy: impl Into<String>) -> Check {
+        Check { verdict: Verdict::Warning, remedy: Some(remedy.into()), ..Check::ok(name, finding) }
+    }
+
+    fn failed(name: &'static str, finding: impl Into<String>, remedy: impl Into<String>) -> Check {
+        Check { verdict: Verdict::Failed, ..Check::warning(name, finding, remedy) }
+    }
+}
+
+pub fn all() -> Vec<Check> {
+    let release = release();
+    let mut checks = vec![kernel(&release)];
+    checks.extend(options(&release));
+    checks.extend([btf(), scheduler(), isolation(), cgroups(), privileges()]);
+    checks
+}
+
+/// The checks without which the probes cannot load, whose errors say more than libbpf's.
+pub fn for_probes() -> [Check; 2] {
+    [kernel(&release()), btf()]
+}
+
+fn release() -> String {
+    nix::sys::utsname::uname().map(|name| unicode(name.release())).unwrap_or_default()
+}
+
+fn kernel(release: &str) -> Check {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse().unwrap_or(0));
+    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    if version >= OLDEST_KERNEL {
+        return Check::ok("kernel", format!("Linux {release}"));
+    }
+    let (major, minor) = OLDEST_KERNEL;
+    let remedy = format!("boot Linux {major}.{minor} or newer");
+    Check::failed("kernel", format!("Linux {release} is too old"), remedy)
+}
+
+fn options(release: &str) -> Vec<Check> {
+    const NAME: &str = "kernel_config";
+    let Some(actual) = kernel_config::of_running_kernel(release) else {
+        return vec![Check::failed(
+            NAME,
+            "the kernel's build options, which libbpf reads, are not to be found",
+            format!(
+                "provide /boot/config-{release} (mount /boot into a container) or /proc/config.gz"
+            ),
+        )];
+    };
+    let mut checks = Vec::new();
+    for (wanted, verdict) in
+        [(kernel_config::REQUIRED, Verdict::Failed), (kernel_config::RECOMMENDED, Verdict::Warning)]
+    {
+        checks.extend(kernel_config::missing(wanted, &actual).into_iter().map(|(option, why)| {
+            let remedy = format!("boot a kernel built with {option}");
+            Check { verdict, ..Check::warning(NAME, format!("{option} is missing. {why}"), remedy) }
+        }));
+    }
+    if checks.is_empty() {
+        checks.push(Check::ok(NAME, "every required and recommended option is set"));
+    }
+    checks
+}
+
+fn btf() -> Check {
+    if Path::new("/sys/kernel/btf/vmlinux").exists() {
+        return Check::ok("btf", "the kernel describes its own types");
+    }
+    Check::failed(
+        "btf",
+        "/sys/kernel/btf/vmlinux is missing",
+        "mount /sys, and boot a kernel built with CONFIG_DEBUG_INFO_BTF=y",
+    )
+}
+
+fn scheduler() -> Check {
+    const NAME: &str = "sched_ext";
+    if !sched_ext::is_supported() {
+        return Check::warning(
+            NAME,
+            "this kernel has no sched_ext, so giveway runs in fallback mode",
+            "boot a kernel built with CONFIG_SCHED_CLASS_EXT=y, such as Debian's from backports",
+        );
+    }
+    match sched_ext::other_scheduler() {
+        None => Check::ok(NAME, "available, and no other scheduler is loaded"),
+        Some(name) => Check::failed(
+            NAME,
+            format!("the scheduler {name} is loaded"),
+            "stop it, or only measure, with `giveway run --observe`",
+        ),
+    }
+}
+
+fn isolation() -> Check {
+    match sched_ext::isolated_cpus() {
+        None => Check::ok("isolcpus", "no CPU is isolated at boot"),
+        Some(cpus) => Check::warning(
+            "isolcpus",
+            format!("isolcpus= isolates CPUs {cpus}, so giveway runs in fallback mode"),
+            "take isolcpus= off the kernel's command line, and reserve CPUs with cpusets",
+        ),
+    }
+}
+
+fn cgroups() -> Check {
+    const NAME: &str = "cgroup_v2";
+    const UNIFIED: &str = "boot with systemd.unified_cgroup_hierarchy=1 cgroup_no_v1=all";
+    let Ok(mount) = Mount::find() else {
+        let remedy = format!("run `mount -t cgroup2 none /sys/fs/cgroup`, or {UNIFIED}");
+        return Check::failed(NAME, "cgroup v2 is not mounted", remedy);
+    };
+    let root = mount.root();
+    if !mount.is_whole() {
+        Check::warning(
+            NAME,
+            format!("{root} is only part of the hierarchy, so the rest counts as normal"),
+            "run in the host's cgroup namespace, or mount the host's /sys/fs/cgroup",
+        )
+    } else if !root.lists("cgroup.controllers", "cpu").unwrap_or(false) {
+        Check::warning(NAME, format!("{root} has no CPU controller, and so no cpu.idle"), UNIFIED)
+    } else {
+        Check::ok(NAME, format!("mounted at {root}, with the CPU controller"))
+    }
+}
+
+fn privileges() -> Check {
+    match privilege::require("giveway") {
+        Ok(()) => Check::ok("privileges", "root, with CAP_SYS_ADMIN"),
+        Err(_) => Check::failed(
+            "privileges",
+            "this process lacks CAP_SYS_ADMIN on the host",
+            "use sudo, or a privileged container with no user namespace",
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernel_releases_compare_as_numbers() {
+        let releases = ["6.9.12", "6.12.0-rc1", "6.12+deb13-amd64", "7.0", "5.15.0-100", ""];
+        let accepted = releases.map(|release| kernel(release).verdict == Verdict::Ok);
+        assert_eq!(accepted, [false, true, true, true, false, false]);
+    }
+}

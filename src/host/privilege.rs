@@ -1,0 +1,26 @@
+//! Whether this process may do what it is about to.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, ensure};
+
+/// It covers BPF, tracing and trusted attributes.
+const CAP_SYS_ADMIN: u32 = 21;
+/// The inode number that the kernel gives the first user namespace.
+const HOST_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
+
+/// `action` completes "... needs root", as in "labelling a cgroup".
+pub fn require(action: &str) -> Result<()> {
+    let status = procfs::process::Process::myself().and_then(|process| process.status());
+    let status = status.context("cannot read /proc/self/status")?;
+    ensure!(
+        status.capeff & 1 << CAP_SYS_ADMIN != 0,
+        "{action} needs root with CAP_SYS_ADMIN: use sudo, or a privileged container"
+    );
+    ensure!(
+        fs::metadata("/proc/self/ns/user").map_or(true, |meta| meta.ino() == HOST_USER_NAMESPACE),
+        "{action} needs the host's root, and this is root only in a user namespace"
+    );
+    Ok(())
+}

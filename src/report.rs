@@ -1,0 +1,132 @@
+//! Puts what the agent knows into the form that clients get.
+
+use std::collections::HashMap;
+
+use giveway_api::{Bucket, Cgroup, Delay, DeviceIo, Io, Origin, RunQueue, Throttling};
+
+use crate::act::Net;
+use crate::cgroup::{Id, Node, Tree};
+use crate::decide::Classes;
+use crate::sense::{Account, Histogram, Ledger, Series};
+use crate::text::unicode;
+
+/// A struct literal for the API's non-exhaustive types. Fields left out have their defaults.
+#[macro_export]
+macro_rules! wire {
+    ($type:ident { $($field:ident: $value:expr),* $(,)? }) => {{
+        let mut record = $type::default();
+        $(record.$field = $value;)*
+        record
+    }};
+}
+
+pub struct Report<'a> {
+    pub tree: &'a Tree,
+    pub classes: &'a Classes,
+    pub net: &'a Net,
+    pub ledger: &'a Ledger,
+    pub throttles: HashMap<Id, Throttling>,
+    pub detail: Detail,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Detail {
+    /// Every cgroup.
+    Totals,
+    /// Every cgroup, with its histograms.
+    Histograms,
+    /// The cgroups that have metrics, with their histograms.
+    Metrics,
+}
+
+/// Bounds the number of series, however many cgroups a host has.
+const CGROUPS_WITH_METRICS_MAX: usize = 256;
+
+/// A histogram since the start, and those of the two recent windows.
+type Strand<'a> = [&'a Histogram; 3];
+
+fn strand<const N: usize>(series: &Series<N>, index: usize) -> Strand<'_> {
+    [&series.all, &series.recent[0], &series.recent[1]].map(|counts| &counts.delays[index])
+}
+
+impl Report<'_> {
+    pub fn cgroups(&self) -> Vec<Cgroup> {
+        let unused = Account::default();
+        let describe = |node: &Node| {
+            let assignment = self.classes.of(node.id);
+            let account = self.ledger.account(node.id).unwrap_or(&unused);
+            wire!(Cgroup {
+                path: unicode(&node.path),
+                id: node.id,
+                class: assignment.class,
+                origin: assignment.origin,
+                warning: self.net.problem(node.id).map(str::to_owned),
+                runq: self.run_queue(&account.runq),
+                io: self.io(account),
+                throttling: self.throttles.get(&node.id).cloned(),
+            })
+        };
+        match self.detail {
+            Detail::Metrics => self.with_metrics().into_iter().map(describe).collect(),
+            _ => self.tree.iter().map(describe).collect(),
+        }
+    }
+
+    /// The root, then cgroups with a class of their own, then limited ones; the oldest first.
+    fn with_metrics(&self) -> Vec<&Node> {
+        let rank = |node: &Node| match self.classes.of(node.id).origin {
+            _ if node.parent.is_none() => Some(0),
+            Origin::Label | Origin::Rule => Some(1),
+            _ => self.throttles.contains_key(&node.id).then_some(2),
+        };
+        let mut nodes: Vec<_> = self.tree.iter().filter(|node| rank(node).is_some()).collect();
+        nodes.sort_by_cached_key(|node| (rank(node), node.id));
+        nodes.truncate(CGROUPS_WITH_METRICS_MAX);
+        nodes
+    }
+
+    fn run_queue(&self, series: &Series<2>) -> RunQueue {
+        let (wakeup, preemption) = (strand(series, 0), strand(series, 1));
+        wire!(RunQueue {
+            all: self.delay(&[wakeup, preemption]),
+            behind_batch_ns: series.all.amount,
+            after_wakeup: self.delay(&[wakeup]),
+            after_preemption: self.delay(&[preemption]),
+        })
+    }
+
+    fn io(&self, account: &Account) -> Io {
+        let devices = account.io.iter().map(|((device, direction), series)| {
+            wire!(DeviceIo {
+                device: device.clone(),
+                direction: *direction,
+                bytes: series.all.amount,
+                all: self.delay(&[strand(series, 0)]),
+                queued: self.delay(&[strand(series, 1)]),
+                on_device: self.delay(&[strand(series, 2)]),
+            })
+        });
+        let wholes: Vec<_> = account.io.values().map(|series| strand(series, 0)).collect();
+        wire!(Io {
+            all: self.delay(&wholes),
+            bytes: account.io.values().map(|series| series.all.amount).sum(),
+            devices: devices.collect(),
+        })
+    }
+
+    fn delay(&self, strands: &[Strand]) -> Delay {
+        let all: Histogram = strands.iter().map(|strand| strand[0]).sum();
+        let recent: Histogram = strands.iter().flat_map(|strand| [strand[1], strand[2]]).sum();
+        let buckets =
+            all.buckets().filter(|_| self.detail != Detail::Totals).map(|(bounds, count)| {
+                wire!(Bucket { from_ns: bounds.start, below_ns: bounds.end, count: count })
+            });
+        wire!(Delay {
+            count: all.count(),
+            total_ns: all.total_ns(),
+            p50_ns: recent.quantile(0.5),
+            p99_ns: recent.quantile(0.99),
+            histogram: buckets.collect(),
+        })
+    }
+}

@@ -1,0 +1,116 @@
+//! Loads and attaches the BPF scheduler.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result};
+use libbpf_rs::Link;
+use scx_utils::{compat, scx_ops_attach, scx_ops_load, scx_ops_open, uei_exited, uei_read};
+
+use super::topology::Layout;
+use crate::act::Labels;
+use crate::bpf::sched::{SchedSkel, SchedSkelBuilder};
+use crate::bpf::{self, Plain, intf};
+use crate::cgroup::Id;
+use crate::{config, text};
+
+const DECISIONS: [(intf::decision, &str); intf::decision_NR_DECISIONS as usize] = [
+    (intf::decision_DECIDED_IDLE_CPU, "idle_cpu"),
+    (intf::decision_DECIDED_PREEMPT_BATCH, "preempt_batch"),
+    (intf::decision_DECIDED_PREEMPT_HOG, "preempt_hog"),
+    (intf::decision_DECIDED_QUEUE, "queue"),
+    (intf::decision_DECIDED_STEAL, "steal"),
+    (intf::decision_DECIDED_THROTTLE, "throttle"),
+    (intf::decision_DECIDED_FLOOR_TURN, "floor_turn"),
+    (intf::decision_DECIDED_OVERDUE_TURN, "overdue_turn"),
+    (intf::decision_DECIDED_LOCK_HOLDER_TURN, "lock_holder_turn"),
+];
+
+/// Why the kernel unloaded the scheduler.
+pub enum Exit {
+    Hotplug,
+    Ejected(String),
+}
+
+/// The scheduler is attached for as long as this lives, or until the kernel unloads it.
+pub struct Loaded {
+    _link: Link,
+    skel: SchedSkel<'static>,
+}
+
+impl Loaded {
+    pub fn attach(config: config::Scheduler, labels: &Labels) -> Result<Loaded> {
+        // Opening notes the hotplug count, so the topology must be read after it.
+        let mut open =
+            scx_ops_open!(SchedSkelBuilder::default(), bpf::object_slot(), giveway, None)?;
+        let layout = Layout::of_this_host()?;
+
+        let constants = open.maps.rodata_data.as_mut().context("the scheduler has no constants")?;
+        constants.nr_cpu_ids = layout.cpu_ids.try_into()?;
+        constants.nr_online_cpus = layout.online().try_into()?;
+        constants.nr_domains = layout.domains.len().try_into()?;
+        constants.threads_per_core = layout.threads_per_core.try_into()?;
+        constants.smt_exclusive = config.smt_exclusive && layout.threads_per_core > 1;
+        for (cpu, domain, index, core) in layout.places() {
+            let place = &mut constants.places[cpu];
+            (place.bit, place.core, place.domain) = (1 << index, core, domain.try_into()?);
+            let shape = &mut constants.shapes[domain];
+            shape.present |= place.bit;
+            shape.cpus[index] = cpu.try_into()?;
+            shape.same_node = layout.same_node(domain);
+        }
+        open.maps.sched_alarms.set_max_entries(layout.cpu_ids.try_into()?)?;
+        open.maps.sched_heartbeat.set_max_entries(layout.domains.len().try_into()?)?;
+        open.maps.labels.reuse_fd(labels.map().as_fd())?;
+        open.progs.scx_lib_init_probe.set_autoload(false);
+        open.struct_ops.giveway_mut().flags |= *compat::SCX_OPS_ENQ_LAST
+            | *compat::SCX_OPS_ENQ_EXITING
+            | *compat::SCX_OPS_ENQ_MIGRATION_DISABLED;
+
+        let mut skel = scx_ops_load!(open, giveway, uei)?;
+        set_label_generation(&mut skel, labels.generation());
+        let link = scx_ops_attach!(skel, giveway)?;
+        Ok(Loaded { _link: link, skel })
+    }
+
+    pub fn set_label_generation(&mut self, generation: u64) {
+        set_label_generation(&mut self.skel, generation);
+    }
+
+    pub fn exit(&self) -> Option<Exit> {
+        if !uei_exited!(&self.skel, uei) {
+            return None;
+        }
+        if uei_read!(&self.skel, uei).should_restart() {
+            return Some(Exit::Hotplug);
+        }
+        let info = &self.skel.maps.data_data.as_ref()?.uei;
+        let (reason, detail) = (text::from_c(&info.reason), text::from_c(&info.msg));
+        Some(Exit::Ejected(if detail.is_empty() { reason } else { format!("{reason}: {detail}") }))
+    }
+
+    pub fn add_decisions_to(&self, counts: &mut BTreeMap<String, u64>) {
+        let Some(globals) = &self.skel.maps.bss_data else { return };
+        for (decision, name) in DECISIONS {
+            let on_each_cpu = globals.cpus.iter().map(|cpu| cpu.decisions[decision as usize]);
+            *counts.entry(name.to_owned()).or_default() += on_each_cpu.sum::<u64>();
+        }
+    }
+
+    /// The counters of each limited cgroup.
+    pub fn throttles(&self) -> impl Iterator<Item = (Id, intf::throttle_stats)> {
+        let map = &self.skel.maps.sched_throttles;
+        bpf::keys(map).into_iter().filter_map(|id| Some((id, bpf::get(map, &id).ok()??)))
+    }
+
+    pub fn forget_throttles(&self, id: Id) {
+        use libbpf_rs::MapCore;
+        let _ = self.skel.maps.sched_throttles.delete(id.as_bytes());
+    }
+}
+
+fn set_label_generation(skel: &mut SchedSkel, generation: u64) {
+    if let Some(globals) = &mut skel.maps.bss_data {
+        globals.label_generation = generation;
+    }
+}

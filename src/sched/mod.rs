@@ -1,0 +1,200 @@
+//! Keeps the BPF scheduler loaded, and says why when it is not.
+
+mod backoff;
+mod load;
+mod topology;
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use giveway_api::{Mode, Scheduler, Throttling};
+use tracing::{error, info, warn};
+
+use crate::act::Labels;
+use crate::bpf::intf;
+use crate::cgroup::{Id, Tree};
+use crate::host::sched_ext;
+use crate::text::printable;
+use crate::{config, wire};
+use backoff::Backoff;
+use load::{Exit, Loaded};
+
+const MAX_CGROUPS: usize = intf::limits_MAX_CGROUPS as usize;
+/// How often to look again at an obstacle that costs nothing to check.
+const RECHECK: Duration = Duration::from_secs(1);
+
+enum State {
+    Observing,
+    Running { loaded: Box<Loaded>, since: Instant },
+    Fallback { reason: String, retry_at: Instant },
+}
+
+pub struct Supervisor {
+    config: config::Scheduler,
+    state: State,
+    backoff: Backoff,
+    ejections: u64,
+    last_ejection: Option<String>,
+    /// The counts of schedulers that are no longer loaded.
+    past_decisions: BTreeMap<String, u64>,
+    past_throttles: HashMap<Id, Throttling>,
+}
+
+impl Supervisor {
+    /// Loads nothing until the first `tend`.
+    pub fn new(config: config::Scheduler, observe: bool) -> Supervisor {
+        Supervisor {
+            config,
+            state: if observe { State::Observing } else { due_now("it is starting") },
+            backoff: Backoff::default(),
+            ejections: 0,
+            last_ejection: None,
+            past_decisions: BTreeMap::new(),
+            past_throttles: HashMap::new(),
+        }
+    }
+
+    /// Notices that the scheduler has gone, and loads it when that is due.
+    pub fn tend(&mut self, labels: &Labels, tree: &Tree) {
+        if let State::Running { loaded, since } = &self.state
+            && let Some(exit) = loaded.exit()
+        {
+            let lasted = since.elapsed();
+            self.note_exit(exit, lasted);
+        }
+        if matches!(self.state, State::Fallback { retry_at, .. } if retry_at <= Instant::now()) {
+            self.try_to_load(labels, tree);
+        }
+    }
+
+    fn note_exit(&mut self, exit: Exit, lasted: Duration) {
+        match exit {
+            Exit::Hotplug => {
+                info!("a CPU came or went; loading the scheduler for the new topology");
+                self.replace_state(due_now("the CPU topology has changed"));
+            }
+            Exit::Ejected(why) => {
+                let pause = self.backoff.after(lasted);
+                let reason = format!("the kernel unloaded the scheduler: {why}");
+                error!("{}; cpu.idle holds batch back; reloading in {pause:?}", printable(&reason));
+                self.ejections += 1;
+                self.last_ejection = Some(why);
+                self.replace_state(State::Fallback { reason, retry_at: Instant::now() + pause });
+            }
+        }
+    }
+
+    fn try_to_load(&mut self, labels: &Labels, tree: &Tree) {
+        let (error, pause) = match check_obstacles(tree) {
+            Err(error) => (error, RECHECK),
+            Ok(()) => match Loaded::attach(self.config, labels) {
+                Ok(loaded) => {
+                    info!("the scheduler is loaded");
+                    self.state = State::Running { loaded: Box::new(loaded), since: Instant::now() };
+                    return;
+                }
+                Err(error) => {
+                    (error.context("cannot load the scheduler"), self.backoff.after(Duration::ZERO))
+                }
+            },
+        };
+        let reason = format!("{error:#}");
+        if self.reason() != Some(&reason) {
+            warn!("running in fallback mode (cpu.idle and the probes): {}", printable(&reason));
+        }
+        self.state = State::Fallback { reason, retry_at: Instant::now() + pause };
+    }
+
+    /// Takes effect at the next `tend`. A reload of the config also cuts a back-off short.
+    pub fn configure(&mut self, config: config::Scheduler) {
+        let changed = std::mem::replace(&mut self.config, config) != config;
+        match &mut self.state {
+            State::Running { .. } if changed => self.replace_state(due_now("its config changed")),
+            State::Fallback { retry_at, .. } => *retry_at = Instant::now(),
+            _ => {}
+        }
+    }
+
+    pub fn set_label_generation(&mut self, generation: u64) {
+        if let State::Running { loaded, .. } = &mut self.state {
+            loaded.set_label_generation(generation);
+        }
+    }
+
+    fn replace_state(&mut self, state: State) {
+        self.past_throttles = self.throttles();
+        self.past_decisions = self.decisions();
+        self.state = state;
+    }
+
+    fn loaded(&self) -> Option<&Loaded> {
+        match &self.state {
+            State::Running { loaded, .. } => Some(loaded),
+            _ => None,
+        }
+    }
+
+    fn reason(&self) -> Option<&String> {
+        match &self.state {
+            State::Fallback { reason, .. } => Some(reason),
+            _ => None,
+        }
+    }
+
+    fn decisions(&self) -> BTreeMap<String, u64> {
+        let mut decisions = self.past_decisions.clone();
+        self.loaded().inspect(|loaded| loaded.add_decisions_to(&mut decisions));
+        decisions
+    }
+
+    pub fn throttles(&self) -> HashMap<Id, Throttling> {
+        let mut all = self.past_throttles.clone();
+        for (id, stats) in self.loaded().into_iter().flat_map(Loaded::throttles) {
+            let sum = all.entry(id).or_default();
+            sum.periods += stats.periods;
+            sum.throttled_periods += stats.throttled_periods;
+            sum.throttled_ns += stats.throttled_ns;
+        }
+        all
+    }
+
+    pub fn forget_removed(&mut self, tree: &Tree) {
+        self.past_throttles.retain(|&id, _| tree.contains(id));
+        if let Some(loaded) = self.loaded() {
+            let removed = loaded.throttles().filter(|&(id, _)| !tree.contains(id));
+            removed.for_each(|(id, _)| loaded.forget_throttles(id));
+        }
+    }
+
+    pub fn status(&self) -> Scheduler {
+        wire!(Scheduler {
+            mode: match self.state {
+                State::Observing => Mode::Observe,
+                State::Running { .. } => Mode::SchedExt,
+                State::Fallback { .. } => Mode::Fallback,
+            },
+            reason: self.reason().cloned(),
+            ejections: self.ejections,
+            last_ejection: self.last_ejection.clone(),
+            decisions: self.decisions(),
+        })
+    }
+}
+
+fn due_now(reason: &str) -> State {
+    State::Fallback { reason: reason.to_owned(), retry_at: Instant::now() }
+}
+
+fn check_obstacles(tree: &Tree) -> Result<()> {
+    if !sched_ext::is_supported() {
+        bail!("this kernel has no sched_ext");
+    }
+    if let Some(cpus) = sched_ext::isolated_cpus() {
+        bail!("isolcpus= isolates CPUs {cpus}, and the kernel then loads no BPF scheduler");
+    }
+    if tree.len() > MAX_CGROUPS {
+        bail!("this host has more than the {MAX_CGROUPS} cgroups that the scheduler takes");
+    }
+    sched_ext::await_vacancy()
+}

@@ -1,0 +1,140 @@
+//! Loads the BPF probes and reads what they have counted.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result};
+use giveway_api::Direction;
+use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
+use libbpf_rs::{MapCore, MapHandle};
+use scx_utils::compat::ksym_exists;
+use tracing::{debug, warn};
+
+use super::Ledger;
+use crate::bpf::probes::{ProbesSkel, ProbesSkelBuilder};
+use crate::bpf::{self, Plain, intf};
+use crate::cgroup::{Id, Watcher};
+use crate::text;
+
+/// How much of disk IO the probes see. Each is tried in turn.
+#[derive(Clone, Copy, PartialEq)]
+enum Disk {
+    WithThrottling,
+    FromTheQueue,
+    Nothing,
+}
+
+pub struct Probes {
+    skel: ProbesSkel<'static>,
+    disk_missing: Option<String>,
+    /// Lineages outlast their cgroup by one reading, for the sake of IO that is in flight.
+    orphaned: HashSet<Id>,
+}
+
+impl Probes {
+    pub fn attach() -> Result<Probes> {
+        let skel = if ksym_exists("__blk_throtl_bio").unwrap_or(false) {
+            attach(Disk::WithThrottling).or_else(|error| {
+                debug!("waits for io.max are not measured: {error:#}");
+                attach(Disk::FromTheQueue)
+            })
+        } else {
+            attach(Disk::FromTheQueue)
+        };
+        let disk_missing = skel.as_ref().err().map(|error| format!("{error:#}"));
+        let skel = skel.or_else(|_| attach(Disk::Nothing))?;
+        if let Some(reason) = &disk_missing {
+            warn!("disk latency is not measured: {reason}");
+        }
+        Ok(Probes { skel, disk_missing, orphaned: HashSet::new() })
+    }
+
+    pub fn labels(&self) -> Result<MapHandle> {
+        Ok(MapHandle::try_from(&self.skel.maps.labels)?)
+    }
+
+    pub fn set_label_generation(&mut self, generation: u64) {
+        if let Some(globals) = &mut self.skel.maps.bss_data {
+            globals.label_generation = generation;
+        }
+    }
+
+    pub fn disk_missing(&self) -> Option<&str> {
+        self.disk_missing.as_deref()
+    }
+
+    pub fn dropped_samples(&self) -> u64 {
+        self.skel.maps.bss_data.as_ref().map_or(0, |globals| globals.dropped_samples)
+    }
+
+    /// Posts all new counts to the ledger, and frees the entries of removed cgroups.
+    pub fn read(&mut self, watcher: &mut Watcher, ledger: &mut Ledger) -> Result<()> {
+        let maps = &self.skel.maps;
+        let runq_keys: Vec<Id> = bpf::keys(&maps.runq_by_cgroup);
+        let io_keys: Vec<intf::io_key> = bpf::keys(&maps.disk_by_cgroup);
+        let lineage_keys: Vec<Id> = bpf::keys(&maps.lineages);
+        // Every key is older than this, so one that the tree lacks is of a removed cgroup.
+        watcher.catch_up_fully();
+        let tree = watcher.tree();
+
+        for id in runq_keys {
+            if let Some(stats) = fetch(&maps.runq_by_cgroup, &id, tree.contains(id))? {
+                ledger.post_runq(id, &stats, &self.heirs(watcher, id)?);
+            }
+        }
+        for key in io_keys {
+            let id = key.cgroup_id;
+            if let Some(stats) = fetch(&maps.disk_by_cgroup, &key, tree.contains(id))? {
+                ledger.post_io(id, &device_of(&key), &stats, &self.heirs(watcher, id)?);
+            }
+        }
+        ledger.close_removed(tree);
+
+        let mut orphaned: HashSet<Id> = lineage_keys.into_iter().collect();
+        orphaned.retain(|&id| !tree.contains(id));
+        for id in orphaned.extract_if(|id| self.orphaned.contains(id)) {
+            maps.lineages.delete(id.as_bytes())?;
+        }
+        self.orphaned = orphaned;
+        Ok(())
+    }
+
+    /// The living cgroups whose totals include this one's counts.
+    fn heirs(&self, watcher: &Watcher, id: Id) -> Result<Vec<Id>> {
+        let tree = watcher.tree();
+        let nearest = if tree.contains(id) {
+            Some(id)
+        } else {
+            let lineage: Option<intf::lineage> = bpf::get(&self.skel.maps.lineages, &id)?;
+            let known = lineage.into_iter().flat_map(|l| l.ids).rfind(|&id| tree.contains(id));
+            // Inside a cgroup namespace, a stranger may be from outside it.
+            known.or_else(|| watcher.mount().is_whole().then(|| tree.root()))
+        };
+        Ok(nearest.into_iter().flat_map(|id| tree.ancestry(id)).map(|node| node.id).collect())
+    }
+}
+
+fn attach(disk: Disk) -> Result<ProbesSkel<'static>> {
+    let mut open = ProbesSkelBuilder::default().open(bpf::object_slot())?;
+    let progs = &mut open.progs;
+    progs.scx_lib_init_probe.set_autoload(false);
+    progs.disk_throttle.set_autoload(disk == Disk::WithThrottling);
+    for program in [&mut progs.disk_submit, &mut progs.disk_issue, &mut progs.disk_complete] {
+        program.set_autoload(disk != Disk::Nothing);
+    }
+    let mut skel = open.load().context("the kernel refused the probes")?;
+    skel.attach().context("cannot attach the probes")?;
+    Ok(skel)
+}
+
+fn fetch<K: Plain, V: Plain>(map: &impl MapCore, key: &K, living: bool) -> Result<Option<V>> {
+    if living { bpf::get(map, key) } else { bpf::take(map, key) }
+}
+
+fn device_of(key: &intf::io_key) -> (String, Direction) {
+    let direction = match key.direction {
+        intf::io_direction_IO_READ => Direction::Read,
+        intf::io_direction_IO_WRITE => Direction::Write,
+        _ => Direction::Writeback,
+    };
+    (text::from_c(&key.device), direction)
+}

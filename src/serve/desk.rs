@@ -1,0 +1,79 @@
+//! Carries commands from the servers' threads to the agent's loop.
+
+use std::collections::HashMap;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use giveway_api::Response;
+
+use crate::report::Detail;
+
+/// However many ask, those who are not root cost the loop one status in this time.
+const SHARED_FOR: Duration = Duration::from_secs(1);
+
+pub enum Errand {
+    Status(Detail),
+    Sync,
+    Reload,
+}
+
+type Letter = (Errand, mpsc::Sender<Response>);
+
+/// The servers' end.
+pub struct Desk {
+    letters: mpsc::Sender<Letter>,
+    bell: UnixStream,
+    shared: Mutex<HashMap<Detail, (Instant, Arc<Response>)>>,
+}
+
+/// The loop's end. It is readable when commands are waiting.
+pub struct Inbox {
+    letters: mpsc::Receiver<Letter>,
+    bell: UnixStream,
+}
+
+impl Desk {
+    pub fn open() -> Result<(Arc<Desk>, Inbox)> {
+        let (sender, receiver) = mpsc::channel();
+        let (ringer, listener) = UnixStream::pair()?;
+        listener.set_nonblocking(true)?;
+        let desk = Desk { letters: sender, bell: ringer, shared: Mutex::default() };
+        Ok((Arc::new(desk), Inbox { letters: receiver, bell: listener }))
+    }
+
+    pub fn ask(&self, errand: Errand) -> Response {
+        let (reply, answer) = mpsc::channel();
+        if self.letters.send((errand, reply)).is_ok() {
+            let _ = (&self.bell).write(&[0]);
+        }
+        answer.recv().unwrap_or_else(|_| Response::Error("giveway is stopping".into()))
+    }
+
+    /// A status that may be up to a second old.
+    pub fn shared_status(&self, detail: Detail) -> Arc<Response> {
+        let mut shared = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
+        shared.retain(|_, (made, _)| made.elapsed() < SHARED_FOR);
+        let (_, response) = shared.entry(detail).or_insert_with(|| {
+            let response = Arc::new(self.ask(Errand::Status(detail)));
+            (Instant::now(), response)
+        });
+        Arc::clone(response)
+    }
+}
+
+impl Inbox {
+    pub fn take(&self) -> Vec<Letter> {
+        let _ = (&self.bell).read(&mut [0; 256]);
+        self.letters.try_iter().collect()
+    }
+}
+
+impl AsFd for Inbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}

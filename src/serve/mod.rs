@@ -1,0 +1,10 @@
+//! Answers clients, on threads of its own, so that a slow one never holds up the agent's loop.
+
+mod desk;
+mod http;
+mod metrics;
+mod socket;
+
+pub use desk::{Desk, Errand, Inbox};
+pub use http::MetricsServer;
+pub use socket::SocketServer;

@@ -1,0 +1,122 @@
+//! The Unix socket. Anyone may read through it; only root may change anything.
+
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, Result};
+use giveway_api::{Command, REQUEST_BYTES_MAX, Request, Response, SOCKET_PATH, VERSION};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use tracing::debug;
+
+use super::{Desk, Errand};
+use crate::report::Detail;
+
+/// Connections at once from those who are not root. Root is never turned away.
+const GUESTS_MAX: usize = 16;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Removes the socket's file when dropped.
+pub struct SocketServer(());
+
+impl SocketServer {
+    /// The caller holds the instance lock, so a socket that is there is a dead agent's.
+    pub fn start(desk: Arc<Desk>) -> Result<SocketServer> {
+        let _ = fs::remove_file(SOCKET_PATH);
+        let listener = UnixListener::bind(SOCKET_PATH)
+            .with_context(|| format!("cannot listen on {SOCKET_PATH}"))?;
+        fs::set_permissions(SOCKET_PATH, fs::Permissions::from_mode(0o666))?;
+        thread::Builder::new().name("giveway-socket".into()).spawn(move || {
+            let seats = Arc::new(());
+            for stream in listener.incoming() {
+                if let Err(error) = stream.and_then(|stream| admit(stream, &desk, &seats)) {
+                    debug!("cannot serve a client: {error}");
+                    thread::sleep(Duration::from_millis(10));
+                }
+            }
+        })?;
+        Ok(SocketServer(()))
+    }
+}
+
+impl Drop for SocketServer {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(SOCKET_PATH);
+    }
+}
+
+fn admit(stream: UnixStream, desk: &Arc<Desk>, seats: &Arc<()>) -> io::Result<()> {
+    let is_root = getsockopt(&stream, PeerCredentials)?.uid() == 0;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(PATIENCE))?;
+    if !is_root && Arc::strong_count(seats) > GUESTS_MAX {
+        return send(&stream, &Response::Error("too many clients at once; try again".into()));
+    }
+    let (desk, seat) = (Arc::clone(desk), (!is_root).then(|| Arc::clone(seats)));
+    let serve = move || {
+        let _seat = seat;
+        send(&stream, &answer(&stream, &desk, is_root))
+    };
+    thread::Builder::new().spawn(serve).map(drop)
+}
+
+fn answer(stream: &UnixStream, desk: &Desk, is_root: bool) -> Arc<Response> {
+    match read_errand(stream) {
+        Ok(errand) if is_root => desk.ask(errand).into(),
+        Ok(Errand::Status(detail)) => desk.shared_status(detail),
+        Ok(_) => Response::Error("only root may change anything".into()).into(),
+        Err(error) => Response::Error(format!("{error:#}")).into(),
+    }
+}
+
+fn read_errand(stream: impl Read) -> Result<Errand> {
+    let mut line = Vec::new();
+    BufReader::new(stream.take(REQUEST_BYTES_MAX + 1))
+        .read_until(b'\n', &mut line)
+        .context("no request came")?;
+    anyhow::ensure!(
+        line.len() as u64 <= REQUEST_BYTES_MAX,
+        "the request is longer than {REQUEST_BYTES_MAX} bytes"
+    );
+    let request: Request = serde_json::from_slice(&line).context("bad request")?;
+    anyhow::ensure!(
+        request.version == VERSION,
+        "this agent speaks protocol version {VERSION}, not {}",
+        request.version
+    );
+    Ok(match request.command {
+        Command::Status => Errand::Status(Detail::Totals),
+        Command::Histograms => Errand::Status(Detail::Histograms),
+        Command::Sync => Errand::Sync,
+        Command::Reload => Errand::Reload,
+        other => anyhow::bail!("this agent has no command {other:?}"),
+    })
+}
+
+fn send(stream: &UnixStream, response: &Response) -> io::Result<()> {
+    let mut writer = BufWriter::new(stream);
+    serde_json::to_writer(&mut writer, response)?;
+    writer.write_all(b"\n")?;
+    writer.flush()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(request: impl Read) -> String {
+        format!("{:#}", read_errand(request).err().unwrap())
+    }
+
+    #[test]
+    fn a_bad_request_is_told_why() {
+        assert_eq!(refusal(io::repeat(b' ')), "the request is longer than 65536 bytes");
+        let newer = refusal(&br#"{"version":2,"command":"status"}"#[..]);
+        assert_eq!(newer, "this agent speaks protocol version 1, not 2");
+        let unknown = refusal(&br#"{"version":1,"command":"dance"}"#[..]);
+        assert!(unknown.starts_with("bad request: unknown variant `dance`"), "{unknown}");
+    }
+}

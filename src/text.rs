@@ -1,0 +1,96 @@
+//! Names chosen by workloads are shown as text, never run as terminal codes.
+
+use std::ffi::OsStr;
+use std::fmt::Write;
+use std::os::unix::ffi::OsStrExt;
+
+/// The name as UTF-8. Other bytes become U+FFFD and two hex digits, so no two names come out alike.
+pub fn unicode(name: impl AsRef<OsStr>) -> String {
+    let mut text = String::new();
+    for chunk in name.as_ref().as_bytes().utf8_chunks() {
+        text += &chunk.valid().replace('\u{fffd}', "\u{fffd}ef\u{fffd}bf\u{fffd}bd");
+        for byte in chunk.invalid() {
+            let _ = write!(text, "\u{fffd}{byte:02x}");
+        }
+    }
+    text
+}
+
+/// A string from the kernel, which ends at its first NUL.
+pub fn from_c<C: Copy + Into<i16>>(chars: &[C]) -> String {
+    let bytes: Vec<u8> = chars.iter().map(|&c| c.into() as u8).take_while(|&b| b != 0).collect();
+    unicode(OsStr::from_bytes(&bytes))
+}
+
+/// The name with control codes and changes of text direction spelt out.
+pub fn printable(name: impl AsRef<OsStr>) -> String {
+    let name = name.as_ref();
+    let mut text = String::new();
+    for c in name.to_str().map_or_else(|| unicode(name), str::to_owned).chars() {
+        if steers_terminals(c) {
+            text.extend(c.escape_default());
+        } else {
+            text.push(c);
+        }
+    }
+    text
+}
+
+/// The same JSON, with the codes that a serialiser leaves raw written as escapes.
+pub fn printable_json(json: &str) -> String {
+    let mut text = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c != '\n' && steers_terminals(c) {
+            let _ = write!(text, "\\u{:04x}", u32::from(c));
+        } else {
+            text.push(c);
+        }
+    }
+    text
+}
+
+fn steers_terminals(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// A duration to three figures, in the unit that suits it.
+pub fn duration(ns: u64) -> String {
+    let units = [(1e9, "s"), (1e6, "ms"), (1e3, "us")];
+    match units.into_iter().find(|(size, _)| ns as f64 >= *size) {
+        Some((size, unit)) => {
+            let value = ns as f64 / size;
+            let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
+            format!("{value:.decimals$} {unit}")
+        }
+        None => format!("{ns} ns"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_that_differ_in_invalid_bytes_stay_different() {
+        let names = [&b"a\xff"[..], b"a\xfe", "a\u{fffd}ff".as_bytes()];
+        let [first, second, third] = names.map(|name| unicode(OsStr::from_bytes(name)));
+        assert_eq!((&*first, &*second), ("a\u{fffd}ff", "a\u{fffd}fe"));
+        assert_ne!(first, third);
+    }
+
+    #[test]
+    fn terminal_codes_are_spelt_out() {
+        assert_eq!(printable("a\x1b[2J\u{9b}\u{202e}é"), r"a\u{1b}[2J\u{9b}\u{202e}é");
+    }
+
+    #[test]
+    fn json_keeps_its_meaning_without_raw_terminal_codes() {
+        assert_eq!(printable_json("[\n\"a\u{9b}é\"]"), "[\n\"a\\u009bé\"]");
+    }
+
+    #[test]
+    fn durations_have_three_figures() {
+        let shown = [999, 1_234, 45_600_000, 789_000_000_000].map(duration);
+        assert_eq!(shown, ["999 ns", "1.23 us", "45.6 ms", "789 s"]);
+    }
+}
