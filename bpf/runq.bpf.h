@@ -137,22 +137,23 @@ int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_st
 
 /* A waiting task leaves a CPU: what ran there meanwhile is what it waited behind. */
 SEC("tp_btf/sched_migrate_task")
-int BPF_PROG(runq_migrate, struct task_struct *p)
+int BPF_PROG(runq_migrate, struct task_struct *task)
 {
 	struct batch_history *history;
 	struct waiter *w;
 	u64 now, run_delay;
 	u32 cpu;
 
-	if (!p->on_rq)
+	/* Its size differs between kernels. */
+	if (!BPF_CORE_READ_BITFIELD(task, on_rq))
 		return 0;
-	cpu = rq_of(p)->cpu;
+	cpu = rq_of(task)->cpu;
 	history = bpf_map_lookup_elem(&batch_by_cpu, &cpu);
-	w = bpf_task_storage_get(&runq_waiters, p, 0, 0);
+	w = bpf_task_storage_get(&runq_waiters, task, 0, 0);
 	if (!history || !w)
 		return 0;
-	now = rq_of(p)->clock;
-	run_delay = p->sched_info.run_delay;
+	now = rq_of(task)->clock;
+	run_delay = task->sched_info.run_delay;
 	w->behind_batch_ns +=
 		batch_time_between(history, now - time_delta(run_delay, w->examined_ns), now);
 	w->examined_ns = run_delay;

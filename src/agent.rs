@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use giveway_api::{Class, Response, Status, VERSION};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -95,7 +95,8 @@ struct Agent {
 impl Agent {
     /// Changes nothing on the host.
     fn new(options: Options, config: Config, mount: Mount, desk: Arc<Desk>) -> Result<Agent> {
-        let probes = Probes::attach().context("cannot load the probes; try `giveway doctor`")?;
+        let probes = Probes::attach()
+            .map_err(|error| anyhow!("{error:#}; `giveway doctor` may know why"))?;
         let watcher = Watcher::start(mount.clone())?;
         let mut agent = Agent {
             config_error: None,

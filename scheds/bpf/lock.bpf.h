@@ -58,14 +58,14 @@ static __always_inline u64 owner_word(u64 lock)
 	return word;
 }
 
-__noinline int blocks_front_task(u64 task, u64 awaited)
+__noinline int blocks_front_task(struct task_struct *p __arg_trusted, u64 awaited)
 {
 	u32 index;
 
 	for_each_bit(index, READ_ONCE(wanted_mask)) {
 		u64 lock = *AT(wanted_locks, index);
 
-		if (lock == awaited || (owner_word(lock) & ~OWNER_FLAGS) == task)
+		if (lock == awaited || (owner_word(lock) & ~OWNER_FLAGS) == (u64)p)
 			return true;
 	}
 	return false;
@@ -73,7 +73,7 @@ __noinline int blocks_front_task(u64 task, u64 awaited)
 
 static __always_inline bool is_lock_holder(struct task_struct *p, struct task_ctx *t)
 {
-	return t->tier == TIER_BATCH && READ_ONCE(wanted_mask) && blocks_front_task((u64)p, t->lock);
+	return t->tier == TIER_BATCH && READ_ONCE(wanted_mask) && blocks_front_task(p, t->lock);
 }
 
 /* Returns the lock's bit, or 0 if no batch runs here or 64 other waiters have taken them all. */

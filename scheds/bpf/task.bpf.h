@@ -18,46 +18,65 @@
 /* When a batch task was last refreshed, to the second. */
 u64 batch_seen_at __attribute__((aligned(64)));
 
-/* Walks from the task's group to the root, bringing each up to date on the way. */
+/* A walk from a task's group to the root. */
+struct ascent {
+	struct task_group *group;
+	/* The weight with which the branch below contends in `group`. */
+	u64 weight;
+	u64 cost;
+	bool limited;
+	bool meek;
+};
+
+/* Brings one group up to date, and moves on to its parent. Returns false at the root. */
+__noinline int climb(struct ascent *a, enum tier tier, u64 now)
+{
+	struct task_group *tg, *parent;
+	struct group *g;
+
+	if (!a)
+		return false;
+	tg = bpf_core_cast(a->group, struct task_group);
+	parent = bpf_core_cast(tg->parent, struct task_group);
+	if (!(g = group_at(tg->css.id))) {
+		/* The fair class enforces what could not be enforced here. */
+		scx_bpf_exit(0, "more than %d cgroups use the CPU controller", MAX_CGROUPS);
+		return false;
+	}
+	if (unlikely(g->serial != tg->css.serial_nr)) {
+		g->parent = parent->css.id;
+		g->cgroup_id = tg->css.cgroup->kn->id;
+		g->quota_ns = 0;
+		WRITE_ONCE(g->serial, tg->css.serial_nr);
+	}
+	a->cost = a->cost * MAX(average_load(g, tier, now), a->weight) / a->weight;
+	a->cost = MIN(a->cost, COST_MAX);
+	if (!g->parent)
+		return false;
+	a->weight = weight_of_group(tg, g->cgroup_id, &a->meek);
+	set_group_weight(g, tier, a->weight);
+	a->limited |= read_limit(g, tg, now);
+	a->group = parent;
+	return true;
+}
+
 static __always_inline void weigh(struct task_struct *p, struct task_ctx *t, enum tier tier, u64 now)
 {
 	struct task_group *tg = bpf_core_cast(p->sched_task_group, struct task_group);
-	bool limited = false, meek = p->policy == SCHED_IDLE;
-	u64 weight = meek ? IDLE_WEIGHT : WEIGHT_OF(p->scx.weight), cost = COST_ONE;
+	struct ascent a = {.cost = COST_ONE, .meek = p->policy == SCHED_IDLE};
 
 	/* An autogroup is no cgroup, and its tasks belong to the root. */
 	if (!tg->css.cgroup)
 		tg = bpf_core_cast(tg->parent, struct task_group);
+	a.group = tg;
+	a.weight = a.meek ? IDLE_WEIGHT : WEIGHT_OF(p->scx.weight);
 	t->group = tg->css.id;
-	t->weight = weight;
-
-	while (tg && can_loop) {
-		struct task_group *parent = bpf_core_cast(tg->parent, struct task_group);
-		struct group *g = group_at(tg->css.id);
-
-		if (!g) {
-			/* The fair class enforces what could not be enforced here. */
-			scx_bpf_exit(0, "more than %d cgroups use the CPU controller", MAX_CGROUPS);
-			break;
-		}
-		if (unlikely(g->serial != tg->css.serial_nr)) {
-			g->parent = parent->css.id;
-			g->cgroup_id = tg->css.cgroup->kn->id;
-			g->quota_ns = 0;
-			WRITE_ONCE(g->serial, tg->css.serial_nr);
-		}
-		cost = cost * MAX(average_load(g, tier, now), weight) / weight;
-		cost = MIN(cost, COST_MAX);
-		if (!g->parent)
-			break;
-		weight = weight_of_group(tg, g->cgroup_id, &meek);
-		set_group_weight(g, tier, weight);
-		limited |= read_limit(g, tg, now);
-		tg = parent;
-	}
-	t->cost = cost;
-	t->limited = limited;
-	t->meek = meek;
+	t->weight = a.weight;
+	while (climb(&a, tier, now) && can_loop)
+		;
+	t->cost = a.cost;
+	t->limited = a.limited;
+	t->meek = a.meek;
 }
 
 __noinline int reclassify(struct task_struct *p __arg_trusted, struct task_ctx *t, u64 now)

@@ -1,0 +1,14 @@
+//! giveway's test lab: guests, workloads, and the benchmarks that are built from them.
+
+pub mod command;
+pub mod vm;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+/// The top of the checkout.
+pub fn checkout() -> Result<PathBuf> {
+    let root = std::env::var_os("GIVEWAY_ROOT").context("run this through a script in tools/")?;
+    Ok(root.into())
+}

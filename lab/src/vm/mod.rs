@@ -1,0 +1,227 @@
+//! Runs a command as root in a QEMU guest that sees the host's files and cannot change them.
+
+mod initramfs;
+mod kernel;
+
+use std::fs;
+use std::io::{BufRead, BufReader, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+
+pub use kernel::{DEFAULT_KERNEL, FALLBACK_KERNEL, Kernel, SCHED_EXT_KERNELS};
+
+use crate::command::{find_program, tied_to_parent};
+
+/// Set in a guest. Whatever changes the kernel's state checks for it.
+pub const GUEST_VARIABLE: &str = "GIVEWAY_GUEST";
+const DISK_BYTES: u64 = 1 << 30;
+/// What the kernel prints when it finds a fault in itself.
+const KERNEL_FAULTS: [&str; 5] = ["BUG:", "WARNING: ", "Oops:", "Kernel panic", "detected stall"];
+
+/// The virtual machine.
+#[derive(Args, Clone, Debug)]
+pub struct Machine {
+    /// 6.12, 6.18, 7.3, 6.12-debian, or the path of a kernel image
+    #[arg(long, default_value = DEFAULT_KERNEL)]
+    pub kernel: String,
+    /// The CPUs, as for QEMU's -smp: 4, or 8,sockets=2,threads=2
+    #[arg(long, default_value = "4")]
+    pub cpus: String,
+    /// Give each of two sockets its own NUMA node
+    #[arg(long)]
+    pub numa: bool,
+    /// Run the CPUs in lockstep, on a clock that counts 2^SHIFT ns for each instruction
+    #[arg(long, value_name = "SHIFT", num_args = 0..=1, default_missing_value = "0")]
+    pub lockstep: Option<u8>,
+    /// Add an empty 1 GiB disk, /dev/vda, that does this many IOs a second (0: no limit)
+    #[arg(long, value_name = "IOPS")]
+    pub disk: Option<u32>,
+    /// More words for the kernel's command line
+    #[arg(long, default_value = "")]
+    pub append: String,
+    /// A directory that the guest can write to, as /run/shared
+    #[arg(long, value_name = "DIR")]
+    pub share: Option<PathBuf>,
+}
+
+/// How a guest ended.
+#[derive(Debug)]
+pub struct Ending {
+    /// The command's exit status.
+    pub status: u8,
+    /// The kernel's log from its first complaint about itself, if it made one.
+    pub kernel_fault: Option<String>,
+}
+
+impl Machine {
+    /// A machine whose timings do not depend on the host's load.
+    pub fn in_lockstep(kernel: &str, cpus: &str, shift: u8) -> Machine {
+        Machine {
+            kernel: kernel.to_owned(),
+            cpus: cpus.to_owned(),
+            numa: false,
+            lockstep: Some(shift),
+            disk: None,
+            append: String::new(),
+            share: None,
+        }
+    }
+
+    /// Runs a command on this process's terminal, or on its stdout and stderr.
+    pub fn run(&self, command: &[String]) -> Result<Ending> {
+        self.boot(command, None)
+    }
+
+    /// Runs a command, and hands over each line that it prints to stdout or stderr.
+    pub fn run_with(&self, command: &[String], mut on_line: impl FnMut(&str)) -> Result<Ending> {
+        self.boot(command, Some(&mut on_line))
+    }
+
+    fn boot(&self, command: &[String], on_line: Option<&mut dyn FnMut(&str)>) -> Result<Ending> {
+        let kernel = Kernel::find(&self.kernel)?;
+        let scratch = tempfile::Builder::new().prefix("giveway-vm").tempdir()?;
+        let shared = self.share.as_deref().unwrap_or(scratch.path());
+        let (status_file, log_file) =
+            (shared.join("exit-status"), scratch.path().join("kernel.log"));
+        let wiring = match &on_line {
+            Some(_) => Wiring::Merged,
+            None if std::io::stdin().is_terminal() && std::io::stdout().is_terminal() => {
+                Wiring::Terminal
+            }
+            None => Wiring::Streams,
+        };
+        let initramfs = initramfs::build(scratch.path(), &kernel, &job(&kernel, command, wiring)?)?;
+
+        let mut qemu = Command::new(find_program("qemu-system-x86_64")?);
+        qemu.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(initramfs);
+        self.add_hardware(&mut qemu, scratch.path(), shared)?;
+        qemu.args(["-chardev", "stdio,id=out,signal=off", "-serial", "chardev:out"]);
+        qemu.args(["-chardev", "file,id=err,path=/dev/stderr,append=on", "-serial", "chardev:err"]);
+        qemu.arg("-serial").arg(format!("file:{}", log_file.display()));
+        if wiring != Wiring::Terminal {
+            qemu.stdin(Stdio::null());
+        }
+        if on_line.is_some() {
+            qemu.stdout(Stdio::piped());
+        }
+        let mut child = tied_to_parent(&mut qemu).spawn().context("cannot start QEMU")?;
+        if let Some((on_line, stdout)) = on_line.zip(child.stdout.take()) {
+            for line in BufReader::new(stdout).split(b'\n') {
+                on_line(&String::from_utf8_lossy(&line?));
+            }
+        }
+        let exit = child.wait()?;
+
+        let log = String::from_utf8_lossy(&fs::read(log_file).unwrap_or_default()).into_owned();
+        let Ok(status) = fs::read_to_string(&status_file) else {
+            bail!(
+                "the guest stopped before its command did (QEMU: {exit}). Its kernel's log:\n{log}"
+            );
+        };
+        fs::remove_file(status_file)?;
+        Ok(Ending { status: status.trim().parse()?, kernel_fault: first_fault(&log) })
+    }
+
+    fn add_hardware(&self, qemu: &mut Command, scratch: &Path, shared: &Path) -> Result<()> {
+        qemu.args([
+            "-nodefaults",
+            "-display",
+            "none",
+            "-no-reboot",
+            "-m",
+            "3G",
+            "-smp",
+            &self.cpus,
+        ]);
+        let quiet = "console=ttyS2 loglevel=5 panic=-1 printk.devkmsg=on";
+        qemu.arg("-append")
+            .arg(format!("{quiet} mitigations=off tsc=reliable psi=1 {}", self.append));
+        match self.lockstep {
+            // The filter carries no traffic. It is a timer that makes the CPUs take turns.
+            Some(shift) => qemu
+                .args(["-accel", "tcg,thread=single", "-cpu", "Nehalem", "-icount"])
+                .arg(format!("shift={shift},sleep=off"))
+                .args(["-netdev", "hubport,id=hub,hubid=0", "-netdev", "hubport,id=peer,hubid=0"])
+                .args(["-object", "filter-buffer,id=step,netdev=hub,interval=20"]),
+            None if has_kvm() => qemu.args(["-accel", "kvm", "-cpu", "host"]),
+            None => qemu.args(["-accel", "tcg,thread=multi", "-cpu", "Nehalem"]),
+        };
+        for node in (0..2).filter(|_| self.numa) {
+            qemu.arg("-object").arg(format!("memory-backend-ram,id=ram{node},size=1536M"));
+            qemu.arg("-numa").arg(format!("node,nodeid={node},memdev=ram{node}"));
+            qemu.arg("-numa").arg(format!("cpu,node-id={node},socket-id={node}"));
+        }
+        let export = "local,security_model=none,multidevs=remap";
+        qemu.arg("-virtfs").arg(format!("{export},mount_tag=host,readonly=on,path=/"));
+        qemu.arg("-virtfs").arg(format!("{export},mount_tag=shared,path={}", option_value(shared)));
+        if let Some(iops) = self.disk {
+            let disk = scratch.join("disk");
+            fs::File::create(&disk)?.set_len(DISK_BYTES)?;
+            let drive = format!("if=virtio,format=raw,cache=unsafe,throttling.iops-total={iops}");
+            qemu.arg("-drive").arg(format!("{drive},file={}", option_value(&disk)));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Wiring {
+    Terminal,
+    Streams,
+    Merged,
+}
+
+/// The script that the guest runs. It copies the binaries in, so that no run waits on the host.
+fn job(kernel: &Kernel, command: &[String], wiring: Wiring) -> Result<String> {
+    let quote = |path: &Path| anyhow::Ok(shlex::try_quote(&path.to_string_lossy())?.into_owned());
+    let mut lines = vec!["set -e".to_owned(), "busybox=/run/lab/busybox".to_owned()];
+    if let Some(modules) =
+        kernel.module_dir().filter(|dir| !dir.starts_with("/lib") && !dir.starts_with("/usr/lib"))
+    {
+        lines.push(format!("$busybox ln -sf {} /lib/modules/", quote(&modules)?));
+    }
+    lines.push("$busybox mkdir /run/lab/bin".to_owned());
+    let lab = std::env::current_exe()?;
+    lines.push(format!(
+        "$busybox cp {} {} /run/lab/bin",
+        quote(&lab)?,
+        quote(&lab.with_file_name("giveway"))?
+    ));
+    let path = std::env::var("PATH").unwrap_or_default();
+    lines.push(format!(
+        "export PATH=/run/lab/bin:{} HOME=/root {GUEST_VARIABLE}=1",
+        shlex::try_quote(&path)?
+    ));
+    lines.push(format!("cd {}", quote(&std::env::current_dir()?)?));
+    let command = shlex::try_join(command.iter().map(String::as_str))?;
+    let raw = "$busybox stty -F /dev/ttyS0 raw; $busybox stty -F /dev/ttyS1 raw";
+    lines.push(match wiring {
+        Wiring::Terminal => {
+            format!("TERM=xterm $busybox setsid -c env {command} <>/dev/ttyS0 >&0 2>&0")
+        }
+        Wiring::Streams => format!("{raw}; /usr/bin/env {command} >/dev/ttyS0 2>/dev/ttyS1"),
+        Wiring::Merged => format!("{raw}; /usr/bin/env {command} >/dev/ttyS0 2>&1"),
+    });
+    lines.push("exit".to_owned());
+    Ok(lines.join("\n"))
+}
+
+fn first_fault(log: &str) -> Option<String> {
+    let is_calm = |line: &&str| !KERNEL_FAULTS.iter().any(|fault| line.contains(fault));
+    let lines: Vec<_> = log.lines().skip_while(is_calm).take(60).collect();
+    (!lines.is_empty()).then(|| lines.join("\n"))
+}
+
+fn option_value(path: &Path) -> String {
+    path.to_string_lossy().replace(',', ",,")
+}
+
+/// /dev/kvm can open on a machine that cannot run a guest, so the CPU's flags count too.
+fn has_kvm() -> bool {
+    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+        && fs::File::options().read(true).write(true).open("/dev/kvm").is_ok()
+}
