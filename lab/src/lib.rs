@@ -1,6 +1,10 @@
 //! giveway's test lab: guests, workloads, and the benchmarks that are built from them.
 
+pub mod bench;
 pub mod command;
+pub mod load;
+mod parallel;
+pub mod rig;
 pub mod vm;
 
 use std::path::PathBuf;

@@ -4,7 +4,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use giveway_lab::vm::Machine;
+use giveway_lab::bench::{Bench, Shift};
+use giveway_lab::load::Load;
+use giveway_lab::vm::{DEFAULT_KERNEL, Machine};
 
 #[derive(Parser)]
 enum Tool {
@@ -17,6 +19,21 @@ enum Tool {
         #[arg(last = true)]
         command: Vec<String>,
     },
+    /// Show a service beside batch work in a guest, with and without giveway
+    #[command(bin_name = "tools/demo")]
+    Demo {
+        /// 6.12, 6.18, 7.3, or the path of a kernel image
+        #[arg(long, default_value = DEFAULT_KERNEL)]
+        kernel: String,
+    },
+    /// Measure giveway and its peers. docs/benchmarks.md has the method
+    #[command(bin_name = "tools/bench")]
+    Bench(Bench),
+    /// Run a workload in this process
+    #[command(subcommand)]
+    Load(Load),
+    #[command(hide = true)]
+    Shift { json: String },
 }
 
 fn main() -> ExitCode {
@@ -36,7 +53,15 @@ fn run(tool: Tool) -> Result<ExitCode> {
             if let Some(fault) = ending.kernel_fault {
                 eprintln!("The guest's kernel complained:\n{fault}");
             }
-            Ok(ending.status.into())
+            return Ok(ending.status.into());
         }
+        Tool::Demo { kernel } => {
+            eprintln!("Running a service at 40% load beside batch work, in guests with 4 CPUs.");
+            Bench::demo(kernel)?.run()
+        }
+        Tool::Bench(bench) => bench.run(),
+        Tool::Load(load) => load.run(),
+        Tool::Shift { json } => serde_json::from_str::<Shift>(&json)?.work_in_guest(),
     }
+    .map(|()| ExitCode::SUCCESS)
 }

@@ -4,7 +4,7 @@
 GIVEWAY_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 GIVEWAY_CACHE=${GIVEWAY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/giveway}
 CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$GIVEWAY_CACHE/target}
-PATH=$GIVEWAY_CACHE/bin:$PATH:/usr/sbin:/sbin
+PATH=$CARGO_TARGET_DIR/release:$GIVEWAY_CACHE/bin:$PATH:/usr/sbin:/sbin
 export GIVEWAY_ROOT GIVEWAY_CACHE CARGO_TARGET_DIR PATH
 
 say() { printf '==> %s\n' "$*" >&2; }

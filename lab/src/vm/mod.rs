@@ -3,10 +3,10 @@
 mod initramfs;
 mod kernel;
 
-use std::fs;
-use std::io::{BufRead, BufReader, IsTerminal};
+use std::io::{BufRead, BufReader, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
@@ -15,11 +15,15 @@ pub use kernel::{DEFAULT_KERNEL, FALLBACK_KERNEL, Kernel, SCHED_EXT_KERNELS};
 
 use crate::command::{find_program, tied_to_parent};
 
-/// Set in a guest. Whatever changes the kernel's state checks for it.
-pub const GUEST_VARIABLE: &str = "GIVEWAY_GUEST";
+const GUEST_VARIABLE: &str = "GIVEWAY_GUEST";
 const DISK_BYTES: u64 = 1 << 30;
 /// What the kernel prints when it finds a fault in itself.
 const KERNEL_FAULTS: [&str; 5] = ["BUG:", "WARNING: ", "Oops:", "Kernel panic", "detected stall"];
+
+/// Whether this process is in one of the lab's guests, whose kernel it may change.
+pub fn in_guest() -> bool {
+    std::env::var_os(GUEST_VARIABLE).is_some() && Path::new("/run/lab/job").exists()
+}
 
 /// The virtual machine.
 #[derive(Args, Clone, Debug)]
@@ -107,13 +111,16 @@ impl Machine {
         if on_line.is_some() {
             qemu.stdout(Stdio::piped());
         }
+        qemu.stderr(Stdio::piped());
         let mut child = tied_to_parent(&mut qemu).spawn().context("cannot start QEMU")?;
+        let stderr = child.stderr.take().map(|stderr| thread::spawn(|| pass_on(stderr)));
         if let Some((on_line, stdout)) = on_line.zip(child.stdout.take()) {
             for line in BufReader::new(stdout).split(b'\n') {
                 on_line(&String::from_utf8_lossy(&line?));
             }
         }
         let exit = child.wait()?;
+        stderr.map(thread::JoinHandle::join);
 
         let log = String::from_utf8_lossy(&fs::read(log_file).unwrap_or_default()).into_owned();
         let Ok(status) = fs::read_to_string(&status_file) else {
@@ -144,7 +151,7 @@ impl Machine {
             Some(shift) => qemu
                 .args(["-accel", "tcg,thread=single", "-cpu", "Nehalem", "-icount"])
                 .arg(format!("shift={shift},sleep=off"))
-                .args(["-netdev", "hubport,id=hub,hubid=0", "-netdev", "hubport,id=peer,hubid=0"])
+                .args(["-netdev", "hubport,id=hub,hubid=0"])
                 .args(["-object", "filter-buffer,id=step,netdev=hub,interval=20"]),
             None if has_kvm() => qemu.args(["-accel", "kvm", "-cpu", "host"]),
             None => qemu.args(["-accel", "tcg,thread=multi", "-cpu", "Nehalem"]),
@@ -207,6 +214,15 @@ fn job(kernel: &Kernel, command: &[String], wiring: Wiring) -> Result<String> {
     });
     lines.push("exit".to_owned());
     Ok(lines.join("\n"))
+}
+
+/// QEMU's stderr, less its warnings that the lockstep timer's network leads nowhere.
+fn pass_on(stderr: impl Read) {
+    for line in BufReader::new(stderr).split(b'\n').map_while(Result::ok) {
+        if !(line.starts_with(b"qemu-system") && line.ends_with(b"hub has no peer")) {
+            let _ = std::io::stderr().write_all(&[&line[..], b"\n"].concat());
+        }
+    }
 }
 
 fn first_fault(log: &str) -> Option<String> {

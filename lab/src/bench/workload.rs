@@ -1,0 +1,230 @@
+//! What is measured, and how. docs/benchmarks.md describes each workload.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::arm::{Arm, Scene};
+use crate::command::{command, find_program, output_of};
+use crate::load::Latencies;
+use crate::rig::{self, Meter, Process, wait_until};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Reference { load_percent: u32 },
+    Fitful,
+    Redis,
+    FileLock,
+    Switch,
+    Hackbench,
+    Build,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Workload {
+    pub name: &'static str,
+    /// The guest's size. On a host, a workload scales to the CPUs that there are.
+    pub cpus: u32,
+    kind: Kind,
+}
+
+pub const WORKLOADS: [Workload; 12] = {
+    const fn workload(name: &'static str, cpus: u32, kind: Kind) -> Workload {
+        Workload { name, cpus, kind }
+    }
+    [
+        workload("reference-20", 4, Kind::Reference { load_percent: 20 }),
+        workload("reference-40", 4, Kind::Reference { load_percent: 40 }),
+        workload("reference-70", 4, Kind::Reference { load_percent: 70 }),
+        workload("reference-20x8", 8, Kind::Reference { load_percent: 20 }),
+        workload("reference-40x8", 8, Kind::Reference { load_percent: 40 }),
+        workload("reference-70x8", 8, Kind::Reference { load_percent: 70 }),
+        workload("fitful", 4, Kind::Fitful),
+        workload("redis", 4, Kind::Redis),
+        workload("file-lock", 4, Kind::FileLock),
+        workload("switch", 1, Kind::Switch),
+        workload("hackbench", 4, Kind::Hackbench),
+        workload("build", 4, Kind::Build),
+    ]
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Figure {
+    P50Us,
+    P99Us,
+    SwitchNs,
+    ElapsedMs,
+    ServiceCpuPercent,
+    BatchCpuPercent,
+    BusyPercent,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Measurement {
+    pub figures: BTreeMap<Figure, f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub latencies: Option<Latencies>,
+}
+
+impl Measurement {
+    fn of(figure: Figure, value: f64) -> Measurement {
+        Measurement { figures: [(figure, value)].into(), latencies: None }
+    }
+
+    fn of_service(p50_us: f64, p99_us: f64, cpus_used: [f64; 2]) -> Measurement {
+        let [service, batch] = cpus_used.map(|used| 100.0 * used / rig::cpus() as f64);
+        let figures = [
+            (Figure::P50Us, p50_us),
+            (Figure::P99Us, p99_us),
+            (Figure::ServiceCpuPercent, service),
+            (Figure::BatchCpuPercent, batch),
+            (Figure::BusyPercent, service + batch),
+        ];
+        Measurement { figures: figures.into(), latencies: None }
+    }
+}
+
+impl Workload {
+    pub fn named(name: &str) -> Result<Workload> {
+        let found =
+            WORKLOADS.into_iter().find(|workload| workload.name.eq_ignore_ascii_case(name.trim()));
+        found.with_context(|| format!("the workloads are {}", WORKLOADS.map(|w| w.name).join(", ")))
+    }
+
+    /// Whether the arm belongs in this workload's table, when no arms are asked for.
+    pub fn suits(self, arm: Arm) -> bool {
+        match self.kind {
+            Kind::Switch => matches!(arm, Arm::Alone | Arm::Observe | Arm::Giveway),
+            Kind::Hackbench | Kind::Build => matches!(arm, Arm::Alone | Arm::Giveway),
+            Kind::FileLock => {
+                matches!(arm, Arm::Alone | Arm::Unprotected | Arm::CpuIdle | Arm::Giveway)
+            }
+            _ => arm != Arm::Observe,
+        }
+    }
+
+    /// The seed is the same for every arm, so all get the same requests.
+    pub fn measure(self, scene: &Scene, seconds: f64, seed: u32) -> Result<Measurement> {
+        let cpus = rig::cpus();
+        let timing = format!("--seconds {seconds} --seed {seed}");
+        let service =
+            |load: u32| format!("service --threads {} --rate {} {timing}", 2 * cpus, load * 10);
+        let scratch = tempfile::tempdir_in("/dev/shm")?;
+        match self.kind {
+            Kind::Reference { load_percent } => {
+                requests(scene, &service(load_percent), &format!("spin {}", 2 * cpus))
+            }
+            Kind::Fitful => requests(scene, &service(40), &format!("fitful {}", 3 * cpus)),
+            Kind::FileLock => {
+                let file = scratch.path().join("shared");
+                fs::write(&file, "")?;
+                let (file, _saturating) =
+                    (file.display(), scene.online.load(&format!("spin {cpus}"))?);
+                requests(
+                    scene,
+                    &format!("touch {file} --rate 100 {timing}"),
+                    &format!("scribble {} {file}", 2 * cpus),
+                )
+            }
+            Kind::Redis => redis(scene, scratch.path(), seconds),
+            Kind::Switch => {
+                let middle = scene.online.child("middle")?;
+                let inner = middle.child("inner")?;
+                let ns = inner.start("giveway-lab load ping-pong 20000")?.result()?;
+                drop((inner, middle));
+                scene.online.set("cgroup.subtree_control", "-cpu")?;
+                Ok(Measurement::of(Figure::SwitchNs, ns))
+            }
+            Kind::Hackbench => elapsed(scene, &format!("hackbench --groups {cpus} --loops 100")),
+            Kind::Build => build(scene, scratch.path()),
+        }
+    }
+}
+
+fn requests(scene: &Scene, service: &str, batch: &str) -> Result<Measurement> {
+    let start_batch = || scene.batch.load_under(scene.batch_wrapper(), batch);
+    let batch = (scene.arm != Arm::Alone).then(start_batch).transpose()?;
+    let mut service = scene.online.load(service)?;
+    let meter = Meter::start([&scene.online, &scene.batch])?;
+    let latencies: Latencies = service.result()?;
+    let measurement =
+        Measurement::of_service(latencies.p50_us(), latencies.p99_us(), meter.cpus()?);
+    drop(batch);
+    Ok(Measurement { latencies: Some(latencies), ..measurement })
+}
+
+/// Redis and its own benchmark client, beside xz.
+fn redis(scene: &Scene, scratch: &std::path::Path, seconds: f64) -> Result<Measurement> {
+    let socket = scratch.join("redis.sock").display().to_string();
+    // Debian's redis-tools has the server under another name, and starts no service.
+    let server = find_program("redis-server").or_else(|_| find_program("redis-check-rdb"))?;
+    let line = format!(
+        "{} --port 0 --unixsocket {socket} --save '' --dir {}",
+        server.display(),
+        scratch.display()
+    );
+    let _server =
+        Process::start(scene.online.command(&line)?.arg0("redis-server").stdout(Stdio::null()))?;
+    wait_until("Redis to start", || {
+        Ok(output_of(&mut command(&format!("redis-cli -s {socket} ping"))).is_ok())
+    })?;
+    let client = |requests: f64| {
+        let line = format!("redis-benchmark -s {socket} --csv -c 4 -t lrange_100 -n {requests:.0}");
+        output_of(&mut scene.online.command(&line)?)
+    };
+    client(200.0)?;
+
+    let mut compressors = Vec::new();
+    for _ in (0..2 * rig::cpus()).filter(|_| scene.arm != Arm::Alone) {
+        let line = format!("{} xz -1 --stdout", scene.batch_wrapper());
+        let line = format!("sh -c 'exec {line} </dev/urandom >/dev/null'");
+        compressors.push(scene.batch.start(&line)?);
+    }
+    client(200.0)?;
+    let meter = Meter::start([&scene.online, &scene.batch])?;
+    let table = client(1500.0 * seconds)?;
+    let cpus_used = meter.cpus()?;
+    // The last row's columns: test, rps, avg, min, p50, p95, p99 and max, in ms.
+    let row: Vec<_> = table.lines().last().unwrap_or_default().split("\",\"").collect();
+    let us = |column: usize| {
+        anyhow::Ok(row.get(column).context("a column is missing")?.parse::<f64>()? * 1e3)
+    };
+    Ok(Measurement::of_service(us(4)?, us(6)?, cpus_used))
+}
+
+/// Compiles and links a generated C program with make.
+fn build(scene: &Scene, scratch: &std::path::Path) -> Result<Measurement> {
+    let units: Vec<_> = (0..16).map(|unit| format!("unit{unit}.o")).collect();
+    for (unit, object) in units.iter().enumerate() {
+        let function = |n| {
+            format!(
+                "int f{unit}_{n}(int x) {{ for (int i = 0; i < x; i++) x ^= i * {n} + rand(); return x; }}\n"
+            )
+        };
+        let source =
+            "#include <stdlib.h>\n".to_owned() + &(0..4 + unit).map(function).collect::<String>();
+        fs::write(scratch.join(object).with_extension("c"), source)?;
+    }
+    fs::write(
+        scratch.join("Makefile"),
+        format!("all.so: {}\n\t$(CC) -shared -o $@ $^\n", units.join(" ")),
+    )?;
+    let line =
+        format!("make -s -B -j{} CFLAGS='-O1 -fPIC' -C {}", 2 * rig::cpus(), scratch.display());
+    elapsed(scene, &line)
+}
+
+/// Times the second run, when all that the command reads is in memory.
+fn elapsed(scene: &Scene, line: &str) -> Result<Measurement> {
+    output_of(&mut scene.online.command(line)?)?;
+    let mut command = scene.online.command(line)?;
+    let start = Instant::now();
+    output_of(&mut command)?;
+    Ok(Measurement::of(Figure::ElapsedMs, start.elapsed().as_secs_f64() * 1e3))
+}

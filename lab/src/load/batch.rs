@@ -1,0 +1,63 @@
+//! One step of each workload that runs until it is killed.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use fastrand::Rng;
+use nix::errno::Errno;
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::wait::waitpid;
+use nix::unistd::{ForkResult, Pid, SysconfVar, sysconf};
+
+use super::{compute, idle_loop};
+
+const BLOCK_BYTES: usize = 256 << 10;
+
+pub fn spin(_: &mut Rng) -> Result<()> {
+    idle_loop(1 << 20);
+    Ok(())
+}
+
+/// A burst of up to 4 ms, in a child process one time in eight, then a sleep of up to 1 ms.
+pub fn fitful(random: &mut Rng) -> Result<()> {
+    let burst = Duration::from_micros(random.u64(50..4000));
+    if random.u8(..8) == 0 { fork(burst) } else { compute(burst) }?;
+    thread::sleep(Duration::from_micros(random.u64(50..1000)));
+    Ok(())
+}
+
+pub fn fork(work: Duration) -> Result<()> {
+    // SAFETY: the child only reads the clock and exits.
+    match unsafe { nix::unistd::fork() }? {
+        ForkResult::Child => {
+            let failed = compute(work).is_err();
+            // SAFETY: _exit runs none of the parent's handlers.
+            unsafe { libc::_exit(failed.into()) }
+        }
+        ForkResult::Parent { child } => Ok(waitpid(child, None).map(drop)?),
+    }
+}
+
+pub fn scribble(path: &Path) -> Result<impl Fn(&mut Rng) -> Result<()>> {
+    let (file, block) = (File::create(path)?, vec![1; BLOCK_BYTES]);
+    Ok(move |_: &mut Rng| Ok(file.write_all_at(&block, 0)?))
+}
+
+pub fn roam(random: &mut Rng) -> Result<()> {
+    let cpus = sysconf(SysconfVar::_NPROCESSORS_CONF)?.unwrap_or(1) as usize;
+    let mut allowed = CpuSet::new();
+    for _ in 0..random.usize(1..=cpus) {
+        allowed.set(random.usize(..cpus))?;
+    }
+    match sched_setaffinity(Pid::from_raw(0), &allowed) {
+        // All of those CPUs are offline.
+        Err(Errno::EINVAL) => Ok(()),
+        other => other
+            .map_err(Into::into)
+            .and_then(|()| compute(Duration::from_micros(random.u64(..2000)))),
+    }
+}

@@ -1,0 +1,111 @@
+//! Workloads. Each is a process of its own, `giveway-lab load NAME`, so that it can join a cgroup.
+//!
+//! Work is thread CPU time, never a loop count, because CPUs in lockstep share one clock.
+
+mod batch;
+mod requests;
+mod switch;
+
+use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Subcommand;
+use nix::time::ClockId;
+
+pub use requests::{Latencies, READY, Requests};
+
+/// A workload. Those that print no result run until they are killed.
+#[derive(Subcommand)]
+#[allow(missing_docs)]
+pub enum Load {
+    /// Serve requests that arrive at random, and print how long each took from when it was due
+    Service {
+        #[command(flatten)]
+        requests: Requests,
+        /// CPU time for each request
+        #[arg(long, default_value_t = 500)]
+        work_us: u64,
+    },
+    /// Write a byte to a file at random times, and print how long each write took
+    Touch {
+        #[command(flatten)]
+        requests: Requests,
+        file: PathBuf,
+    },
+    /// Use all the CPU that there is
+    Spin { threads: usize },
+    /// Compute in bursts, sleep, and start short-lived processes
+    Fitful { threads: usize },
+    /// Hold a file's lock in the kernel for most of the time, by writing large blocks to it
+    Scribble { threads: usize, file: PathBuf },
+    /// Spin, and keep changing the CPUs that each thread may use
+    Roam { threads: usize },
+    /// Fork and reap as fast as possible
+    Fork { threads: usize },
+    /// Pass a byte between two threads, and print the nanoseconds for each context switch
+    PingPong { rounds: u32 },
+}
+
+impl Load {
+    /// Runs it in this process.
+    pub fn run(self) -> Result<()> {
+        match self {
+            Load::Service { requests, work_us } => requests.serve(Duration::from_micros(work_us)),
+            Load::Touch { requests, file } => requests.touch(&file),
+            Load::Spin { threads } => forever(threads, batch::spin),
+            Load::Fitful { threads } => forever(threads, batch::fitful),
+            Load::Scribble { threads, file } => forever(threads, batch::scribble(&file)?),
+            Load::Roam { threads } => forever(threads, batch::roam),
+            Load::Fork { threads } => forever(threads, |_| batch::fork(Duration::ZERO)),
+            Load::PingPong { rounds } => switch::ping_pong(rounds),
+        }
+    }
+}
+
+/// Repeats a step on each thread. All exist before any starts, or the first would starve the rest.
+fn forever(threads: usize, step: impl Fn(&mut fastrand::Rng) -> Result<()> + Sync) -> Result<()> {
+    let start = std::sync::Barrier::new(threads);
+    let repeat = |seed: usize| {
+        let mut random = fastrand::Rng::with_seed(seed as u64);
+        if start.wait().is_leader() {
+            println!("{READY}");
+        }
+        loop {
+            if let Err(error) = step(&mut random) {
+                eprintln!("error: {error:#}");
+                std::process::exit(1);
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for seed in 1..threads {
+            thread::Builder::new()
+                .stack_size(64 << 10)
+                .spawn_scoped(scope, move || repeat(seed))?;
+        }
+        repeat(0);
+        Ok(())
+    })
+}
+
+/// Runs about this many instructions. They are no-ops, which an emulator counts at almost no cost.
+fn idle_loop(instructions: u64) {
+    for _ in 0..=instructions / 256 {
+        // SAFETY: no-ops touch nothing.
+        unsafe { std::arch::asm!(".rept 254", "nop", ".endr", options(nomem, nostack)) };
+    }
+}
+
+/// Uses this much CPU time, however long that takes.
+fn compute(work: Duration) -> Result<()> {
+    /// More than an instruction takes, even with all CPUs sharing one clock.
+    const INSTRUCTION_NS_MAX: u64 = 16;
+    let used = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
+    let until = used()? + work;
+    while let Some(left) = until.checked_sub(used()?) {
+        idle_loop(left.as_nanos() as u64 / INSTRUCTION_NS_MAX);
+    }
+    Ok(())
+}
