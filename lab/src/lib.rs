@@ -5,6 +5,7 @@ pub mod command;
 pub mod load;
 mod parallel;
 pub mod rig;
+pub mod suite;
 pub mod vm;
 
 use std::path::PathBuf;

@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::Parser;
 use giveway_lab::bench::{Bench, Shift};
 use giveway_lab::load::Load;
+use giveway_lab::suite::Suite;
 use giveway_lab::vm::{DEFAULT_KERNEL, Machine};
 
 #[derive(Parser)]
@@ -29,6 +30,9 @@ enum Tool {
     /// Measure giveway and its peers. docs/benchmarks.md has the method
     #[command(bin_name = "tools/bench")]
     Bench(Bench),
+    /// Run tests in guests
+    #[command(bin_name = "tools/test")]
+    Test(Suite),
     /// Run a workload in this process
     #[command(subcommand)]
     Load(Load),
@@ -60,6 +64,7 @@ fn run(tool: Tool) -> Result<ExitCode> {
             Bench::demo(kernel)?.run()
         }
         Tool::Bench(bench) => bench.run(),
+        Tool::Test(suite) => suite.run(),
         Tool::Load(load) => load.run(),
         Tool::Shift { json } => serde_json::from_str::<Shift>(&json)?.work_in_guest(),
     }

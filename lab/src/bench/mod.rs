@@ -181,7 +181,7 @@ impl Bench {
         }
         let command = ["giveway-lab".to_owned(), "shift".to_owned(), serde_json::to_string(shift)?];
         let mut chatter = Vec::new();
-        let machine = Machine::in_lockstep(&self.kernel, &cpus.to_string(), 0);
+        let machine = Machine::in_lockstep(&self.kernel, &cpus.to_string());
         let ending = machine.run_with(&command, |line| match serde_json::from_str(line) {
             Ok(run) => on_run(run),
             Err(_) => chatter.push(line.to_owned()),

@@ -37,9 +37,9 @@ pub struct Machine {
     /// Give each of two sockets its own NUMA node
     #[arg(long)]
     pub numa: bool,
-    /// Run the CPUs in lockstep, on a clock that counts 2^SHIFT ns for each instruction
-    #[arg(long, value_name = "SHIFT", num_args = 0..=1, default_missing_value = "0")]
-    pub lockstep: Option<u8>,
+    /// Run the CPUs in lockstep, on a clock that counts a nanosecond for each instruction
+    #[arg(long)]
+    pub lockstep: bool,
     /// Add an empty 1 GiB disk, /dev/vda, that does this many IOs a second (0: no limit)
     #[arg(long, value_name = "IOPS")]
     pub disk: Option<u32>,
@@ -62,12 +62,12 @@ pub struct Ending {
 
 impl Machine {
     /// A machine whose timings do not depend on the host's load.
-    pub fn in_lockstep(kernel: &str, cpus: &str, shift: u8) -> Machine {
+    pub fn in_lockstep(kernel: &str, cpus: &str) -> Machine {
         Machine {
             kernel: kernel.to_owned(),
             cpus: cpus.to_owned(),
             numa: false,
-            lockstep: Some(shift),
+            lockstep: true,
             disk: None,
             append: String::new(),
             share: None,
@@ -148,13 +148,19 @@ impl Machine {
             .arg(format!("{quiet} mitigations=off tsc=reliable psi=1 {}", self.append));
         match self.lockstep {
             // The filter carries no traffic. It is a timer that makes the CPUs take turns.
-            Some(shift) => qemu
-                .args(["-accel", "tcg,thread=single", "-cpu", "Nehalem", "-icount"])
-                .arg(format!("shift={shift},sleep=off"))
+            true => qemu
+                .args([
+                    "-accel",
+                    "tcg,thread=single",
+                    "-cpu",
+                    "Nehalem",
+                    "-icount",
+                    "shift=0,sleep=off",
+                ])
                 .args(["-netdev", "hubport,id=hub,hubid=0"])
                 .args(["-object", "filter-buffer,id=step,netdev=hub,interval=20"]),
-            None if has_kvm() => qemu.args(["-accel", "kvm", "-cpu", "host"]),
-            None => qemu.args(["-accel", "tcg,thread=multi", "-cpu", "Nehalem"]),
+            false if has_kvm() => qemu.args(["-accel", "kvm", "-cpu", "host"]),
+            false => qemu.args(["-accel", "tcg,thread=multi", "-cpu", "Nehalem"]),
         };
         for node in (0..2).filter(|_| self.numa) {
             qemu.arg("-object").arg(format!("memory-backend-ram,id=ram{node},size=1536M"));

@@ -1,0 +1,140 @@
+//! Schedules batch cgroups from user space. docs/rustland.md has its uses and limits.
+
+mod policy;
+mod roster;
+
+/// The code that scx_rustland_core generates, under the names by which it refers to itself.
+macro_rules! generated {
+    ($($name:ident = $file:literal),*) => {$(
+        #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+        mod $name {
+            include!(concat!(env!("OUT_DIR"), $file));
+        }
+    )*};
+}
+generated!(bpf = "/src/bpf.rs", bpf_intf = "/bpf_intf.rs", bpf_skel = "/bpf_skel.rs");
+
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+use bpf::{BpfScheduler, DispatchedTask, RL_CPU_ANY};
+use policy::{Policy, TenantId};
+use roster::{Custody, MOUNT, Roster};
+
+const SLICE: Duration = Duration::from_millis(4);
+const SCAN_PERIOD: Duration = Duration::from_millis(100);
+
+/// Orders the cgroups that are labelled batch, by deadline and by cpu.weight, in user space.
+/// All other tasks stay with the kernel's scheduler, and outrank them.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// Put a batch cgroup first until this many seconds from now; may be repeated
+    #[arg(long, value_name = "CGROUP=SECONDS", value_parser = parse_deadline)]
+    deadline: Vec<(TenantId, Duration)>,
+}
+
+fn parse_deadline(text: &str) -> Result<(TenantId, Duration)> {
+    let (cgroup, seconds) = text.rsplit_once('=').context("it has no `=`")?;
+    let path = cgroup.trim().trim_start_matches(MOUNT).trim_start_matches('/');
+    let id = Path::new(MOUNT).join(path).metadata().context("there is no such cgroup")?.ino();
+    ensure!(
+        Roster::read(&HashMap::new()).tenants.contains_key(&id),
+        "that cgroup is not labelled batch"
+    );
+    Ok((
+        id,
+        Duration::try_from_secs_f64(
+            seconds.trim().parse().context("that is not a number of seconds")?,
+        )?,
+    ))
+}
+
+fn main() -> ExitCode {
+    let deadlines = Arguments::parse().deadline.into_iter().collect();
+    // The scheduler forbids mmap once it is loaded, so the thread starts first.
+    let (sender, rosters) = mpsc::sync_channel(1);
+    let scanner = thread::spawn(move || scan(&deadlines, &sender));
+    let outcome = schedule(rosters);
+    let _ = scanner.join();
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+/// Ends when the scheduler does.
+fn scan(deadlines: &HashMap<TenantId, Duration>, rosters: &SyncSender<Roster>) {
+    let mut custody = Custody::default();
+    loop {
+        let roster = Roster::read(deadlines);
+        custody.follow(&roster);
+        if let Err(TrySendError::Disconnected(_)) = rosters.try_send(roster) {
+            return;
+        }
+        thread::sleep(SCAN_PERIOD);
+    }
+}
+
+fn schedule(rosters: Receiver<Roster>) -> Result<()> {
+    // SAFETY: geteuid has no preconditions.
+    ensure!(unsafe { libc::geteuid() } == 0, "loading a scheduler needs root");
+    let state = std::fs::read_to_string("/sys/kernel/sched_ext/state");
+    ensure!(
+        state.context("this kernel has no sched_ext")?.trim() == "disabled",
+        "another scheduler is loaded"
+    );
+
+    let (mut slot, slice_ns) = (MaybeUninit::uninit(), SLICE.as_nanos() as u64);
+    let (partial, debug, builtin_idle, numa_local) = (true, false, false, false);
+    let mut kernel = BpfScheduler::init(
+        &mut slot,
+        None,
+        0,
+        partial,
+        debug,
+        builtin_idle,
+        numa_local,
+        slice_ns,
+        "rustland",
+    )?;
+    let (start, mut policy, mut roster) = (Instant::now(), Policy::new(), Roster::default());
+    while !kernel.exited() {
+        if let Ok(fresh) = rosters.try_recv() {
+            roster = fresh;
+            policy.retain(|id| roster.tenants.contains_key(&id));
+        }
+        while let Ok(Some(task)) = kernel.dequeue_task() {
+            // Threads that are newer than the roster share a tenant of their own.
+            let id = roster.threads.get(&task.pid).copied().unwrap_or_default();
+            let ran = Duration::from_nanos(task.stop_ts.saturating_sub(task.start_ts));
+            policy.add(
+                id,
+                roster.tenants.get(&id).copied().unwrap_or_default(),
+                task,
+                ran,
+                start.elapsed(),
+            );
+        }
+        // One at a time, so that each choice is made as late as it can be.
+        if let Some(task) = policy.next(start.elapsed()) {
+            let idle = kernel.select_cpu(task.pid, task.cpu, task.flags);
+            let cpu = if idle >= 0 { idle } else { RL_CPU_ANY };
+            kernel.dispatch_task(&DispatchedTask {
+                cpu,
+                slice_ns,
+                ..DispatchedTask::new(&task)
+            })?;
+        }
+        kernel.notify_complete(policy.waiting() as u64);
+    }
+    kernel.shutdown_and_report().map(drop)
+}

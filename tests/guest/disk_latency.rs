@@ -1,0 +1,116 @@
+//! The disk probe, against fio. The guest's disk does 500 IOs a second.
+
+use giveway_api::{DeviceIo, Direction};
+use serde_json::Value;
+
+use crate::support::*;
+
+fn with_io_controller(name: &str) -> Result<Cgroup> {
+    Cgroup::root().set("cgroup.subtree_control", "+io +memory")?;
+    Cgroup::root().bare_child(name)
+}
+
+fn fio(cgroup: &Cgroup, options: &str) -> Result<Value> {
+    let line = format!(
+        "fio --name=job --filename=/dev/vda --direct=1 --ioengine=libaio --bs=4k --lat_percentiles=1 \
+         --output-format=json {options}"
+    );
+    let report: Value = serde_json::from_str(&output_of(&mut cgroup.command(&line)?)?)?;
+    Ok(report["jobs"][0].clone())
+}
+
+fn disk(agent: &Agent, cgroup: &Cgroup, direction: Direction) -> Result<DeviceIo> {
+    let devices = status_of(agent, cgroup)?.io.devices;
+    Ok(devices
+        .into_iter()
+        .find(|io| io.device == "vda" && io.direction == direction)
+        .unwrap_or_default())
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().expect("fio reports it")
+}
+
+#[test]
+fn counts_and_latency_agree_with_fio() -> Result<()> {
+    let agent = agent()?;
+    for (direction, name) in [(Direction::Read, "read"), (Direction::Write, "write")] {
+        let job = with_io_controller(name)?;
+        let fio = &fio(&job, &format!("--rw=rand{name} --iodepth=32 --io_size=4m"))?[name];
+        let io = disk(&agent, &job, direction)?;
+        assert_near(&format!("{name}s"), io.all.count as f64, number(&fio["total_ios"]), 0.05);
+        assert_near("bytes", io.bytes as f64, number(&fio["io_bytes"]), 0.05);
+        let mean_ns = io.all.total_ns as f64 / io.all.count as f64;
+        assert_near("mean, ns", mean_ns, number(&fio["lat_ns"]["mean"]), 0.05);
+        for (ours, theirs) in [(io.all.p50_ns, "50.000000"), (io.all.p99_ns, "99.000000")] {
+            let bucket_of = |ns: f64| (ns.log2().floor() + ns / ns.log2().floor().exp2()) * 8.0;
+            let theirs = number(&fio["lat_ns"]["percentile"][theirs]);
+            assert_within(
+                "buckets apart",
+                (bucket_of(ours as f64).floor() - bucket_of(theirs).floor()).abs(),
+                ..=1.0,
+            );
+        }
+        assert_within(
+            "the device's part",
+            io.on_device.total_ns as f64 / io.all.total_ns as f64,
+            0.9..,
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_wait_for_io_max_is_queueing_and_not_device_time() -> Result<()> {
+    let agent = agent()?;
+    let job = with_io_controller("job")?;
+    job.set(
+        "io.max",
+        format!("{} riops=100", std::fs::read_to_string("/sys/block/vda/dev")?.trim()),
+    )?;
+    let fio = fio(&job, "--rw=randread --iodepth=32 --io_size=600k")?;
+    let io = disk(&agent, &job, Direction::Read)?;
+    assert_near(
+        "mean, ns",
+        io.all.total_ns as f64 / io.all.count as f64,
+        number(&fio["read"]["lat_ns"]["mean"]),
+        0.05,
+    );
+    assert_within("the queue's part", io.queued.total_ns as f64 / io.all.total_ns as f64, 0.8..);
+    Ok(())
+}
+
+#[test]
+fn writeback_is_charged_to_the_cgroup_that_dirtied_the_pages() -> Result<()> {
+    let agent = agent()?;
+    let (writer, syncer) = (with_io_controller("writer")?, with_io_controller("syncer")?);
+    run("mkfs.ext4 -qF -E nodiscard -O ^has_journal /dev/vda 64M")?;
+    run("mount /dev/vda /mnt")?;
+    output_of(&mut writer.command("dd if=/dev/zero of=/mnt/file bs=1M count=16")?)?;
+    output_of(&mut syncer.command("sync")?)?;
+    run("umount /mnt")?;
+    assert_near(
+        "bytes written back",
+        disk(&agent, &writer, Direction::Writeback)?.bytes as f64,
+        16.0 * 1048576.0,
+        0.05,
+    );
+    assert_within(
+        "bytes of the cgroup that synced",
+        status_of(&agent, &syncer)?.io.bytes as f64,
+        ..200_000.0,
+    );
+    Ok(())
+}
+
+#[test]
+fn io_through_device_mapper_is_counted_once() -> Result<()> {
+    let agent = agent()?;
+    let job = with_io_controller("job")?;
+    let _ = run("modprobe dm-mod");
+    run("dmsetup create upper --noudevsync --table '0 65536 linear /dev/vda 0'")?;
+    output_of(&mut job.command("dd if=/dev/dm-0 of=/dev/null iflag=direct bs=4k count=100")?)?;
+    run("dmsetup remove upper --noudevsync")?;
+    assert_eq!(status_of(&agent, &job)?.io.all.count, 100);
+    Ok(())
+}

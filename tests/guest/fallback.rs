@@ -1,0 +1,30 @@
+//! A kernel without sched_ext.
+
+use crate::support::*;
+
+#[test]
+fn cpu_idle_holds_batch_back_and_the_agent_says_so() -> Result<()> {
+    let agent = agent()?;
+    assert_eq!(agent.status()?.scheduler.mode, Mode::Fallback);
+    assert_contains(&agent.log(), "running in fallback mode");
+    assert_contains(&run("giveway status")?, "this kernel has no sched_ext");
+    assert_contains(
+        &run("giveway doctor")?,
+        "Remedy: boot a kernel built with CONFIG_SCHED_CLASS_EXT=y",
+    );
+
+    let (batch, service) = (labelled("batch", Class::Batch)?, labelled("service", Class::Latency)?);
+    let _spinners = (
+        batch.load_under("taskset -c 1", "spin 2")?,
+        service.load_under("taskset -c 1", "spin 1")?,
+    );
+    let [batch, service] = cpus_used([&batch, &service], 1.0)?;
+    assert_within("batch's part", batch / (batch + service), ..0.1);
+    Ok(())
+}
+
+#[test]
+fn root_in_a_user_namespace_is_told_why_that_is_not_enough() {
+    no_agent();
+    assert_contains(&refusal("unshare --map-root-user giveway run"), "user namespace");
+}

@@ -1,0 +1,12 @@
+//! A kernel booted with `isolcpus=3`.
+
+use crate::support::*;
+
+#[test]
+fn the_agent_falls_back_and_doctor_has_the_remedy() -> Result<()> {
+    let scheduler = agent()?.status()?.scheduler;
+    assert_eq!(scheduler.mode, Mode::Fallback);
+    assert_contains(&scheduler.reason.unwrap_or_default(), "isolcpus= isolates CPUs 3");
+    assert_contains(&run("giveway doctor")?, "Remedy: take isolcpus= off");
+    Ok(())
+}

@@ -1,0 +1,21 @@
+//! Tests against a real kernel. `tools/test` runs them in guests, as lab/src/suite.rs lays out.
+
+mod support;
+
+mod disk_latency;
+mod errors;
+mod fallback;
+mod giving_way;
+mod interface;
+mod isolcpus;
+mod labels;
+mod lifecycle;
+mod limits;
+mod locks;
+mod recovery;
+mod relabelling;
+mod runq_delay;
+mod rustland;
+mod storms;
+mod topology;
+mod weights;

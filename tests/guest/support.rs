@@ -1,0 +1,147 @@
+//! What the tests share. They run one at a time.
+
+use std::ops::Deref;
+use std::process::Output;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::Context;
+pub use anyhow::Result;
+pub use giveway_api::{Class, Mode};
+pub use giveway_lab::command::{command, output_of};
+pub use giveway_lab::load::Latencies;
+pub use giveway_lab::rig::{Agent, Cgroup, Meter, loaded_scheduler, wait_for, wait_until};
+pub use nix::sys::signal::Signal;
+use tempfile::NamedTempFile;
+
+/// Starting an agent is slow under emulation, so tests share one where they can.
+static SHARED: Mutex<Option<Agent>> = Mutex::new(None);
+
+/// The shared agent. The test fails if the kernel ejects its scheduler.
+pub struct Shared(MutexGuard<'static, Option<Agent>>);
+
+impl Deref for Shared {
+    type Target = Agent;
+
+    fn deref(&self) -> &Agent {
+        self.0.as_ref().expect("the shared agent is running")
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let _ = self.process.signal(Signal::SIGCONT);
+        let ejection = self.status().map(|status| status.scheduler.last_ejection);
+        if !matches!(ejection, Ok(None)) {
+            let complaint = format!("the agent reports {ejection:?}, and logged:\n{}", self.log());
+            *self.0 = None;
+            if std::thread::panicking() { eprintln!("{complaint}") } else { panic!("{complaint}") }
+        }
+    }
+}
+
+fn lock_shared() -> MutexGuard<'static, Option<Agent>> {
+    assert!(giveway_lab::vm::in_guest(), "this test changes the kernel's state: use tools/test");
+    SHARED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An agent with no config, in whichever mode the kernel allows.
+pub fn agent() -> Result<Shared> {
+    let mut shared = lock_shared();
+    if shared.is_none() {
+        *shared = Some(Agent::start("")?);
+    }
+    Ok(Shared(shared))
+}
+
+/// An agent with the scheduler loaded.
+pub fn scheduler() -> Result<Shared> {
+    let agent = agent()?;
+    assert_eq!(agent.status()?.scheduler.mode, Mode::SchedExt, "{}", agent.log());
+    Ok(agent)
+}
+
+/// Leaves the host to the test.
+pub fn no_agent() {
+    *lock_shared() = None;
+}
+
+/// A top-level cgroup with the CPU controller and a label.
+pub fn labelled(name: &str, class: Class) -> Result<Cgroup> {
+    let cgroup = Cgroup::root().child(name)?;
+    cgroup.label(class)?;
+    let _ = giveway_api::Client::default().sync();
+    Ok(cgroup)
+}
+
+pub fn status_of(agent: &Agent, cgroup: &Cgroup) -> Result<giveway_api::Cgroup> {
+    agent.status()?.cgroup(&cgroup.path()).cloned().context("the status lacks the cgroup")
+}
+
+pub fn decisions(agent: &Agent, name: &str) -> Result<u64> {
+    Ok(agent.status()?.scheduler.decisions[name])
+}
+
+pub fn is_long() -> bool {
+    std::env::var_os(giveway_lab::suite::LONG_VARIABLE).is_some()
+}
+
+pub fn sleep(seconds: f64) {
+    std::thread::sleep(Duration::from_secs_f64(seconds));
+}
+
+/// The CPUs that each cgroup keeps busy over this long, once things have had 100 ms to settle.
+pub fn cpus_used<const N: usize>(cgroups: [&Cgroup; N], seconds: f64) -> Result<[f64; N]> {
+    sleep(0.1);
+    let meter = Meter::start(cgroups)?;
+    sleep(seconds);
+    meter.cpus()
+}
+
+#[track_caller]
+pub fn assert_near(what: &str, actual: f64, expected: f64, tolerance: f64) {
+    println!("{what}: {actual:.4}, expected {expected:.4}");
+    assert!((actual / expected - 1.0).abs() <= tolerance, "{what} is off by more than {tolerance}");
+}
+
+#[track_caller]
+pub fn assert_within(
+    what: &str,
+    actual: f64,
+    range: impl std::ops::RangeBounds<f64> + std::fmt::Debug,
+) {
+    println!("{what}: {actual:.4}, expected {range:?}");
+    assert!(range.contains(&actual), "{what} is out of range");
+}
+
+/// Runs a command that must succeed, and returns what it printed.
+pub fn run(line: &str) -> Result<String> {
+    output_of(&mut command(line))
+}
+
+/// Runs a command that must fail with one message, and returns the message.
+#[track_caller]
+pub fn refusal(line: &str) -> String {
+    let Output { status, stdout, stderr } = command(line).output().expect("the command exists");
+    let message = String::from_utf8_lossy(&stderr).into_owned();
+    assert!(status.code().is_some_and(|code| code != 0), "`{line}` gave {status}: {message}");
+    assert!(stdout.is_empty() && message.starts_with("error: "), "`{line}` said: {message}");
+    assert_eq!(message.matches("error: ").count(), 1, "`{line}` said: {message}");
+    message
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}
+
+/// A config file, and the arguments that name it.
+pub fn config(text: &str) -> Result<(NamedTempFile, String)> {
+    let file = NamedTempFile::new()?;
+    std::fs::write(&file, text)?;
+    let arguments = format!("--config {}", file.path().display());
+    Ok((file, arguments))
+}
+
+/// What runs a command as a user with no privileges.
+pub const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
