@@ -49,30 +49,34 @@ enum Kernels {
     Fallback,
 }
 
+fn add_disk(machine: &mut Machine) {
+    machine.disk = Some(500);
+}
+
 /// CPUs that run freely race for real. Those in lockstep give timings that can be asserted on.
 fn run_freely(machine: &mut Machine) {
     machine.lockstep = false;
-    machine.disk = Some(500);
+    add_disk(machine);
 }
 
 const STAGES: [Stage; 6] = [
     Stage {
         name: "lockstep",
-        modules: &["giving_way", "relabelling", "weights", "limits", "locks", "rustland"],
-        equip: |_| {},
+        modules: &[
+            "giving_way",
+            "relabelling",
+            "weights",
+            "limits",
+            "locks",
+            "disk_latency",
+            "rustland",
+        ],
+        equip: add_disk,
         kernels: Kernels::Each,
     },
     Stage {
         name: "free-running",
-        modules: &[
-            "labels",
-            "runq_delay",
-            "disk_latency",
-            "interface",
-            "errors",
-            "lifecycle",
-            "recovery",
-        ],
+        modules: &["labels", "runq_delay", "interface", "errors", "lifecycle", "recovery"],
         equip: run_freely,
         kernels: Kernels::Each,
     },
@@ -86,7 +90,7 @@ const STAGES: [Stage; 6] = [
     Stage {
         name: "no sched_ext",
         modules: &["fallback", "labels", "runq_delay", "disk_latency", "errors"],
-        equip: run_freely,
+        equip: add_disk,
         kernels: Kernels::Fallback,
     },
     Stage {
@@ -181,8 +185,12 @@ impl Suite {
     fn work(&self, job: &Job, binary: &str) -> Result<()> {
         let mut command =
             Vec::from_iter((self.form != Form::Short).then(|| format!("{LONG_VARIABLE}=1")));
-        let options = [binary, "--test-threads=1", "--color=never", "--show-output", "--exact"];
+        let options = [binary, "--test-threads=1", "--color=never", "--exact"];
         command.extend(options.iter().chain(&job.tests).map(|word| word.to_string()));
+        command.extend(
+            (self.form != Form::Short || !self.filters.is_empty())
+                .then(|| "--show-output".to_owned()),
+        );
         let start = Instant::now();
         let ending = job.machine.run_with(&command, |line| {
             if !line.is_empty() {

@@ -10,6 +10,9 @@
 
 #include "state.bpf.h"
 
+/* How often, at most, a task on a shared core looks for an idle one. */
+#define SEEK_CORE_NS (16 * MS)
+
 u64 domains_offering[OFFER_NOTHING + 1] __attribute__((aligned(64)));
 
 static __always_inline void publish(struct cpu_ctx *c, enum offer offer)
@@ -50,6 +53,14 @@ static __always_inline u64 closed_to_batch(struct domain_ctx *d)
 	return smt_exclusive ? whole_cores(READ_ONCE(d->latency)) : 0;
 }
 
+/* The CPUs of a domain whose whole core is idle. */
+static __always_inline u64 idle_cores(u32 domain)
+{
+	u64 present = AT(shapes, domain)->present;
+
+	return present & ~whole_cores(present & ~READ_ONCE(AT(domains, domain)->offers[OFFER_IDLE]));
+}
+
 /* The BPF prologue may raise the current task's count by one, so that one is not believed. */
 static __always_inline bool is_pinned(struct task_struct *p)
 {
@@ -64,7 +75,7 @@ __noinline s32 claim_in(struct task_struct *p __arg_trusted, u32 domain, enum of
 	u64 *offers = AT(AT(domains, domain)->offers, offer), best = ~0ULL;
 
 	if (offer == OFFER_IDLE && threads_per_core > 1)
-		best = ~whole_cores(AT(shapes, domain)->present & ~READ_ONCE(*offers));
+		best = idle_cores(domain);
 
 	while ((candidates &= READ_ONCE(*offers)) && can_loop) {
 		u64 pool = candidates & best ?: candidates;
@@ -116,6 +127,44 @@ static __always_inline s32 claim(struct task_struct *p, struct cpu_ctx *near, en
 	    summary_others(AT(domains_offering, offer), near->domain))
 		cpu = claim_elsewhere(p, near->domain, offer, tier);
 	return cpu;
+}
+
+/* The nearest domain with an idle core that the task may use, or -1. */
+__noinline s32 domain_with_idle_core(struct task_struct *p __arg_trusted, u32 home)
+{
+	u64 others = summary_others(&domains_offering[OFFER_IDLE], home);
+	u32 domain = home, index;
+
+	while (can_loop) {
+		for_each_bit(index, idle_cores(domain)) {
+			if (bpf_cpumask_test_cpu(*AT(AT(shapes, domain)->cpus, index), p->cpus_ptr))
+				return domain;
+		}
+		if (!others)
+			break;
+		domain = take_nearest(&others, home);
+	}
+	return -1;
+}
+
+/* Whether a task that keeps running shares its core while it could have one to itself. */
+static __always_inline bool is_crowded(struct task_struct *p, struct cpu_ctx *c, u64 now)
+{
+	u64 siblings = AT(places, c->id)->core & ~c->bit;
+
+	if (!(siblings & ~READ_ONCE(domain_of(c)->offers[OFFER_IDLE])) ||
+	    time_before(now, c->seek_core_at))
+		return false;
+	/* Siblings look at different times, or both would leave. */
+	c->seek_core_at = now + SEEK_CORE_NS + bpf_get_prandom_u32() % SEEK_CORE_NS;
+	return !is_pinned(p) && domain_with_idle_core(p, c->domain) >= 0;
+}
+
+static __always_inline s32 claim_idle_core(struct task_struct *p, struct cpu_ctx *near)
+{
+	s32 domain = domain_with_idle_core(p, near->domain);
+
+	return domain < 0 ? -1 : claim_in(p, domain, OFFER_IDLE, idle_cores(domain), near->bit);
 }
 
 /* An idle CPU; or else, for a front task, one that runs batch. */

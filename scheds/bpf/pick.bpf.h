@@ -71,15 +71,15 @@ __noinline long short_slice(struct task_ctx *t, u32 cpu, u64 now)
 static __always_inline void begin_slice(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c,
 					u64 now)
 {
-	u64 *clock = AT(c->clock, t->tier), ends_after;
 	enum turn turn = c->next_turn;
+	u64 ends_after;
 
 	c->turn = turn;
 	c->next_turn = TURN_NONE;
+	c->has_successor = false;
 	c->alarm_set = false;
-	/* A waker's credit must not drag the clock back, and a turn is out of order. */
-	if (!turn && (t->burst_ns || time_after(t->vtime, *clock)))
-		*clock = t->vtime;
+	if (turn <= TURN_FLOOR)
+		serve_vtime(p, t, c);
 	publish(c, turn			   ? OFFER_NOTHING
 		   : t->tier == TIER_BATCH ? OFFER_BATCH
 		   : is_hog(t)		   ? OFFER_HOG
@@ -94,6 +94,7 @@ static __always_inline void begin_slice(struct task_struct *p, struct task_ctx *
 struct choice {
 	u32 queue;
 	u64 key;
+	u64 keyed_at;
 };
 
 /* Prefers a queue if the first task in it that this CPU may run is `margin` ahead. */
@@ -104,10 +105,13 @@ __noinline int consider(struct choice *best, u32 queue, u64 margin, u32 cpu)
 	if (!best)
 		return 0;
 	bpf_for_each(scx_dsq, p, queue, 0) {
+		u64 key = p->scx.dsq_vtime + margin;
+		struct task_ctx *t;
+
 		if (!bpf_cpumask_test_cpu(cpu, p->cpus_ptr))
 			continue;
-		if (!best->queue || time_before(p->scx.dsq_vtime + margin, best->key))
-			*best = (struct choice){queue, p->scx.dsq_vtime};
+		if ((!best->queue || time_before(key, best->key)) && (t = ctx_of(p)))
+			*best = (struct choice){queue, key, t->keyed_at};
 		break;
 	}
 	return 0;
@@ -166,8 +170,6 @@ static __always_inline void consider_neighbour(struct choice *best, struct cpu_c
 		consider(best, domain_queue(domain, tier), margin, c->id);
 }
 
-#define KEEP_RUNNING 1
-
 enum outcome {
 	FOUND_NOTHING,
 	FOUND_TASK,
@@ -183,17 +185,18 @@ __noinline int pick_fairly(u32 cpu, enum tier tier, struct task_ctx *incumbent, 
 	bool in_shared = has_tasks(shared, AT(domain_of(c)->waiting, tier), now);
 	struct choice best = {};
 
-	if (incumbent && !c->yielded)
-		best = (struct choice){KEEP_RUNNING, incumbent->vtime};
 	if (in_own)
 		consider(&best, own, 0, cpu);
 	if (in_shared)
 		consider(&best, shared, 0, cpu);
-	if (best.queue)
+	if (best.queue || incumbent)
 		consider_neighbour(&best, c, tier, now);
 
-	if (best.queue == KEEP_RUNNING)
-		return FOUND_INCUMBENT;
+	if (incumbent && best.queue && !c->yielded) {
+		raise_to(&incumbent->vtime, best.keyed_at - HOG_CREDIT_SLICES * SLICE_NS * nr_online_cpus);
+		if (time_before_eq(incumbent->vtime, best.key))
+			return FOUND_INCUMBENT;
+	}
 	if ((best.queue && take_from(best.queue)) || (in_own && take_from(own)) ||
 	    (in_shared && take_from(shared)))
 		return FOUND_TASK;

@@ -72,6 +72,12 @@ static __always_inline void leave_queue(struct task_ctx *t)
 		__sync_fetch_and_add(length_of(queue), -1);
 }
 
+/* Throttled tasks come out in order of virtual time, or the first out would take every CPU. */
+static __always_inline u64 release_delay(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c)
+{
+	return MIN(time_delta(t->vtime + credit_of(p, t), *AT(c->clock, t->tier)) >> 14, 100 * US);
+}
+
 struct route {
 	u32 queue;
 	u64 key;
@@ -89,7 +95,7 @@ static __always_inline struct route route_of(struct task_struct *p, struct task_
 		return (struct route){domain_queue(c->domain, QUEUE_LOCK_HOLDERS), now};
 	if (unlikely((budget = budget_of(t, now)) <= 0))
 		return (struct route){domain_queue(c->domain, QUEUE_THROTTLED),
-				      now + MIN((u64)-budget, THROTTLE_RECHECK_NS)};
+				      now + MIN((u64)-budget, THROTTLE_RECHECK_NS) + release_delay(p, t, c)};
 	return (struct route){pinned ? cpu_queue(c->id, t->tier) : domain_queue(c->domain, t->tier)};
 }
 
@@ -133,6 +139,7 @@ __noinline int must_move(struct task_struct *p __arg_trusted, struct task_ctx *t
 		return kind_of(queue) == QUEUE_THROTTLED && p->scx.dsq_vtime <= now;
 	if (kind_of(route->queue) <= QUEUE_BATCH) {
 		align_vtime(p, t, c);
+		start_contending(t);
 		route->key = t->vtime;
 	}
 	return true;

@@ -60,6 +60,20 @@ static __always_inline bool takes_cpu(struct task_ctx *t, struct cpu_ctx *c)
 	return true;
 }
 
+/*
+ * Whether a pinned task that has just woken would be this CPU's next choice anyway. It then skips
+ * the queue, and the CPU skips dispatch. A free task never does: another CPU may be spare sooner.
+ */
+static __always_inline bool is_next_anyway(struct task_ctx *t, struct cpu_ctx *c, u64 now)
+{
+	struct domain_ctx *d = domain_of(c);
+
+	return t->tier == TIER_FRONT && c->offer == OFFER_NOTHING && !c->has_successor &&
+	       !(c->waiting[TIER_FRONT] | d->waiting[QUEUE_FRONT] | d->waiting[QUEUE_OVERDUE] |
+		 d->waiting[QUEUE_LOCK_HOLDERS] | d->chores | t->was_hog | t->meek) &&
+	       time_before(now, c->floor_at);
+}
+
 void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 {
 	struct task_ctx *t = ctx_of(p);
@@ -67,6 +81,7 @@ void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 	bool pinned = is_pinned(p), may_run, placed = false;
 	u64 now = scx_bpf_now();
 	struct route route;
+	s32 roomier = -1;
 
 	if (unlikely(!t)) {
 		scx_bpf_dsq_insert(p, SCX_DSQ_GLOBAL, SLICE_NS, flags);
@@ -75,6 +90,8 @@ void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 	}
 	refresh(p, t, now);
 	leave_queue(t);
+	if (flags & SCX_ENQ_WAKEUP && c->offer <= (t->tier == TIER_FRONT ? OFFER_BATCH : OFFER_IDLE))
+		catch_up(c, t->tier);
 	align_vtime(p, t, c);
 	if (!t->waiting_since)
 		t->waiting_since = now;
@@ -85,13 +102,18 @@ void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 	if (may_run && !(flags & (SCX_ENQ_LAST | SCX_ENQ_REENQ)))
 		placed = takes_cpu(t, c);
 	stop_wanting_lock(t);
-	if (placed) {
-		scx_bpf_dsq_insert(p, SCX_DSQ_LOCAL, SLICE_NS, flags | SCX_ENQ_PREEMPT);
+	if (placed || (may_run && pinned && flags & SCX_ENQ_WAKEUP && is_next_anyway(t, c, now))) {
+		c->has_successor = true;
+		scx_bpf_dsq_insert(p, SCX_DSQ_LOCAL, SLICE_NS, placed ? flags | SCX_ENQ_PREEMPT : flags);
 		return;
 	}
 	/* select_cpu may have claimed this CPU, and it goes unused. */
 	if (c->offer != OFFER_NOTHING)
 		publish(c, c->offer);
+
+	if (threads_per_core > 1 && flags & SCX_ENQ_LAST && may_run && !pinned &&
+	    (roomier = claim_idle_core(p, c)) >= 0)
+		route.queue = domain_queue(AT(cpus, roomier)->domain, t->tier);
 
 	t->queue = route.queue;
 	count_in(route.queue, now);
@@ -99,14 +121,15 @@ void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 		count(c, DECIDED_QUEUE);
 		start_contending(t);
 		scx_bpf_dsq_insert_vtime(p, route.queue, SLICE_NS, t->vtime, flags);
-		summon(p, c, t->tier, pinned);
+		if (roomier >= 0)
+			scx_bpf_kick_cpu(roomier, SCX_KICK_PREEMPT);
+		else
+			summon(p, c, t->tier, pinned);
 		return;
 	}
 	if (kind_of(route.queue) == QUEUE_THROTTLED) {
 		count(c, DECIDED_THROTTLE);
 		stop_contending(t);
-		/* It has had its go, so it follows those that are throttled while they wait. */
-		route.key += US;
 	}
 	scx_bpf_dsq_insert_vtime(p, route.queue, SLICE_NS, route.key, flags);
 	set_aside(p, route.queue, route.key, now);
@@ -169,7 +192,13 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 		}
 	}
 	c->yielded = false;
-	if (outcome == FOUND_INCUMBENT && t) {
+	if (outcome != FOUND_INCUMBENT || !t)
+		return;
+	if (threads_per_core > 1 && !c->next_turn && is_crowded(prev, c, now)) {
+		/* Without a slice it comes to enqueue, which sends it to the idle core. */
+		set_runs_latency(c, false);
+		publish(c, OFFER_IDLE);
+	} else {
 		scx_bpf_task_set_slice(prev, SLICE_NS);
 		begin_slice(prev, t, c, now);
 	}
@@ -179,15 +208,21 @@ void BPF_STRUCT_OPS(gw_running, struct task_struct *p)
 {
 	struct task_ctx *t = ctx_of(p);
 	struct cpu_ctx *c = cpu_of(p);
+	u64 now;
 
 	if (unlikely(!t)) {
 		publish(c, OFFER_NOTHING);
 		return;
 	}
-	leave_queue(t);
+	now = scx_bpf_now();
+	if (t->queue) {
+		leave_queue(t);
+		/* Its share may have changed while it waited. */
+		refresh(p, t, now);
+	}
 	t->waiting_since = 0;
 	t->charged_ns = p->se.sum_exec_runtime;
-	begin_slice(p, t, c, scx_bpf_now());
+	begin_slice(p, t, c, now);
 }
 
 void BPF_STRUCT_OPS(gw_stopping, struct task_struct *p, bool runnable)

@@ -66,6 +66,8 @@ struct task_ctx {
 	/* The group, tier and weight under which it is counted as contending, or 0. */
 	u64 contending;
 	u64 vtime;
+	/* The clock of the CPU that last queued it, as it was then. */
+	u64 keyed_at;
 	u64 waiting_since;
 	/* sum_exec_runtime when it was last charged. */
 	u64 charged_ns;
@@ -92,6 +94,8 @@ struct cpu_ctx {
 	u32 waiting[NR_TIERS];
 	/* The virtual time being served here, in each tier. */
 	u64 clock[NR_TIERS];
+	/* A task is in the kernel's own queue for this CPU. */
+	bool has_successor;
 	bool alarm_set;
 	bool yielded;
 	bool seek_lock_holder;
@@ -101,6 +105,7 @@ struct cpu_ctx {
 	u64 overdue_at;
 	u64 lock_budget_full_at;
 	u64 balance_at;
+	u64 seek_core_at;
 	u32 balanced_with;
 	/* Tasks looked at in the present sweep. */
 	u32 swept;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "limit.bpf.h"
+#include "vtime.bpf.h"
 
 #define SCHED_IDLE 5
 /* A changed weight, limit or nice value is noticed within this. */
@@ -47,6 +48,7 @@ __noinline int climb(struct ascent *a, enum tier tier, u64 now)
 		g->parent = parent->css.id;
 		g->cgroup_id = tg->css.cgroup->kn->id;
 		g->quota_ns = 0;
+		g->average_load[TIER_FRONT] = g->average_load[TIER_BATCH] = 0;
 		WRITE_ONCE(g->serial, tg->css.serial_nr);
 	}
 	a->cost = a->cost * MAX(average_load(g, tier, now), a->weight) / a->weight;
@@ -113,28 +115,6 @@ static __always_inline void refresh(struct task_struct *p, struct task_ctx *t, u
 		reclassify(p, t, now);
 }
 
-/* How far a CPU's clock moves during one slice, when all that the task may use are busy. */
-static __always_inline u64 slice_of_vtime(struct task_struct *p)
-{
-	return SLICE_NS * p->nr_cpus_allowed;
-}
-
-/*
- * Each CPU has its own clock, because CPUs that share no tasks (cpusets) serve virtual time at
- * different rates; those that share a queue stay close by serving from it. A task that comes to
- * a CPU keeps at most one slice of credit, and at most two of its own slices of debt.
- */
-static __always_inline void align_vtime(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c)
-{
-	u64 clock = *AT(c->clock, t->tier), earliest = clock - slice_of_vtime(p);
-	u64 latest = clock + slice_of_vtime(p) + 4 * SLICE_NS * t->cost / COST_ONE;
-
-	if (time_before(t->vtime, earliest))
-		t->vtime = earliest;
-	else if (time_after(t->vtime, latest))
-		t->vtime = latest;
-}
-
 static __always_inline void spend_lock_budget(struct cpu_ctx *c, u64 ns, u64 now)
 {
 	c->lock_budget_full_at = MAX(c->lock_budget_full_at, now) + ns * LOCK_RATIO;
@@ -147,13 +127,10 @@ static __always_inline bool has_lock_budget(struct cpu_ctx *c, u64 now)
 
 static __always_inline void charge(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c)
 {
-	u64 total = p->se.sum_exec_runtime, ran = total - t->charged_ns, cost = t->cost, now;
+	u64 total = p->se.sum_exec_runtime, ran = total - t->charged_ns, now;
 
 	t->charged_ns = total;
-	t->burst_ns += ran;
-	t->vtime += ran * cost / COST_ONE;
-	/* The clock moves with service, or a stream of new tasks would hold it still. */
-	*AT(c->clock, t->tier) += ran * MIN(cost / COST_ONE, (u64)p->nr_cpus_allowed);
+	advance_vtime(p, t, c, ran);
 	c->busy_ns += ran;
 	if (likely(t->tier == TIER_FRONT && !t->limited))
 		return;

@@ -80,16 +80,20 @@ static __always_inline void set_group_weight(struct group *g, enum tier tier, s6
 		add_load(g->parent, tier, weight - old);
 }
 
+/* The load while there is any, so that a throttled group wakes up to the one that it had. */
 static __always_inline u64 average_load(struct group *g, enum tier tier, u64 now)
 {
 	u64 elapsed = time_delta(now, *AT(g->sampled_at, tier)), *average = AT(g->average_load, tier);
+	s64 load;
 
-	if (elapsed >= LOAD_SAMPLE_NS) {
-		s64 load = READ_ONCE(*AT(g->load, tier)) >> WEIGHT_BITS;
+	if (elapsed >= LOAD_SAMPLE_NS && (load = READ_ONCE(*AT(g->load, tier)) >> WEIGHT_BITS) > 0) {
+		bool rising = load > *average;
+		/* The gap is what is rounded, so that a steady load is reached exactly. */
+		u64 gap = rising ? load - *average : *average - load;
 
-		elapsed = MIN(elapsed, LOAD_MEMORY_NS);
-		*average = (*average * (LOAD_MEMORY_NS - elapsed) + MAX(load, 0) * elapsed) /
-			   LOAD_MEMORY_NS;
+		gap = gap * (LOAD_MEMORY_NS - MIN(elapsed, LOAD_MEMORY_NS / 4)) / LOAD_MEMORY_NS;
+		/* A crowd that has just arrived is charged as one at once. */
+		*average = load > 4 * *average ? load : rising ? load - gap : load + gap;
 		*AT(g->sampled_at, tier) = now;
 	}
 	return *average;

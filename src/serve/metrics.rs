@@ -4,7 +4,7 @@ use std::fmt;
 
 use giveway_api::{Cgroup, Delay, DeviceIo, Mode, Status, Throttling};
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
@@ -170,6 +170,19 @@ fn coarse_buckets(delay: &Delay) -> Vec<(f64, u64)> {
     buckets
 }
 
+impl Value {
+    fn encode(&self, metric: &mut MetricEncoder) -> fmt::Result {
+        match self {
+            Value::Counter(total) => metric.encode_counter::<NoLabelSet, _, f64>(total, None),
+            Value::Gauge(level) => metric.encode_gauge(level),
+            Value::Histogram(delay) => {
+                let (sum, buckets) = (seconds(delay.total_ns), coarse_buckets(delay));
+                metric.encode_histogram::<NoLabelSet>(sum, delay.count, &buckets, None)
+            }
+        }
+    }
+}
+
 impl Collector for Families {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         for Family { name, help, samples } in &self.0 {
@@ -180,18 +193,9 @@ impl Collector for Families {
             };
             let mut family = encoder.encode_descriptor(name, help, None, kind)?;
             for (labels, value) in samples {
-                let mut metric = family.encode_family(labels)?;
-                match value {
-                    Value::Counter(total) => {
-                        metric.encode_counter::<NoLabelSet, _, f64>(total, None)
-                    }
-                    Value::Gauge(level) => metric.encode_gauge(level),
-                    Value::Histogram(delay) => metric.encode_histogram::<NoLabelSet>(
-                        seconds(delay.total_ns),
-                        delay.count,
-                        &coarse_buckets(delay),
-                        None,
-                    ),
+                match labels.is_empty() {
+                    true => value.encode(&mut family),
+                    false => value.encode(&mut family.encode_family(labels)?),
                 }?;
             }
         }

@@ -10,9 +10,10 @@ fn with_io_controller(name: &str) -> Result<Cgroup> {
     Cgroup::root().bare_child(name)
 }
 
+/// Each thread has one IO in flight. With libaio, fio would time the last ones when it reaps them.
 fn fio(cgroup: &Cgroup, options: &str) -> Result<Value> {
     let line = format!(
-        "fio --name=job --filename=/dev/vda --direct=1 --ioengine=libaio --bs=4k --lat_percentiles=1 \
+        "fio --name=job --filename=/dev/vda --direct=1 --thread --numjobs=16 --group_reporting --bs=4k --lat_percentiles=1 \
          --output-format=json {options}"
     );
     let report: Value = serde_json::from_str(&output_of(&mut cgroup.command(&line)?)?)?;
@@ -36,7 +37,7 @@ fn counts_and_latency_agree_with_fio() -> Result<()> {
     let agent = agent()?;
     for (direction, name) in [(Direction::Read, "read"), (Direction::Write, "write")] {
         let job = with_io_controller(name)?;
-        let fio = &fio(&job, &format!("--rw=rand{name} --iodepth=32 --io_size=4m"))?[name];
+        let fio = &fio(&job, &format!("--rw=rand{name} --io_size=256k"))?[name];
         let io = disk(&agent, &job, direction)?;
         assert_near(&format!("{name}s"), io.all.count as f64, number(&fio["total_ios"]), 0.05);
         assert_near("bytes", io.bytes as f64, number(&fio["io_bytes"]), 0.05);
@@ -68,7 +69,7 @@ fn a_wait_for_io_max_is_queueing_and_not_device_time() -> Result<()> {
         "io.max",
         format!("{} riops=100", std::fs::read_to_string("/sys/block/vda/dev")?.trim()),
     )?;
-    let fio = fio(&job, "--rw=randread --iodepth=32 --io_size=600k")?;
+    let fio = fio(&job, "--rw=randread --io_size=40k")?;
     let io = disk(&agent, &job, Direction::Read)?;
     assert_near(
         "mean, ns",
@@ -86,15 +87,21 @@ fn writeback_is_charged_to_the_cgroup_that_dirtied_the_pages() -> Result<()> {
     let (writer, syncer) = (with_io_controller("writer")?, with_io_controller("syncer")?);
     run("mkfs.ext4 -qF -E nodiscard -O ^has_journal /dev/vda 64M")?;
     run("mount /dev/vda /mnt")?;
-    output_of(&mut writer.command("dd if=/dev/zero of=/mnt/file bs=1M count=16")?)?;
+    let dirty =
+        |file| output_of(&mut writer.command(&format!("dd if=/dev/zero of={file} bs=1M count=8"))?);
+    dirty("/mnt/synced")?;
     output_of(&mut syncer.command("sync")?)?;
+    dirty("/mnt/left-alone")?;
+    for setting in ["dirty_expire_centisecs", "dirty_writeback_centisecs"] {
+        std::fs::write(format!("/proc/sys/vm/{setting}"), "10")?;
+    }
+    wait_until("writeback", || Ok(status_of(&agent, &writer)?.io.bytes >= 16 << 20))?;
     run("umount /mnt")?;
-    assert_near(
-        "bytes written back",
-        disk(&agent, &writer, Direction::Writeback)?.bytes as f64,
-        16.0 * 1048576.0,
-        0.05,
-    );
+    let written =
+        |direction| disk(&agent, &writer, direction).map(|io| io.bytes as f64 / 1048576.0);
+    let (synced, background) = (written(Direction::Write)?, written(Direction::Writeback)?);
+    assert_near("MiB charged to the writer", synced + background, 16.0, 0.05);
+    assert_within("MiB written in the background", background, 8.0..);
     assert_within(
         "bytes of the cgroup that synced",
         status_of(&agent, &syncer)?.io.bytes as f64,

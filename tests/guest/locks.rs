@@ -8,9 +8,13 @@ fn a_lock_holder_gets_to_finish_while_services_fill_every_cpu() -> Result<()> {
     let (batch, service) = (labelled("batch", Class::Batch)?, labelled("service", Class::Latency)?);
     let file = tempfile::NamedTempFile::new_in("/dev/shm")?;
     let file = file.path().display();
-    let _work = (batch.load(&format!("scribble 8 {file}"))?, service.load("spin 4")?);
+    let _work = (
+        batch.load(&format!("scribble 2 {file}"))?,
+        batch.load("spin 8")?,
+        service.load("spin 4")?,
+    );
     let before = decisions(&agent, "lock_holder_turn")?;
-    let mut writer = service.load(&format!("touch {file} --rate 100 --seconds 2"))?;
+    let mut writer = service.load(&format!("touch {file} --rate 50 --seconds 3"))?;
     let meter = Meter::start([&batch])?;
     let waits: Latencies = writer.result()?;
     assert_within("batch's part", meter.cpus()?[0] / 4.0, ..0.03);

@@ -19,7 +19,7 @@ enum Kind {
     Reference { load_percent: u32 },
     Fitful,
     Redis,
-    FileLock,
+    FileLock { writers: u32 },
     Switch,
     Hackbench,
     Build,
@@ -33,7 +33,7 @@ pub struct Workload {
     kind: Kind,
 }
 
-pub const WORKLOADS: [Workload; 12] = {
+pub const WORKLOADS: [Workload; 13] = {
     const fn workload(name: &'static str, cpus: u32, kind: Kind) -> Workload {
         Workload { name, cpus, kind }
     }
@@ -46,7 +46,8 @@ pub const WORKLOADS: [Workload; 12] = {
         workload("reference-70x8", 8, Kind::Reference { load_percent: 70 }),
         workload("fitful", 4, Kind::Fitful),
         workload("redis", 4, Kind::Redis),
-        workload("file-lock", 4, Kind::FileLock),
+        workload("file-lock", 4, Kind::FileLock { writers: 2 }),
+        workload("file-lock-crowd", 4, Kind::FileLock { writers: 8 }),
         workload("switch", 1, Kind::Switch),
         workload("hackbench", 4, Kind::Hackbench),
         workload("build", 4, Kind::Build),
@@ -102,7 +103,7 @@ impl Workload {
         match self.kind {
             Kind::Switch => matches!(arm, Arm::Alone | Arm::Observe | Arm::Giveway),
             Kind::Hackbench | Kind::Build => matches!(arm, Arm::Alone | Arm::Giveway),
-            Kind::FileLock => {
+            Kind::FileLock { .. } => {
                 matches!(arm, Arm::Alone | Arm::Unprotected | Arm::CpuIdle | Arm::Giveway)
             }
             _ => arm != Arm::Observe,
@@ -121,16 +122,17 @@ impl Workload {
                 requests(scene, &service(load_percent), &format!("spin {}", 2 * cpus))
             }
             Kind::Fitful => requests(scene, &service(40), &format!("fitful {}", 3 * cpus)),
-            Kind::FileLock => {
+            Kind::FileLock { writers } => {
                 let file = scratch.path().join("shared");
                 fs::write(&file, "")?;
-                let (file, _saturating) =
-                    (file.display(), scene.online.load(&format!("spin {cpus}"))?);
-                requests(
-                    scene,
-                    &format!("touch {file} --rate 100 {timing}"),
-                    &format!("scribble {} {file}", 2 * cpus),
-                )
+                let (file, spin) = (file.display(), format!("spin {}", 2 * cpus));
+                let _saturating = scene.online.load(&spin)?;
+                // The floor must not reach the holder merely because it is the only batch there is.
+                let _other_batch =
+                    (scene.arm != Arm::Alone).then(|| scene.batch.load(&spin)).transpose()?;
+                let touch =
+                    format!("touch {file} --rate 50 --seconds {} --seed {seed}", 3.0 * seconds);
+                requests(scene, &touch, &format!("scribble {writers} {file}"))
             }
             Kind::Redis => redis(scene, scratch.path(), seconds),
             Kind::Switch => {

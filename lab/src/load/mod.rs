@@ -66,12 +66,10 @@ impl Load {
 
 /// Repeats a step on each thread. All exist before any starts, or the first would starve the rest.
 fn forever(threads: usize, step: impl Fn(&mut fastrand::Rng) -> Result<()> + Sync) -> Result<()> {
-    let start = std::sync::Barrier::new(threads);
+    let start = std::sync::OnceLock::new();
     let repeat = |seed: usize| {
         let mut random = fastrand::Rng::with_seed(seed as u64);
-        if start.wait().is_leader() {
-            println!("{READY}");
-        }
+        start.wait();
         loop {
             if let Err(error) = step(&mut random) {
                 eprintln!("error: {error:#}");
@@ -85,6 +83,8 @@ fn forever(threads: usize, step: impl Fn(&mut fastrand::Rng) -> Result<()> + Syn
                 .stack_size(64 << 10)
                 .spawn_scoped(scope, move || repeat(seed))?;
         }
+        println!("{READY}");
+        start.get_or_init(|| ());
         repeat(0);
         Ok(())
     })
