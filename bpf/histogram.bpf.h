@@ -4,18 +4,27 @@
 
 #include "base.bpf.h"
 
+static __always_inline void shift_if_above(u64 *units, u64 *doublings, int step)
+{
+	if (*units >= 1ULL << (HIST_SUB_BITS + step)) {
+		*units >>= step;
+		*doublings += step;
+	}
+}
+
+/* Shifts until 8 to 15 units are left, by halving the range of the shift. */
 static __always_inline u64 bucket_of(u64 ns)
 {
 	u64 units = ns >> HIST_UNIT_SHIFT, doublings = 0;
 
-	/* Shift until 8 to 15 units are left, by halving the range of the shift. */
-#pragma unroll
-	for (int step = 16; step; step /= 2) {
-		if (units >= 1ULL << (HIST_SUB_BITS + step)) {
-			units >>= step;
-			doublings += step;
-		}
+	/* Most waits are short, and skip these steps. */
+	if (units >= 1ULL << (HIST_SUB_BITS + 4)) {
+		shift_if_above(&units, &doublings, 16);
+		shift_if_above(&units, &doublings, 8);
+		shift_if_above(&units, &doublings, 4);
 	}
+	shift_if_above(&units, &doublings, 2);
+	shift_if_above(&units, &doublings, 1);
 	return (doublings << HIST_SUB_BITS) + units;
 }
 

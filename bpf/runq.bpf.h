@@ -32,6 +32,8 @@ TASK_MAP(runq_waiters, struct waiter);
 
 /* When a CPU last ran batch. A wait across more spans than these understates batch's part. */
 struct batch_history {
+	/* The CPU's run queue. Reaching it from a task takes two more checked loads. */
+	u64 rq;
 	bool in_batch;
 	u32 newest;
 	struct {
@@ -73,14 +75,14 @@ static __always_inline struct rq *rq_of(const struct task_struct *p)
 	return p->se.cfs_rq->rq;
 }
 
-static __always_inline struct runq_stats *runq_stats_of(struct cgroup *cgrp)
+static __always_inline struct runq_stats *runq_stats_of(struct task_struct *p)
 {
-	u64 id = cgrp->kn->id, generation = label_generation;
+	u64 id = p->cgroups->dfl_cgrp->kn->id, generation = label_generation;
 	struct runq_stats *stats = lookup_or_add(&runq_by_cgroup, &id, &no_runq_stats);
 
 	if (stats && unlikely(stats->label_generation != generation)) {
-		note_lineage(cgrp);
-		stats->class = class_of(cgrp);
+		note_lineage(cgroup_of(p));
+		stats->class = class_of(cgroup_of(p));
 		stats->label_generation = generation;
 	}
 	return stats;
@@ -91,18 +93,21 @@ int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_st
 {
 	u32 cpu = bpf_get_smp_processor_id();
 	struct batch_history *history = bpf_map_lookup_elem(&batch_by_cpu, &cpu);
-	u64 now = rq_of(next)->clock, queued_at = next->sched_info.last_queued;
-	u64 wait_ns, behind_ns, run_delay, sleeps;
+	u64 queued_at = next->sched_info.last_queued;
+	u64 now, wait_ns, behind_ns, run_delay, sleeps;
 	struct runq_stats *stats;
 	struct waiter *w;
 
 	if (!history)
 		return 0;
+	if (unlikely(!history->rq))
+		history->rq = (u64)rq_of(next);
+	now = bpf_core_cast((void *)history->rq, struct rq)->clock;
 	if (!next->pid) {
 		note_running(history, false, now);
 		return 0;
 	}
-	stats = runq_stats_of(cgroup_of(next));
+	stats = runq_stats_of(next);
 	w = bpf_task_storage_get(&runq_waiters, next, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
 	if (unlikely(!stats || !w)) {
 		__sync_fetch_and_add(&dropped_samples, 1);

@@ -294,9 +294,10 @@ impl Agent {
     }
 
     fn stop(mut self) -> Result<()> {
-        drop(self.supervisor);
         self.watcher.catch_up_fully();
         let clean = self.net.spread(self.watcher.tree(), &BTreeSet::new());
+        // Last, or the fair class would give batch a debt at the idle weight, seconds long.
+        drop(self.supervisor);
         ensure!(clean, "some changes could not be undone; the next start will try again");
         info!("stopped, with every change undone");
         Ok(())

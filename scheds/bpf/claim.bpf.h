@@ -21,6 +21,8 @@ static __always_inline void publish(struct cpu_ctx *c, enum offer offer)
 	enum offer old = c->published;
 
 	c->offer = offer;
+	if (offer == OFFER_NOTHING && old == OFFER_NOTHING)
+		return;
 	if (old != offer) {
 		if (READ_ONCE(*AT(d->offers, old)) & c->bit)
 			__sync_fetch_and_and(AT(d->offers, old), ~c->bit);

@@ -7,6 +7,7 @@
  * in order of virtual time.
  */
 #include "pick.bpf.h"
+#include "place.bpf.h"
 
 UEI_DEFINE(uei);
 
@@ -38,50 +39,11 @@ s32 BPF_STRUCT_OPS(gw_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_
 	return cpu < 0 ? prev_cpu : cpu;
 }
 
-/* Whether the task may have this CPU at once. The CPU's run-queue lock is held. */
-static __always_inline bool takes_cpu(struct task_ctx *t, struct cpu_ctx *c)
-{
-	if (c->offer == OFFER_IDLE) {
-		if (t->tier == TIER_BATCH && closed_to_batch(domain_of(c)) & c->bit)
-			return false;
-		count(c, DECIDED_IDLE_CPU);
-	} else if (t->tier == TIER_BATCH) {
-		return false;
-	} else if (c->offer == OFFER_BATCH || (t->wanted_bit && c->turn == TURN_LOCK_HOLDER)) {
-		count(c, DECIDED_PREEMPT_BATCH);
-	} else if (c->offer == OFFER_HOG && may_displace_hog(t, c)) {
-		start_contending(t);
-		count(c, DECIDED_PREEMPT_HOG);
-	} else {
-		return false;
-	}
-	c->turn = TURN_NONE;
-	publish(c, OFFER_NOTHING);
-	return true;
-}
-
-/*
- * Whether a pinned task that has just woken would be this CPU's next choice anyway. It then skips
- * the queue, and the CPU skips dispatch. A free task never does: another CPU may be spare sooner.
- */
-static __always_inline bool is_next_anyway(struct task_ctx *t, struct cpu_ctx *c, u64 now)
-{
-	struct domain_ctx *d = domain_of(c);
-
-	return t->tier == TIER_FRONT && c->offer == OFFER_NOTHING && !c->has_successor &&
-	       !(c->waiting[TIER_FRONT] | d->waiting[QUEUE_FRONT] | d->waiting[QUEUE_OVERDUE] |
-		 d->waiting[QUEUE_LOCK_HOLDERS] | d->chores | t->was_hog | t->meek) &&
-	       time_before(now, c->floor_at);
-}
-
 void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 {
 	struct task_ctx *t = ctx_of(p);
 	struct cpu_ctx *c = cpu_of(p);
-	bool pinned = is_pinned(p), may_run, placed = false;
 	u64 now = scx_bpf_now();
-	struct route route;
-	s32 roomier = -1;
 
 	if (unlikely(!t)) {
 		scx_bpf_dsq_insert(p, SCX_DSQ_GLOBAL, SLICE_NS, flags);
@@ -89,50 +51,9 @@ void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 		return;
 	}
 	refresh(p, t, now);
-	leave_queue(t);
-	if (flags & SCX_ENQ_WAKEUP && c->offer <= (t->tier == TIER_FRONT ? OFFER_BATCH : OFFER_IDLE))
-		catch_up(c, t->tier);
-	align_vtime(p, t, c);
-	if (!t->waiting_since)
-		t->waiting_since = now;
-	route = route_of(p, t, c, pinned, now);
-	may_run = kind_of(route.queue) <= QUEUE_BATCH;
-
-	/* With these flags, the CPU has just been taken from this task. */
-	if (may_run && !(flags & (SCX_ENQ_LAST | SCX_ENQ_REENQ)))
-		placed = takes_cpu(t, c);
-	stop_wanting_lock(t);
-	if (placed || (may_run && pinned && flags & SCX_ENQ_WAKEUP && is_next_anyway(t, c, now))) {
-		c->has_successor = true;
-		scx_bpf_dsq_insert(p, SCX_DSQ_LOCAL, SLICE_NS, placed ? flags | SCX_ENQ_PREEMPT : flags);
+	if (likely(flags & SCX_ENQ_WAKEUP) && place_plainly(p, t, c, flags, now))
 		return;
-	}
-	/* select_cpu may have claimed this CPU, and it goes unused. */
-	if (c->offer != OFFER_NOTHING)
-		publish(c, c->offer);
-
-	if (threads_per_core > 1 && flags & SCX_ENQ_LAST && may_run && !pinned &&
-	    (roomier = claim_idle_core(p, c)) >= 0)
-		route.queue = domain_queue(AT(cpus, roomier)->domain, t->tier);
-
-	t->queue = route.queue;
-	count_in(route.queue, now);
-	if (likely(may_run)) {
-		count(c, DECIDED_QUEUE);
-		start_contending(t);
-		scx_bpf_dsq_insert_vtime(p, route.queue, SLICE_NS, t->vtime, flags);
-		if (roomier >= 0)
-			scx_bpf_kick_cpu(roomier, SCX_KICK_PREEMPT);
-		else
-			summon(p, c, t->tier, pinned);
-		return;
-	}
-	if (kind_of(route.queue) == QUEUE_THROTTLED) {
-		count(c, DECIDED_THROTTLE);
-		stop_contending(t);
-	}
-	scx_bpf_dsq_insert_vtime(p, route.queue, SLICE_NS, route.key, flags);
-	set_aside(p, route.queue, route.key, now);
+	place(p, t, flags, now);
 }
 
 /* The task whose slice has ended, if it can go on. */
@@ -214,8 +135,11 @@ void BPF_STRUCT_OPS(gw_running, struct task_struct *p)
 		publish(c, OFFER_NOTHING);
 		return;
 	}
-	now = scx_bpf_now();
-	if (t->queue) {
+	if (likely(is_plain(t) && t->waiting_since)) {
+		/* It came straight here, and what follows needs the time only roughly. */
+		now = t->waiting_since;
+	} else {
+		now = scx_bpf_now();
 		leave_queue(t);
 		/* Its share may have changed while it waited. */
 		refresh(p, t, now);

@@ -14,14 +14,14 @@
 
 static __always_inline void adjust_speed(struct cpu_ctx *c, struct task_ctx *t, u64 now)
 {
-	u64 elapsed = now - c->busy_since, speed = c->speed;
+	u64 elapsed = time_delta(now, c->busy_since), speed = c->speed;
 
 	if (t->class == CLASS_LATENCY) {
 		c->latency_ran_at = now;
 		speed = FULL_SPEED;
 	} else if (elapsed >= SPEED_WINDOW_NS) {
 		/* A quarter above utilisation, as schedutil does for the fair class. */
-		if (now - c->latency_ran_at > LATENCY_HOLD_NS)
+		if (time_after(now, c->latency_ran_at + LATENCY_HOLD_NS))
 			speed = MIN(c->busy_ns * (FULL_SPEED * 5 / 4) / elapsed, FULL_SPEED);
 		c->busy_ns = 0;
 		c->busy_since = now;

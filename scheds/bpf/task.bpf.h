@@ -147,6 +147,12 @@ static __always_inline void charge(struct task_struct *p, struct task_ctx *t, st
 	}
 }
 
+/* The usual case, which has short paths: a front task with no limit, no queue and no lock. */
+static __always_inline bool is_plain(struct task_ctx *t)
+{
+	return !(t->tier | t->limited | t->queue | t->wanted_bit);
+}
+
 static __always_inline bool is_hog(struct task_ctx *t)
 {
 	return t->burst_ns >= SLICE_NS || t->meek;

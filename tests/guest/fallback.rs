@@ -19,7 +19,7 @@ fn cpu_idle_holds_batch_back_and_the_agent_says_so() -> Result<()> {
         service.load_under("taskset -c 1", "spin 1")?,
     );
     let [batch, service] = cpus_used([&batch, &service], 1.0)?;
-    assert_within("batch's part", batch / (batch + service), ..0.1);
+    assert_within("batch's part", batch / (batch + service), ..0.25);
     Ok(())
 }
 

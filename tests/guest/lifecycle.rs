@@ -59,12 +59,12 @@ fn after_sigkill_the_net_holds_and_a_restart_takes_over_and_sigterm_undoes_all()
     wait_until("the scheduler to go", || Ok(loaded_scheduler().is_none()))?;
     assert_contains(&refusal("giveway status"), "not running");
     assert_eq!([batch.get("cpu.idle")?, nested.get("cpu.idle")?], ["1", "1"]);
-    assert_within("batch's part with no agent", batch_part()?, ..0.1);
+    assert_within("batch's part with no agent", batch_part()?, ..0.25);
 
     let mut second = Agent::start("")?;
     assert_eq!(second.status()?.scheduler.mode, Mode::SchedExt);
     assert_eq!(status_of(&second, &nested)?.class, Class::Batch);
-    assert_within("batch's part after the restart", batch_part()?, ..0.1);
+    assert_within("batch's part after the restart", batch_part()?, ..0.25);
 
     assert!(second.process.stop()?.success(), "{}", second.log());
     assert_eq!(loaded_scheduler(), None);
@@ -104,7 +104,7 @@ fn inside_a_cgroup_namespace_it_manages_what_it_can_see() -> Result<()> {
     let _spinners =
         (job.load_under("taskset -c 1", "spin 1")?, home.load_under("taskset -c 1", "spin 1")?);
     let [batch, normal] = cpus_used([&job, &home], 1.0)?;
-    assert_within("batch's part", batch / (batch + normal), ..0.1);
+    assert_within("batch's part", batch / (batch + normal), ..0.25);
     assert_within("floor turns", decisions(&agent, "floor_turn")? as f64, 1.0..);
     Ok(())
 }

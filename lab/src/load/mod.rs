@@ -7,6 +7,8 @@ mod requests;
 mod switch;
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -66,9 +68,10 @@ impl Load {
 
 /// Repeats a step on each thread. All exist before any starts, or the first would starve the rest.
 fn forever(threads: usize, step: impl Fn(&mut fastrand::Rng) -> Result<()> + Sync) -> Result<()> {
-    let start = std::sync::OnceLock::new();
+    let (arrived, start) = (AtomicUsize::new(1), OnceLock::new());
     let repeat = |seed: usize| {
         let mut random = fastrand::Rng::with_seed(seed as u64);
+        arrived.fetch_add(1, Ordering::Relaxed);
         start.wait();
         loop {
             if let Err(error) = step(&mut random) {
@@ -82,6 +85,9 @@ fn forever(threads: usize, step: impl Fn(&mut fastrand::Rng) -> Result<()> + Syn
             thread::Builder::new()
                 .stack_size(64 << 10)
                 .spawn_scoped(scope, move || repeat(seed))?;
+        }
+        while arrived.load(Ordering::Relaxed) < threads {
+            thread::sleep(Duration::from_millis(1));
         }
         println!("{READY}");
         start.get_or_init(|| ());
