@@ -16,7 +16,8 @@
 #define AT(array, index)                                                                           \
 	({                                                                                         \
 		u64 __i = (index);                                                                 \
-		barrier_var(__i);                                                                  \
+		if (!__builtin_constant_p(__i))                                                    \
+			barrier_var(__i);                                                          \
 		&(array)[__i & (sizeof(array) / sizeof((array)[0]) - 1)];                          \
 	})
 
@@ -54,6 +55,11 @@ static __always_inline void *lookup_or_add(void *map, const void *key, const voi
 		return value;
 	bpf_map_update_elem(map, key, initial, BPF_NOEXIST);
 	return bpf_map_lookup_elem(map, key);
+}
+
+static __always_inline struct rq *rq_of(const struct task_struct *p)
+{
+	return p->se.cfs_rq->rq;
 }
 
 char LICENSE[] SEC("license") = "GPL";

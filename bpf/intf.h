@@ -111,6 +111,8 @@ struct cpu_place {
 	/* The bits of its core, its own included. */
 	u64 core;
 	u32 domain;
+	/* It is listed in nohz_full=. */
+	u8 tickless;
 };
 
 /* CPUs that share a last-level cache, and so share queues. */

@@ -69,12 +69,6 @@ static __always_inline void note_running(struct batch_history *h, bool batch, u6
 	h->in_batch = batch;
 }
 
-/* The clock that sched_info uses. Reading it costs less than asking for the time. */
-static __always_inline struct rq *rq_of(const struct task_struct *p)
-{
-	return p->se.cfs_rq->rq;
-}
-
 static __always_inline struct runq_stats *runq_stats_of(struct task_struct *p)
 {
 	u64 id = p->cgroups->dfl_cgrp->kn->id, generation = label_generation;
@@ -102,6 +96,7 @@ int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_st
 		return 0;
 	if (unlikely(!history->rq))
 		history->rq = (u64)rq_of(next);
+	/* The clock that sched_info uses. Reading it costs less than asking for the time. */
 	now = bpf_core_cast((void *)history->rq, struct rq)->clock;
 	if (!next->pid) {
 		note_running(history, false, now);

@@ -42,7 +42,7 @@ pub fn run(options: Options) -> Result<()> {
     let mount = check_host()?;
     let _lock = InstanceLock::take()?;
     if !options.observe {
-        sched_ext::refuse_other_scheduler()?;
+        sched_ext::await_vacancy()?;
     }
     // Before any thread starts, so that all inherit the mask.
     let signals = take_over_signals()?;
@@ -98,6 +98,11 @@ impl Agent {
         let probes = Probes::attach()
             .map_err(|error| anyhow!("{error:#}; `giveway doctor` may know why"))?;
         let watcher = Watcher::start(mount.clone())?;
+        // What a copy in another container has in force is no crashed agent's.
+        let mut net = Net::new(mount);
+        if !sched_ext::is_giveways() {
+            net.recover(watcher.tree());
+        }
         let mut agent = Agent {
             config_error: None,
             started: Instant::now(),
@@ -105,7 +110,7 @@ impl Agent {
             ledger: Ledger::default(),
             classes: Classes::default(),
             labels: Labels::new(probes.labels()?),
-            net: Net::recover(mount, watcher.tree()),
+            net,
             supervisor: Supervisor::new(config.scheduler, options.observe),
             metrics: None,
             options,
@@ -120,7 +125,7 @@ impl Agent {
 
     fn start(&mut self) {
         self.apply();
-        self.supervisor.tend(&self.labels, self.watcher.tree());
+        self.supervisor.tend(&self.labels, self.watcher.mount());
         self.warn_if_batch();
         let mode = self.supervisor.status().mode.name();
         info!(mode, cgroups = self.watcher.tree().len(), "giveway is running");
@@ -150,7 +155,7 @@ impl Agent {
                 }
                 self.reload();
             }
-            self.supervisor.tend(&self.labels, self.watcher.tree());
+            self.supervisor.tend(&self.labels, self.watcher.mount());
             for (errand, reply) in inbox.take() {
                 let _ = reply.send(self.answer(errand));
             }
@@ -230,7 +235,7 @@ impl Agent {
                 (self.config, self.config_error) = (config, None);
                 self.apply();
                 self.supervisor.configure(self.config.scheduler);
-                self.supervisor.tend(&self.labels, self.watcher.tree());
+                self.supervisor.tend(&self.labels, self.watcher.mount());
                 self.warn_if_batch();
                 info!("reloaded the config");
             }

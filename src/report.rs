@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use giveway_api::{Bucket, Cgroup, Delay, DeviceIo, Io, Origin, RunQueue, Throttling};
+use giveway_api::{Bucket, Cgroup, Class, Delay, DeviceIo, Io, Origin, RunQueue, Throttling};
 
 use crate::act::Net;
 use crate::cgroup::{Id, Node, Tree};
-use crate::decide::Classes;
+use crate::decide::{Assignment, Classes};
 use crate::sense::{Account, Histogram, Ledger, Series};
 use crate::text::unicode;
 
@@ -60,7 +60,7 @@ impl Report<'_> {
                 id: node.id,
                 class: assignment.class,
                 origin: assignment.origin,
-                warning: self.net.problem(node.id).map(str::to_owned),
+                warning: self.warning(node),
                 runq: self.run_queue(&account.runq),
                 io: self.io(account),
                 throttling: self.throttles.get(&node.id).cloned(),
@@ -72,12 +72,21 @@ impl Report<'_> {
         }
     }
 
-    /// The root, then cgroups with a class of their own, then limited ones; the oldest first.
+    fn warning(&self, node: &Node) -> Option<String> {
+        let missing = self.net.problem(node.id).map(|why| format!("it has no cpu.idle: {why}"));
+        let parent = node.path.parent().filter(|_| self.classes.net_falls_short(node)).map(unicode);
+        missing.or(parent
+            .map(|parent| format!("cpu.idle alone does not protect services outside {parent}")))
+    }
+
+    /// The root, then cgroups with a class of their own, services first, then limited ones.
     fn with_metrics(&self) -> Vec<&Node> {
-        let rank = |node: &Node| match self.classes.of(node.id).origin {
+        let rank = |node: &Node| match self.classes.of(node.id) {
             _ if node.parent.is_none() => Some(0),
-            Origin::Label | Origin::Rule => Some(1),
-            _ => self.throttles.contains_key(&node.id).then_some(2),
+            Assignment { class, origin: Origin::Label | Origin::Rule } => {
+                Some(1 + u8::from(class != Class::Latency))
+            }
+            _ => self.throttles.contains_key(&node.id).then_some(3),
         };
         let mut nodes: Vec<_> = self.tree.iter().filter(|node| rank(node).is_some()).collect();
         nodes.sort_by_cached_key(|node| (rank(node), node.id));

@@ -36,6 +36,18 @@ pub fn printable(name: impl AsRef<OsStr>) -> String {
     text
 }
 
+/// For a format that has no escapes: the bytes of control codes are written as by `unicode`.
+pub fn without_controls(name: &str) -> String {
+    let mut text = String::new();
+    for c in name.chars() {
+        match steers_terminals(c) {
+            true => c.to_string().bytes().for_each(|byte| _ = write!(text, "\u{fffd}{byte:02x}")),
+            false => text.push(c),
+        }
+    }
+    text
+}
+
 /// The same JSON, with the codes that a serialiser leaves raw written as escapes.
 pub fn printable_json(json: &str) -> String {
     let mut text = String::with_capacity(json.len());

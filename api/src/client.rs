@@ -99,9 +99,13 @@ impl Client {
         stream.set_write_timeout(Some(self.timeout))?;
         let mut line = serde_json::to_vec(&request)?;
         line.push(b'\n');
-        stream.write_all(&line)?;
+        // An agent that turns a client away says why, and closes without reading.
+        let sent = stream.write_all(&line);
         let mut answer = Vec::new();
-        stream.read_to_end(&mut answer)?;
+        let received = stream.read_to_end(&mut answer);
+        if !answer.ends_with(b"\n") {
+            sent.and(received)?;
+        }
         Ok(answer)
     }
 }

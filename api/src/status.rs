@@ -88,7 +88,7 @@ record! {
         pub class: Class,
         /// Where the class comes from.
         pub origin: Origin,
-        /// Why the `cpu.idle` that it should have is not set.
+        /// Why `cpu.idle` would not hold it back, or not fully, without the scheduler.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub warning: Option<String>,
         /// Waits for a CPU.
@@ -185,6 +185,9 @@ macro_rules! named {
         #[non_exhaustive]
         pub enum $enum {
             $($(#[$attr])* #[serde(rename = $name)] $variant,)*
+            /// One that a later release has added.
+            #[serde(rename = "unknown", other)]
+            Unknown,
         }
 
         impl $enum {
@@ -192,6 +195,7 @@ macro_rules! named {
             pub fn name(self) -> &'static str {
                 match self {
                     $($enum::$variant => $name,)*
+                    $enum::Unknown => "unknown",
                 }
             }
         }
@@ -239,5 +243,18 @@ impl Status {
     /// The cgroup with this path.
     pub fn cgroup(&self, path: &str) -> Option<&Cgroup> {
         self.cgroups.iter().find(|cgroup| cgroup.path == path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_from_a_later_release_can_be_read() {
+        let later =
+            r#"{"version":1,"new":[],"cgroups":[{"path":"/a","class":"batch","origin":"pod"}]}"#;
+        let cgroup = &serde_json::from_str::<Status>(later).unwrap().cgroups[0];
+        assert_eq!((cgroup.class, cgroup.origin), (Class::Batch, Origin::Unknown));
     }
 }

@@ -46,6 +46,8 @@ enum Kernels {
     Each,
     /// Each in the long form, and the first in the short form.
     EachIfLong,
+    /// Those that are built as a distribution builds them.
+    Debians,
     Fallback,
 }
 
@@ -59,7 +61,7 @@ fn run_freely(machine: &mut Machine) {
     add_disk(machine);
 }
 
-const STAGES: [Stage; 6] = [
+const STAGES: [Stage; 7] = [
     Stage {
         name: "lockstep",
         modules: &[
@@ -92,6 +94,12 @@ const STAGES: [Stage; 6] = [
         modules: &["fallback", "labels", "runq_delay", "disk_latency", "errors"],
         equip: add_disk,
         kernels: Kernels::Fallback,
+    },
+    Stage {
+        name: "nohz_full",
+        modules: &["tickless"],
+        equip: |machine| (machine.lockstep, machine.append) = (false, "nohz_full=1-3".into()),
+        kernels: Kernels::Debians,
     },
     Stage {
         name: "isolcpus",
@@ -172,6 +180,8 @@ impl Suite {
 
     fn kernels(&self, stage: &Stage) -> Vec<&str> {
         match (self.kernel.as_deref(), stage.kernels) {
+            (Some("6.12"), Kernels::Debians) => vec![],
+            (None, Kernels::Debians) => SCHED_EXT_KERNELS[1..].into(),
             (Some(only), kind) if (only == FALLBACK_KERNEL) == (kind == Kernels::Fallback) => {
                 vec![only]
             }

@@ -29,12 +29,20 @@ static __always_inline void publish(struct cpu_ctx *c, enum offer offer)
 		c->published = offer;
 	}
 	if (offer != OFFER_NOTHING && !(READ_ONCE(*AT(d->offers, offer)) & c->bit)) {
-		/* Using the old value makes this a full barrier, which look_again() relies on. */
+		/* Using the old value makes this a full barrier, which may_have_missed() relies on. */
 		u64 before = __sync_fetch_and_or(AT(d->offers, offer), c->bit);
 
 		if (!(before & c->bit))
 			summary_set(AT(domains_offering, offer), c->domain);
 	}
+}
+
+/* Another class has the CPU, and may keep it for long. */
+static __always_inline bool taken_by_real_time(struct task_struct *any_task_there)
+{
+	struct rq *rq = rq_of(any_task_there);
+
+	return rq->rt.rt_queued || (rq->curr->prio < 0 && !rq->curr->__state);
 }
 
 /* Widens a domain's mask to every thread of the cores that it touches. */

@@ -23,6 +23,7 @@
 #define OWNER_FLAGS 7ULL
 #define RWSEM_READER_OWNED 1
 #define TASK_UNINTERRUPTIBLE 2
+#define TASK_NOLOAD 0x400
 /* Longer than any runnable task goes without being refreshed. */
 #define BATCH_PRESENCE_NS (30 * SECOND)
 
@@ -101,7 +102,9 @@ __noinline long want_lock(u64 lock, u32 cpu)
 static __always_inline void note_lock_wait(struct task_struct *p, struct task_ctx *t,
 					   struct cpu_ctx *c, bool runnable)
 {
-	if (runnable || !(p->__state & TASK_UNINTERRUPTIBLE))
+	/* Nothing says when it got the lock, so any other kind of sleep must. */
+	if (runnable || (p->__state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) != TASK_UNINTERRUPTIBLE ||
+	    BPF_CORE_READ_BITFIELD_PROBED(p, in_iowait))
 		t->lock = 0;
 	else if (t->tier == TIER_FRONT && !t->wanted_bit)
 		t->wanted_bit = want_lock(t->lock, c->id);

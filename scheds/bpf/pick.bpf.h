@@ -15,6 +15,8 @@
 /* How long after being counted a task may still be on its way into a queue. */
 #define IN_FLIGHT_NS (500 * US)
 #define LOOK_AGAIN_NS (20 * US)
+/* What keeps arriving may be for other CPUs only, so a CPU looks again only so often in a row. */
+#define SECOND_LOOKS_MAX 2
 
 static __always_inline bool just_arrived(struct domain_ctx *d, enum tier tier, u64 now)
 {
@@ -26,7 +28,7 @@ static __always_inline bool just_arrived(struct domain_ctx *d, enum tier tier, u
  * task after enqueue returns, so enqueue can find no CPU just as this one finds no task. But
  * enqueue counts the task before it looks, and a CPU publishes before it calls this.
  */
-static __always_inline bool look_again(struct cpu_ctx *c, enum tier tier, u64 now)
+static __always_inline bool may_have_missed(struct cpu_ctx *c, enum tier tier, u64 now)
 {
 	u32 domain;
 
@@ -37,6 +39,39 @@ static __always_inline bool look_again(struct cpu_ctx *c, enum tier tier, u64 no
 			return true;
 	}
 	return false;
+}
+
+static __always_inline bool look_again(struct cpu_ctx *c, bool for_batch_too, u64 now)
+{
+	bool again = c->second_looks < SECOND_LOOKS_MAX &&
+		     (may_have_missed(c, TIER_FRONT, now) ||
+		      (for_batch_too && may_have_missed(c, TIER_BATCH, now)));
+
+	c->second_looks = again ? c->second_looks + 1 : 0;
+	return again;
+}
+
+static __always_inline void go_idle(struct cpu_ctx *c, bool open_to_batch, u64 now)
+{
+	c->has_successor = false;
+	c->alarm_set = false;
+	/* From Linux 7.0, a CPU also dispatches between the slices of a real-time task. */
+	if (taken_by_real_time(bpf_get_current_task_btf())) {
+		publish(c, OFFER_NOTHING);
+		return;
+	}
+	publish(c, OFFER_IDLE);
+	if (open_to_batch)
+		c->floor_at = now + FLOOR_PERIOD_NS;
+	if (look_again(c, open_to_batch, now) || domain_of(c)->chores)
+		set_alarm(c, LOOK_AGAIN_NS);
+}
+
+/* On a nohz_full CPU, no tick may come to end the slice. */
+static __always_inline void time_slice(struct cpu_ctx *c)
+{
+	if (some_tickless && AT(places, c->id)->tickless)
+		set_alarm(c, SLICE_NS);
 }
 
 /* Returns when the slice must end early, or 0. */
@@ -61,7 +96,7 @@ __noinline long short_slice(struct task_ctx *t, u32 cpu, u64 now)
 		break;
 	}
 	if (t->tier == TIER_BATCH &&
-	    (closed_to_batch(domain_of(c)) & c->bit || look_again(c, TIER_FRONT, now)))
+	    (closed_to_batch(domain_of(c)) & c->bit || look_again(c, false, now)))
 		return LOOK_AGAIN_NS;
 	budget = budget_of(t, now);
 	return budget < (s64)(2 * SLICE_NS) ? MAX(budget, (s64)SHORTEST_TURN_NS) : 0;
@@ -74,12 +109,15 @@ static __always_inline void begin_slice(struct task_struct *p, struct task_ctx *
 	enum turn turn = c->next_turn;
 	u64 ends_after;
 
+	/* A change of affinity or policy restarts a task, and must not lengthen its turn. */
+	if (unlikely(c->turn && !turn && t->tier == TIER_BATCH))
+		return;
 	c->turn = turn;
 	c->next_turn = TURN_NONE;
 	c->has_successor = false;
 	c->alarm_set = false;
 	if (turn <= TURN_FLOOR)
-		serve_vtime(p, t, c);
+		serve_vtime(t, c, t->tier, credit_of(p, t));
 	publish(c, turn			   ? OFFER_NOTHING
 		   : t->tier == TIER_BATCH ? OFFER_BATCH
 		   : is_hog(t)		   ? OFFER_HOG
@@ -89,6 +127,26 @@ static __always_inline void begin_slice(struct task_struct *p, struct task_ctx *
 	if (unlikely(turn || t->limited || t->tier == TIER_BATCH) &&
 	    (ends_after = short_slice(t, c->id, now)))
 		set_alarm(c, ends_after);
+	else
+		time_slice(c);
+}
+
+/* What begin_slice comes to for a plain task that is no hog and has no turn. */
+static __always_inline void begin_plain_slice(struct task_struct *p, struct task_ctx *t,
+					      struct cpu_ctx *c)
+{
+	/* It has woken and come straight here, so the time at which it did is near enough. */
+	u64 now = t->waiting_since;
+
+	t->waiting_since = 0;
+	c->turn = TURN_NONE;
+	c->has_successor = false;
+	c->alarm_set = false;
+	serve_vtime(t, c, TIER_FRONT, slice_of_vtime(p));
+	publish(c, OFFER_NOTHING);
+	set_runs_latency(c, t->class == CLASS_LATENCY);
+	adjust_speed(c, t, now);
+	time_slice(c);
 }
 
 struct choice {

@@ -5,8 +5,12 @@
 #include "queue.bpf.h"
 
 /* Whether the task may have this CPU at once. The CPU's run-queue lock is held. */
-static __always_inline bool takes_cpu(struct task_ctx *t, struct cpu_ctx *c)
+static __always_inline bool takes_cpu(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c)
 {
+	if (c->offer != OFFER_NOTHING && unlikely(taken_by_real_time(p))) {
+		publish(c, OFFER_NOTHING);
+		return false;
+	}
 	if (c->offer == OFFER_IDLE) {
 		if (t->tier == TIER_BATCH && closed_to_batch(domain_of(c)) & c->bit)
 			return false;
@@ -52,7 +56,7 @@ static __always_inline bool place_plainly(struct task_struct *p, struct task_ctx
 {
 	if (unlikely(!is_plain(t)))
 		return false;
-	if (c->offer <= OFFER_BATCH && takes_cpu(t, c)) {
+	if (c->offer <= OFFER_BATCH && takes_cpu(p, t, c)) {
 		catch_up(c, TIER_FRONT);
 		flags |= SCX_ENQ_PREEMPT;
 	} else if (c->offer != OFFER_NOTHING || p->nr_cpus_allowed > 1 || !is_next_anyway(t, c, now)) {
@@ -84,7 +88,7 @@ __noinline int place(struct task_struct *p __arg_trusted, struct task_ctx *t, u6
 
 	/* With these flags, the CPU has just been taken from this task. */
 	if (may_run && !(flags & (SCX_ENQ_LAST | SCX_ENQ_REENQ)))
-		placed = takes_cpu(t, c);
+		placed = takes_cpu(p, t, c);
 	stop_wanting_lock(t);
 	if (placed) {
 		run_here(p, c, flags | SCX_ENQ_PREEMPT);

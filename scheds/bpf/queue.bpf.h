@@ -18,6 +18,9 @@
 /* Roughly what it costs to look at one queued task. */
 #define SEARCH_COST_NS 200
 
+/* Interrupts are off during a dispatch, so it leaves further moves to the next. */
+#define MOVES_MAX 64
+
 /* Queue ids are DSQ ids. 0 is none. */
 #define FIRST_DOMAIN_QUEUE QUEUE_KIND_SLOTS
 #define FIRST_CPU_QUEUE (FIRST_DOMAIN_QUEUE + MAX_DOMAINS * QUEUE_KIND_SLOTS)
@@ -124,6 +127,24 @@ __noinline int summon_for(struct task_struct *p __arg_trusted, enum tier tier)
 	return 0;
 }
 
+/*
+ * The CPU that was summoned for a task may have taken another, or gone to a real-time task. In the
+ * first case, the other's CPU comes instead, unless affinity forbids it.
+ */
+static __always_inline void summon_for_head(struct cpu_ctx *c, bool only_if_confined)
+{
+	struct domain_ctx *d = domain_of(c);
+	struct task_struct *p;
+
+	if (!d->waiting[QUEUE_FRONT] || !(d->offers[OFFER_IDLE] | d->offers[OFFER_BATCH]))
+		return;
+	bpf_for_each(scx_dsq, p, domain_queue(c->domain, QUEUE_FRONT), 0) {
+		if (!only_if_confined || p->nr_cpus_allowed < nr_online_cpus)
+			summon_for(p, TIER_FRONT);
+		break;
+	}
+}
+
 /* Fills in where a queued task belongs now. Returns false if that is where it is. */
 __noinline int must_move(struct task_struct *p __arg_trusted, struct task_ctx *t, u32 queue, u64 now,
 			 struct route *route)
@@ -159,6 +180,7 @@ __noinline int sort_out(u32 queue, enum extent extent, u64 now)
 	u32 cpu = bpf_get_smp_processor_id();
 	struct task_struct *p;
 
+	AT(cpus, cpu)->moves = 0;
 	bpf_for_each(scx_dsq, p, queue, 0) {
 		struct task_ctx *t = ctx_of(p);
 		struct route route = {};
@@ -172,6 +194,12 @@ __noinline int sort_out(u32 queue, enum extent extent, u64 now)
 			if (extent == HEAD_OF_QUEUE && bpf_cpumask_test_cpu(cpu, p->cpus_ptr))
 				break;
 			continue;
+		}
+		if (++AT(cpus, cpu)->moves > MOVES_MAX) {
+			if (extent != HEAD_OF_QUEUE)
+				__sync_fetch_and_or(&domain_of(AT(cpus, cpu))->chores,
+						    extent == WHOLE_QUEUE ? CHORE_SWEEP : CHORE_RELEASE);
+			break;
 		}
 		scx_bpf_dsq_move_set_vtime(BPF_FOR_EACH_ITER, route.key);
 		if (!scx_bpf_dsq_move_vtime(BPF_FOR_EACH_ITER, p, route.queue, 0))

@@ -45,7 +45,7 @@ void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 	struct cpu_ctx *c = cpu_of(p);
 	u64 now = scx_bpf_now();
 
-	if (unlikely(!t)) {
+	if (unlikely(!t) && !(t = create_ctx(p))) {
 		scx_bpf_dsq_insert(p, SCX_DSQ_GLOBAL, SLICE_NS, flags);
 		scx_bpf_kick_cpu(c->id, SCX_KICK_IDLE);
 		return;
@@ -84,6 +84,7 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	c->offer = OFFER_NOTHING;
 	c->turn = TURN_NONE;
 	c->next_turn = TURN_NONE;
+	c->has_successor = true;
 	if (unlikely(d->chores))
 		do_chores(cpu, now);
 	if (unlikely(c->seek_lock_holder))
@@ -97,20 +98,15 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 		outcome = grant_turn(cpu, now) ? FOUND_TASK : FOUND_NOTHING;
 	}
 	outcome = outcome ?: pick(c, TIER_FRONT, t, now);
+	if (outcome == FOUND_TASK && d->waiting[QUEUE_FRONT] > 1)
+		summon_for_head(c, true);
 	if (!outcome) {
 		set_runs_latency(c, false);
 		batch_may_run = !(closed_to_batch(d) & c->bit);
 		if (batch_may_run)
 			outcome = take_lock_holder(c) ? FOUND_TASK : pick(c, TIER_BATCH, t, now);
-		if (!outcome && !take_overdue(c, false, now)) {
-			publish(c, OFFER_IDLE);
-			c->alarm_set = false;
-			if (batch_may_run)
-				c->floor_at = now + FLOOR_PERIOD_NS;
-			if (look_again(c, TIER_FRONT, now) ||
-			    (batch_may_run && look_again(c, TIER_BATCH, now)))
-				set_alarm(c, LOOK_AGAIN_NS);
-		}
+		if (!outcome && !take_overdue(c, false, now))
+			go_idle(c, batch_may_run, now);
 	}
 	c->yielded = false;
 	if (outcome != FOUND_INCUMBENT || !t)
@@ -125,45 +121,64 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	}
 }
 
-void BPF_STRUCT_OPS(gw_running, struct task_struct *p)
+/* The long paths of running and stopping are functions, so that the short ones need no stack. */
+__noinline int start(struct task_struct *p __arg_trusted, struct task_ctx *t)
 {
-	struct task_ctx *t = ctx_of(p);
-	struct cpu_ctx *c = cpu_of(p);
-	u64 now;
+	u64 now = scx_bpf_now();
 
-	if (unlikely(!t)) {
-		publish(c, OFFER_NOTHING);
-		return;
-	}
-	if (likely(is_plain(t) && t->waiting_since)) {
-		/* It came straight here, and what follows needs the time only roughly. */
-		now = t->waiting_since;
-	} else {
-		now = scx_bpf_now();
-		leave_queue(t);
-		/* Its share may have changed while it waited. */
-		refresh(p, t, now);
+	if (!t) {
+		publish(cpu_of(p), OFFER_NOTHING);
+		return 0;
 	}
 	t->waiting_since = 0;
-	t->charged_ns = p->se.sum_exec_runtime;
-	begin_slice(p, t, c, now);
+	leave_queue(t);
+	/* Its share may have changed while it waited. */
+	refresh(p, t, now);
+	begin_slice(p, t, cpu_of(p), now);
+	return 0;
 }
 
-void BPF_STRUCT_OPS(gw_stopping, struct task_struct *p, bool runnable)
+void BPF_STRUCT_OPS(gw_running, struct task_struct *p)
 {
+	struct cpu_ctx *c = cpu_of(p);
 	struct task_ctx *t = ctx_of(p);
+
+	if (likely(t)) {
+		t->charged_ns = p->se.sum_exec_runtime;
+		if (likely(is_plain(t) && t->waiting_since && !(c->next_turn | t->burst_ns | t->meek))) {
+			begin_plain_slice(p, t, c);
+			return;
+		}
+	}
+	start(p, t);
+}
+
+__noinline int stop(struct task_struct *p __arg_trusted, struct task_ctx *t, bool runnable)
+{
 	struct cpu_ctx *c = cpu_of(p);
 
-	if (unlikely(!t))
-		return;
+	if (!t)
+		return 0;
 	charge(p, t, c);
 	if (unlikely(t->lock))
 		note_lock_wait(p, t, c, runnable);
 	if (!runnable) {
+		if (t->unbilled_ns && p->flags & PF_EXITING)
+			bill(t->group, __sync_lock_test_and_set(&t->unbilled_ns, 0), scx_bpf_now());
 		stop_contending(t);
 		t->was_hog = t->burst_ns >= SLICE_NS;
 		t->burst_ns = 0;
 	}
+	return 0;
+}
+
+void BPF_STRUCT_OPS(gw_stopping, struct task_struct *p, bool runnable)
+{
+	struct cpu_ctx *c = cpu_of(p);
+	struct task_ctx *t = ctx_of(p);
+
+	if (unlikely(runnable || !t || !charge_plainly(p, t, c)))
+		stop(p, t, runnable);
 }
 
 bool BPF_STRUCT_OPS(gw_yield, struct task_struct *from, struct task_struct *to)
@@ -194,12 +209,14 @@ void BPF_STRUCT_OPS(gw_cpu_release, s32 cpu, struct scx_cpu_release_args *args)
 	publish(c, OFFER_NOTHING);
 	set_runs_latency(c, false);
 	scx_bpf_reenqueue_local();
+	/* It may have been summoned, and will not come now. */
+	summon_for_head(c, false);
 }
 
 /* An error here would fail the user's fork, so a task may go without a context. */
 s32 BPF_STRUCT_OPS_SLEEPABLE(gw_init_task, struct task_struct *p, struct scx_init_task_args *args)
 {
-	bpf_task_storage_get(&sched_tasks, p, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
+	create_ctx(p);
 	return 0;
 }
 
@@ -225,6 +242,11 @@ void BPF_STRUCT_OPS(gw_disable, struct task_struct *p)
 	stop_contending(t);
 	stop_wanting_lock(t);
 	t->waiting_since = 0;
+	/* It becomes real-time as it runs, under its CPU's run-queue lock. No release will follow. */
+	if (p->on_cpu && !(p->flags & PF_EXITING)) {
+		publish(cpu_of(p), OFFER_NOTHING);
+		set_runs_latency(cpu_of(p), false);
+	}
 }
 
 s32 BPF_STRUCT_OPS_SLEEPABLE(gw_init)

@@ -94,9 +94,10 @@ struct cpu_ctx {
 	u32 waiting[NR_TIERS];
 	/* The virtual time being served here, in each tier. */
 	u64 clock[NR_TIERS];
-	/* A task is in the kernel's own queue for this CPU. */
+	/* A task is in the kernel's own queue for this CPU, or dispatch is looking for one. */
 	bool has_successor;
 	bool alarm_set;
+	u8 second_looks;
 	bool yielded;
 	bool seek_lock_holder;
 	bool runs_latency;
@@ -107,8 +108,9 @@ struct cpu_ctx {
 	u64 balance_at;
 	u64 seek_core_at;
 	u32 balanced_with;
-	/* Tasks looked at in the present sweep. */
+	/* Tasks looked at in the present sweep, and moved out of the present queue. */
 	u32 swept;
+	u32 moves;
 	u64 busy_ns;
 	u64 busy_since;
 	u64 latency_ran_at;
@@ -140,6 +142,7 @@ const volatile u32 nr_online_cpus = 1;
 const volatile u32 nr_domains = 1;
 const volatile u32 threads_per_core = 1;
 const volatile bool smt_exclusive;
+const volatile bool some_tickless;
 const volatile struct cpu_place places[MAX_CPUS];
 const volatile struct domain_shape shapes[MAX_DOMAINS];
 
@@ -148,7 +151,12 @@ struct domain_ctx domains[MAX_DOMAINS];
 
 TASK_MAP(sched_tasks, struct task_ctx);
 
-/* NULL if memory was short when the task was created. Such a task is served as normal. */
+static __always_inline struct task_ctx *create_ctx(struct task_struct *p)
+{
+	return bpf_task_storage_get(&sched_tasks, p, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
+}
+
+/* NULL while memory has been too short to create it. Such a task is served as normal. */
 static __always_inline struct task_ctx *ctx_of(struct task_struct *p)
 {
 	return bpf_task_storage_get(&sched_tasks, p, 0, 0);

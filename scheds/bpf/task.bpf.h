@@ -137,7 +137,9 @@ static __always_inline void charge(struct task_struct *p, struct task_ctx *t, st
 
 	now = scx_bpf_now();
 	if (t->tier == TIER_BATCH) {
-		c->floor_at = MIN(MAX(c->floor_at, now - ran) + ran * FLOOR_RATIO, now + FLOOR_PERIOD_NS);
+		/* A turn that overran, in a long system call say, is paid for in full. */
+		c->floor_at = MIN(MAX(c->floor_at, now - ran) + ran * FLOOR_RATIO,
+				  now + (c->turn == TURN_FLOOR ? SECOND : FLOOR_PERIOD_NS));
 		if (c->turn == TURN_LOCK_HOLDER)
 			spend_lock_budget(c, ran, now);
 	}
@@ -145,6 +147,20 @@ static __always_inline void charge(struct task_struct *p, struct task_ctx *t, st
 		bill(t->group, t->unbilled_ns, now);
 		t->unbilled_ns = 0;
 	}
+}
+
+/* The short path for a brief run that ends in sleep. Returns false if it does not apply. */
+static __always_inline bool charge_plainly(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c)
+{
+	u64 ran = p->se.sum_exec_runtime - t->charged_ns;
+
+	if (t->tier | t->limited | t->lock | t->contending | t->burst_ns || ran >= SLICE_NS)
+		return false;
+	t->charged_ns += ran;
+	t->was_hog = false;
+	c->busy_ns += ran;
+	t->vtime += serve_newcomer(p, t, &c->clock[TIER_FRONT], ran);
+	return true;
 }
 
 /* The usual case, which has short paths: a front task with no limit, no queue and no lock. */

@@ -12,6 +12,8 @@
 #include "weight.bpf.h"
 
 #define HOG_CREDIT_SLICES 8
+/* More than any task's debt. */
+#define LEAD_MAX (1ULL << 46)
 
 /* Close to the furthest that any CPU's clock has got. Written about once a slice. */
 u64 leading_clock[NR_TIERS] __attribute__((aligned(64)));
@@ -56,25 +58,33 @@ static __always_inline void align_vtime(struct task_struct *p, struct task_ctx *
 }
 
 /* The task starts a slice in its proper order. */
-static __always_inline void serve_vtime(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c)
+static __always_inline void serve_vtime(struct task_ctx *t, struct cpu_ctx *c, enum tier tier, u64 credit)
 {
-	u64 *clock = AT(c->clock, t->tier), *leading = AT(leading_clock, t->tier);
+	u64 *clock = AT(c->clock, tier), *leading = AT(leading_clock, tier);
 
-	raise_to(&t->vtime, *clock - credit_of(p, t));
+	/* Too far behind, or so far behind after a long sleep that it seems to be ahead. */
+	if (t->vtime - (*clock - credit) > LEAD_MAX)
+		t->vtime = *clock - credit;
 	raise_to(clock, t->vtime);
 	if (unlikely(time_after(*clock, READ_ONCE(*leading) + SLICE_NS * nr_online_cpus)))
 		WRITE_ONCE(*leading, *clock);
 }
 
+/* Returns the virtual time used. Tasks that keep starting at the clock must not hold it still. */
+static __always_inline u64 serve_newcomer(struct task_struct *p, struct task_ctx *t, u64 *clock, u64 ran)
+{
+	u64 step = ran * t->cost / COST_ONE, fastest = ran * p->nr_cpus_allowed;
+
+	*clock += MIN(step, fastest);
+	return step;
+}
+
 static __always_inline void advance_vtime(struct task_struct *p, struct task_ctx *t,
 					  struct cpu_ctx *c, u64 ran)
 {
-	u64 cost = t->cost, step = ran * cost / COST_ONE;
+	u64 step = t->burst_ns ? ran * t->cost / COST_ONE
+			       : serve_newcomer(p, t, AT(c->clock, t->tier), ran);
 
-	if (!t->burst_ns) {
-		/* A stream of tasks that start at the clock must not hold it still. */
-		*AT(c->clock, t->tier) += MIN(step, ran * p->nr_cpus_allowed);
-	}
 	if (unlikely(t->burst_ns < SLICE_NS && t->burst_ns + ran >= SLICE_NS)) {
 		/* Threads that start together would otherwise keep running as one long convoy. */
 		step = step / 2 + step / 256 * (bpf_get_prandom_u32() % 256);

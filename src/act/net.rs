@@ -39,22 +39,23 @@ pub struct Net {
 }
 
 impl Net {
+    pub fn new(mount: Mount) -> Net {
+        Net { mount, idle: HashMap::new(), enabled: HashSet::new(), outcomes: HashMap::new() }
+    }
+
     /// Takes over whatever an agent that crashed has left in force.
-    pub fn recover(mount: Mount, tree: &Tree) -> Net {
-        let mut net =
-            Net { mount, idle: HashMap::new(), enabled: HashSet::new(), outcomes: HashMap::new() };
+    pub fn recover(&mut self, tree: &Tree) {
         for node in tree.iter() {
-            if let Err(error) = net.adopt(node) {
+            if let Err(error) = self.adopt(node) {
                 warn!("{error:#}");
             }
         }
-        if !net.idle.is_empty() {
+        if !self.idle.is_empty() {
             info!(
-                cgroups = net.idle.len(),
+                cgroups = self.idle.len(),
                 "took over cpu.idle from an agent that did not stop cleanly"
             );
         }
-        net
     }
 
     fn adopt(&mut self, node: &Node) -> Result<()> {
@@ -141,6 +142,11 @@ impl Net {
                 is_true_root || dir.read("cgroup.threads")?.is_none_or(|tasks| tasks.is_empty()),
                 "{dir} has processes of its own, so its children cannot have the CPU controller"
             );
+            // Its owner could then no longer put a process in it.
+            ensure!(
+                node.parent.is_none() || !is_delegated(&dir)?,
+                "{dir} is delegated, so only its owner should turn the CPU controller on"
+            );
             missing.push((node.id, dir));
         }
         for (id, dir) in missing.into_iter().rev() {
@@ -153,15 +159,16 @@ impl Net {
 
     fn release_others(&mut self, tree: &Tree, wanted: &BTreeSet<Id>) -> bool {
         let mut clean = true;
-        let mut report = |outcome: Result<()>| {
-            if let Err(error) = outcome {
-                warn!("{error:#}");
-                clean = false;
-            }
+        // What fails stays on the books, and is tried again.
+        let mut failed = |outcome: Result<()>| {
+            clean &= outcome.is_ok();
+            outcome.inspect_err(|error| warn!("{error:#}")).is_err()
         };
         let released: Vec<_> = self.idle.extract_if(|id, _| !wanted.contains(id)).collect();
         for (id, weight) in released {
-            report(self.living(tree, id).map_or(Ok(()), |dir| restore_weight(&dir, weight)));
+            if failed(self.living(tree, id).map_or(Ok(()), |dir| restore_weight(&dir, weight))) {
+                self.idle.insert(id, weight);
+            }
         }
 
         let needed: HashSet<Id> =
@@ -169,15 +176,25 @@ impl Net {
         let mut spare: Vec<Id> = self.enabled.extract_if(|id| !needed.contains(id)).collect();
         spare.sort_by_key(|&id| std::cmp::Reverse(tree.ancestry(id).count()));
         for id in spare {
-            report(self.living(tree, id).map_or(Ok(()), |dir| disable_controller(&dir)));
+            if failed(self.living(tree, id).map_or(Ok(()), |dir| disable_controller(&dir))) {
+                self.enabled.insert(id);
+            }
         }
         clean
     }
 }
 
+/// systemd marks the cgroups whose insides it has handed over.
+fn is_delegated(dir: &Dir) -> Result<bool> {
+    Ok(dir.attribute("trusted.delegate")?.is_some())
+}
+
+/// Clearing cpu.idle resets the weight to 100. Any other weight is someone's newer wish.
 fn restore_weight(dir: &Dir, weight: u32) -> Result<()> {
-    if dir.read("cpu.idle")?.is_some() {
+    if dir.read("cpu.idle")?.as_deref() == Some("1") {
         dir.write("cpu.idle", "0")?;
+    }
+    if dir.read("cpu.weight")?.as_deref() == Some("100") {
         dir.write("cpu.weight", &weight.to_string())?;
     }
     MadeIdle::forget(dir)
@@ -193,6 +210,7 @@ fn disable_controller(dir: &Dir) -> Result<()> {
             )
         };
         in_use |= child.lists(SUBTREE_CONTROL, "cpu")?
+            || is_delegated(&child)?
             || differs("cpu.weight", "100")?
             || differs("cpu.max", "max")?
             || differs("cpu.uclamp.min", "0.00")?

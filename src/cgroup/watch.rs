@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use giveway_api::Class;
 use nix::errno::Errno;
 use nix::sys::inotify::{
     AddWatchFlags as Flags, InitFlags, Inotify, InotifyEvent, WatchDescriptor,
@@ -17,6 +19,9 @@ use super::{Dir, Id, Mount, Tree};
 /// Reads in one `catch_up`. Far more than empty a full queue, yet endless churn cannot hold it.
 const READS_MAX: usize = 1024;
 
+/// Rescanning takes at most one part in this of the agent's time.
+const RESCAN_SPACING: u32 = 10;
+
 pub struct Watcher {
     mount: Mount,
     tree: Tree,
@@ -25,6 +30,9 @@ pub struct Watcher {
     by_id: HashMap<Id, WatchDescriptor>,
     /// Some cgroup has no watch, so only a rescan sees its changes.
     blind: bool,
+    may_rescan_at: Instant,
+    /// Root's watches are shared with systemd and the kubelet, which must never run short.
+    watches_max: usize,
     changed: bool,
 }
 
@@ -40,6 +48,8 @@ impl Watcher {
             by_watch: HashMap::new(),
             by_id: HashMap::new(),
             blind: false,
+            may_rescan_at: Instant::now(),
+            watches_max: watch_quota() / 2,
             changed: true,
         };
         watcher.scan(root);
@@ -72,8 +82,10 @@ impl Watcher {
     /// As `catch_up`, and also sees the cgroups that have no watch.
     pub fn catch_up_fully(&mut self) {
         self.catch_up();
-        if self.blind {
+        let start = Instant::now();
+        if self.blind && start >= self.may_rescan_at {
             self.scan(self.tree.root());
+            self.may_rescan_at = start + start.elapsed() * RESCAN_SPACING;
             self.blind = self.by_id.len() < self.tree.len();
         }
     }
@@ -142,7 +154,12 @@ impl Watcher {
 
     fn read_label(&mut self, id: Id) {
         let Some(dir) = self.dir(id) else { return };
-        let label = dir.label().unwrap_or_else(|error| {
+        let is_host = id == self.tree.root() && self.mount.is_whole();
+        let label = dir.label().and_then(|label| match label {
+            Some(Class::Batch) if is_host => bail!("the root cgroup cannot be batch"),
+            other => Ok(other),
+        });
+        let label = label.unwrap_or_else(|error| {
             if !self.blind {
                 warn!("{error:#}; it counts as unlabelled");
             }
@@ -156,7 +173,9 @@ impl Watcher {
             return;
         }
         let events = Flags::IN_CREATE | Flags::IN_DELETE | Flags::IN_ATTRIB | Flags::IN_ONLYDIR;
-        match self.inotify.add_watch(dir.path(), events) {
+        let has_room = self.by_id.len() < self.watches_max;
+        let add = || self.inotify.add_watch(dir.path(), events);
+        match has_room.then(add).unwrap_or(Err(Errno::ENOSPC)) {
             Ok(watch) => {
                 // The directory was replaced between the look at its id and the watch.
                 if let Some(stale) = self.by_watch.insert(watch, id) {
@@ -168,7 +187,7 @@ impl Watcher {
             Err(error) => {
                 if !std::mem::replace(&mut self.blind, true) {
                     warn!(
-                        "cannot watch {dir} ({error}), so labels take up to a second to apply: \
+                        "cannot watch {dir} ({error}), so its labels take a second or more to apply: \
                          raise fs.inotify.max_user_watches"
                     );
                 }
@@ -187,6 +206,11 @@ impl Watcher {
     fn dir(&self, id: Id) -> Option<Dir> {
         Some(self.mount.dir(&self.tree.get(id)?.path))
     }
+}
+
+fn watch_quota() -> usize {
+    let text = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches").unwrap_or_default();
+    text.trim().parse().unwrap_or(8192)
 }
 
 impl AsFd for Watcher {

@@ -63,10 +63,13 @@ fn summary(Status { agent, scheduler, probes, cgroups, .. }: &Status) -> Vec<Str
     if probes.dropped_samples > 0 {
         lines.push(format!("Samples dropped: {}", probes.dropped_samples));
     }
-    let warning = |cgroup: &Cgroup| {
-        Some(format!("No cpu.idle on {}: {}", cgroup.path, cgroup.warning.as_ref()?))
-    };
-    lines.extend(cgroups.iter().filter_map(warning));
+    let mut warnings =
+        cgroups.iter().filter_map(|cgroup| Some((&cgroup.path, cgroup.warning.as_ref()?)));
+    if let Some((path, warning)) = warnings.next() {
+        let others = warnings.count();
+        let more = if others > 0 { format!(" ({others} more with --json)") } else { String::new() };
+        lines.push(format!("Without the scheduler, {path}: {warning}{more}"));
+    }
     lines
 }
 

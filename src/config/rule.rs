@@ -26,7 +26,8 @@ enum Target {
 impl Rule {
     pub fn matches(&self, cgroup: &Path) -> bool {
         match &self.target {
-            Target::Path(glob) => glob.is_match(cgroup),
+            // `/*` would match the root, and give the whole host a class.
+            Target::Path(glob) => cgroup.parent().is_some() && glob.is_match(cgroup),
             // Below a service or scope, a workload names its own cgroups and could pose as any unit.
             Target::Unit(glob) => {
                 let is_slice = |above: &Path| {
@@ -72,8 +73,8 @@ impl TryFrom<String> for PathPattern {
         let path = written.strip_prefix("0::").unwrap_or(written);
         let path = path.strip_prefix("/sys/fs/cgroup/").unwrap_or(path);
         let names: Vec<&str> = path.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
-        if written.is_empty() || names.contains(&"..") {
-            return Err(format!("{text:?} is not a cgroup's path"));
+        if names.is_empty() || names.contains(&"..") {
+            return Err(format!("{text:?} is not the path of a cgroup below the root"));
         }
         compile(&format!("/{}", names.join("/"))).map(PathPattern)
     }
@@ -133,6 +134,11 @@ mod tests {
     fn one_star_stays_within_a_name() {
         assert!(!matches("path", "/jobs/*", "/jobs/a/b"));
         assert!(matches("path", "/jobs/**", "/jobs/a/b"));
+    }
+
+    #[test]
+    fn no_pattern_matches_the_root() {
+        assert!(!matches("path", "/*", "/") && !matches("path", "**", "/"));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use giveway_api::{Class, Origin};
 
-use crate::cgroup::{Id, Tree};
+use crate::cgroup::{Id, Node, Tree};
 use crate::config::Rule;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,11 +19,20 @@ pub struct Classes {
     /// The tops of the subtrees that hold nothing but batch. `cpu.idle` any higher would also
     /// hold back a service inside.
     pub net: BTreeSet<Id>,
+    /// The lowest cgroup that holds every latency cgroup, and its ancestors. Empty if there is none.
+    above_all_services: Vec<Id>,
 }
 
 impl Classes {
     pub fn of(&self, id: Id) -> Assignment {
         self.assigned.get(&id).copied().unwrap_or_default()
+    }
+
+    /// `cpu.idle` acts only among siblings, so it does nothing for a service outside the parent.
+    pub fn net_falls_short(&self, node: &Node) -> bool {
+        self.net.contains(&node.id)
+            && !self.above_all_services.is_empty()
+            && node.parent.is_some_and(|parent| !self.above_all_services.contains(&parent))
     }
 
     /// The cgroups that the kernel side must know of. It works out the rest by inheritance.
@@ -58,6 +67,13 @@ pub fn classify(tree: &Tree, rules: &[Rule]) -> Classes {
             (None, None) => (above.class, Origin::Inherited),
         };
         classes.assigned.insert(node.id, Assignment { class, origin });
+        if class == Class::Latency && above.class != class {
+            let ancestry: Vec<Id> = tree.ancestry(node.id).map(|n| n.id).collect();
+            match &mut classes.above_all_services {
+                none if none.is_empty() => *none = ancestry,
+                common => common.retain(|id| ancestry.contains(id)),
+            }
+        }
         if class != Class::Batch {
             tree.ancestry(node.id).all(|n| holds_other_work.insert(n.id));
         }
@@ -78,7 +94,7 @@ mod tests {
 
     fn assignments(tree: &Tree, rules: &str) -> Vec<String> {
         let classes = classify(tree, &Config::of(rules).rules);
-        let describe = |node: &crate::cgroup::Node| {
+        let describe = |node: &Node| {
             let Assignment { class, origin } = classes.of(node.id);
             let net = if classes.net.contains(&node.id) { " net" } else { "" };
             format!("{} {class} {}{net}", node.path.display(), origin.name())
@@ -114,6 +130,20 @@ mod tests {
                 "/jobs/b/x latency inherited"
             ]
         );
+    }
+
+    #[test]
+    fn the_net_falls_short_where_a_service_is_outside_its_parent() {
+        let tree = Tree::of(&[
+            "/pods/web latency",
+            "/pods/etl batch",
+            "/system/backup batch",
+            "/top batch",
+        ]);
+        let classes = classify(&tree, &[]);
+        let short: Vec<_> =
+            tree.iter().filter(|node| classes.net_falls_short(node)).map(|node| node.id).collect();
+        assert_eq!(short, [tree.id_of("/system/backup")]);
     }
 
     #[test]

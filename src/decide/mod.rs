@@ -2,4 +2,4 @@
 
 mod classes;
 
-pub use classes::{Classes, classify};
+pub use classes::{Assignment, Classes, classify};

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use crate::text::printable;
 
@@ -34,7 +34,27 @@ pub fn isolated_cpus() -> Option<String> {
     read("/sys/devices/system/cpu/isolated")
 }
 
-pub fn refuse_other_scheduler() -> Result<()> {
+/// The CPUs whose tick stops while they run one task.
+pub fn tickless_cpus() -> Vec<usize> {
+    let list = read("/sys/devices/system/cpu/nohz_full").unwrap_or_default();
+    scx_utils::read_cpulist(&list).unwrap_or_default()
+}
+
+/// Whether some copy of giveway has its scheduler loaded.
+pub fn is_giveways() -> bool {
+    state().is_some_and(|state| state == "enabled") && other_scheduler().is_none()
+}
+
+pub fn require_vacancy() -> Result<()> {
+    refuse_other_scheduler()?;
+    ensure!(
+        state().is_none_or(|state| state == "disabled"),
+        "another copy of giveway, perhaps in a container, has its scheduler loaded"
+    );
+    Ok(())
+}
+
+fn refuse_other_scheduler() -> Result<()> {
     match other_scheduler() {
         Some(name) => {
             bail!("the scheduler {} is loaded, and giveway will not displace it", printable(name))
@@ -46,12 +66,8 @@ pub fn refuse_other_scheduler() -> Result<()> {
 /// Waits for a scheduler that is on its way out, such as that of an agent that was killed.
 pub fn await_vacancy() -> Result<()> {
     let deadline = Instant::now() + UNLOAD_TIME_MAX;
-    while state().is_some_and(|state| state != "disabled") {
-        refuse_other_scheduler()?;
-        if Instant::now() > deadline {
-            bail!("another copy of giveway's scheduler is loaded");
-        }
+    while require_vacancy().is_err() && other_scheduler().is_none() && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(10));
     }
-    Ok(())
+    require_vacancy()
 }

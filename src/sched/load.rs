@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
-use libbpf_rs::Link;
+use libbpf_rs::{Link, MapCore};
 use scx_utils::{compat, scx_ops_attach, scx_ops_load, scx_ops_open, uei_exited, uei_read};
 
 use super::topology::Layout;
@@ -12,6 +12,7 @@ use crate::act::Labels;
 use crate::bpf::sched::{SchedSkel, SchedSkelBuilder};
 use crate::bpf::{self, Plain, intf};
 use crate::cgroup::Id;
+use crate::host::sched_ext;
 use crate::{config, text};
 
 const DECISIONS: [(intf::decision, &str); intf::decision_NR_DECISIONS as usize] = [
@@ -51,9 +52,12 @@ impl Loaded {
         constants.nr_domains = layout.domains.len().try_into()?;
         constants.threads_per_core = layout.threads_per_core.try_into()?;
         constants.smt_exclusive = config.smt_exclusive && layout.threads_per_core > 1;
+        let tickless = sched_ext::tickless_cpus();
+        constants.some_tickless = !tickless.is_empty();
         for (cpu, domain, index, core) in layout.places() {
             let place = &mut constants.places[cpu];
             (place.bit, place.core, place.domain) = (1 << index, core, domain.try_into()?);
+            place.tickless = tickless.contains(&cpu).into();
             let shape = &mut constants.shapes[domain];
             shape.present |= place.bit;
             shape.cpus[index] = cpu.try_into()?;
@@ -104,7 +108,6 @@ impl Loaded {
     }
 
     pub fn forget_throttles(&self, id: Id) {
-        use libbpf_rs::MapCore;
         let _ = self.skel.maps.sched_throttles.delete(id.as_bytes());
     }
 }

@@ -13,7 +13,7 @@ use tracing::{error, info, warn};
 
 use crate::act::Labels;
 use crate::bpf::intf;
-use crate::cgroup::{Id, Tree};
+use crate::cgroup::{Id, Mount, Tree};
 use crate::host::sched_ext;
 use crate::text::printable;
 use crate::{config, wire};
@@ -56,7 +56,7 @@ impl Supervisor {
     }
 
     /// Notices that the scheduler has gone, and loads it when that is due.
-    pub fn tend(&mut self, labels: &Labels, tree: &Tree) {
+    pub fn tend(&mut self, labels: &Labels, mount: &Mount) {
         if let State::Running { loaded, since } = &self.state
             && let Some(exit) = loaded.exit()
         {
@@ -64,7 +64,7 @@ impl Supervisor {
             self.note_exit(exit, lasted);
         }
         if matches!(self.state, State::Fallback { retry_at, .. } if retry_at <= Instant::now()) {
-            self.try_to_load(labels, tree);
+            self.try_to_load(labels, mount);
         }
     }
 
@@ -85,8 +85,8 @@ impl Supervisor {
         }
     }
 
-    fn try_to_load(&mut self, labels: &Labels, tree: &Tree) {
-        let (error, pause) = match check_obstacles(tree) {
+    fn try_to_load(&mut self, labels: &Labels, mount: &Mount) {
+        let (error, pause) = match check_obstacles(mount) {
             Err(error) => (error, RECHECK),
             Ok(()) => match Loaded::attach(self.config, labels) {
                 Ok(loaded) => {
@@ -186,15 +186,20 @@ fn due_now(reason: &str) -> State {
     State::Fallback { reason: reason.to_owned(), retry_at: Instant::now() }
 }
 
-fn check_obstacles(tree: &Tree) -> Result<()> {
+fn check_obstacles(mount: &Mount) -> Result<()> {
     if !sched_ext::is_supported() {
         bail!("this kernel has no sched_ext");
     }
     if let Some(cpus) = sched_ext::isolated_cpus() {
         bail!("isolcpus= isolates CPUs {cpus}, and the kernel then loads no BPF scheduler");
     }
-    if tree.len() > MAX_CGROUPS {
-        bail!("this host has more than the {MAX_CGROUPS} cgroups that the scheduler takes");
+    let stat = mount.root().read("cgroup.stat")?.unwrap_or_default();
+    let with_controller =
+        stat.lines().find_map(|line| line.strip_prefix("nr_subsys_cpu ")?.parse().ok());
+    if with_controller.is_some_and(|count: usize| count > MAX_CGROUPS) {
+        bail!(
+            "more cgroups use the CPU controller than the {MAX_CGROUPS} that the scheduler takes"
+        );
     }
-    sched_ext::await_vacancy()
+    sched_ext::require_vacancy()
 }

@@ -13,14 +13,15 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
-use hyper_util::rt::TokioIo;
-use tokio::net::TcpListener;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::{Desk, metrics};
 use crate::report::Detail;
 
-const CONNECTIONS_MAX: usize = 32;
+const CONNECTIONS_MAX: usize = 256;
+const HEAD_TIME_MAX: Duration = Duration::from_secs(2);
 const HEAD_BYTES_MAX: usize = 16 * 1024;
 const CONNECTION_TIME_MAX: Duration = Duration::from_secs(10);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -36,7 +37,7 @@ impl MetricsServer {
     pub fn start(address: SocketAddr, desk: Arc<Desk>) -> Result<MetricsServer> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = runtime
-            .block_on(TcpListener::bind(address))
+            .block_on(async { listen(address) })
             .with_context(|| format!("cannot serve metrics on {address}"))?;
         let (stop, stopped) = oneshot::channel();
         runtime.spawn(accept(listener, desk));
@@ -44,6 +45,15 @@ impl MetricsServer {
         thread::Builder::new().name("giveway-metrics".into()).spawn(serve)?;
         Ok(MetricsServer { address, _stop: stop })
     }
+}
+
+/// On a reload, the old listener may still hold the same port on another address.
+fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.set_reuseport(true)?;
+    socket.bind(address)?;
+    socket.listen(CONNECTIONS_MAX as u32)
 }
 
 async fn accept(listener: TcpListener, desk: Arc<Desk>) {
@@ -57,6 +67,8 @@ async fn accept(listener: TcpListener, desk: Arc<Desk>) {
         let service =
             service_fn(move |request| ready(Ok::<_, Infallible>(respond(&request, &desk))));
         let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEAD_TIME_MAX)
             .keep_alive(false)
             .max_buf_size(HEAD_BYTES_MAX)
             .serve_connection(TokioIo::new(stream), service);

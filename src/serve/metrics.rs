@@ -8,6 +8,8 @@ use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, 
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
+use crate::text::without_controls;
+
 /// From 4.096 µs to 4.3 s, by fours. Each is also a bound of the probes' buckets.
 const BOUNDS_NS: [u64; 11] = {
     let mut bounds = [1 << 12; 11];
@@ -65,7 +67,7 @@ fn flag(set: bool) -> Value {
 
 /// The encoder writes label values as they are.
 fn escape(value: &str) -> String {
-    value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+    without_controls(value).replace('\\', r"\\").replace('"', "\\\"")
 }
 
 impl Families {
@@ -216,9 +218,9 @@ mod tests {
 
     #[test]
     fn a_name_cannot_leave_its_label() {
-        let page = page_of(wire!(Cgroup { path: "/a\"} 1\n\\".into() }));
+        let page = page_of(wire!(Cgroup { path: "/a\"} 1\n\x1b\\".into() }));
         assert!(
-            page.contains(r#"giveway_cgroup_info{cgroup="/a\"} 1\n\\",class="normal"} 1"#),
+            page.contains(r#"giveway_cgroup_info{cgroup="/a\"} 1�0a�1b\\",class="normal"} 1"#),
             "{page}"
         );
     }

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -15,8 +16,9 @@ use tracing::debug;
 use super::{Desk, Errand};
 use crate::report::Detail;
 
-/// Connections at once from those who are not root. Root is never turned away.
-const GUESTS_MAX: usize = 16;
+/// Connections at once for each user, and for all together. Root is never turned away.
+const SEATS_EACH: usize = 4;
+const SEATS: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Removes the socket's file when dropped.
@@ -30,9 +32,9 @@ impl SocketServer {
             .with_context(|| format!("cannot listen on {SOCKET_PATH}"))?;
         fs::set_permissions(SOCKET_PATH, fs::Permissions::from_mode(0o666))?;
         thread::Builder::new().name("giveway-socket".into()).spawn(move || {
-            let seats = Arc::new(());
+            let mut seats = Vec::new();
             for stream in listener.incoming() {
-                if let Err(error) = stream.and_then(|stream| admit(stream, &desk, &seats)) {
+                if let Err(error) = stream.and_then(|stream| admit(stream, &desk, &mut seats)) {
                     debug!("cannot serve a client: {error}");
                     thread::sleep(Duration::from_millis(10));
                 }
@@ -48,19 +50,25 @@ impl Drop for SocketServer {
     }
 }
 
-fn admit(stream: UnixStream, desk: &Arc<Desk>, seats: &Arc<()>) -> io::Result<()> {
-    let is_root = getsockopt(&stream, PeerCredentials)?.uid() == 0;
+/// `seats` has the user and the thread of each connection that is not root's.
+fn admit(
+    stream: UnixStream,
+    desk: &Arc<Desk>,
+    seats: &mut Vec<(u32, JoinHandle<io::Result<()>>)>,
+) -> io::Result<()> {
+    let user = getsockopt(&stream, PeerCredentials)?.uid();
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
-    if !is_root && Arc::strong_count(seats) > GUESTS_MAX {
+    seats.retain(|(_, thread)| !thread.is_finished());
+    let taken = seats.iter().filter(|(holder, _)| *holder == user).count();
+    if user != 0 && (taken >= SEATS_EACH || seats.len() >= SEATS) {
         return send(&stream, &Response::Error("too many clients at once; try again".into()));
     }
-    let (desk, seat) = (Arc::clone(desk), (!is_root).then(|| Arc::clone(seats)));
-    let serve = move || {
-        let _seat = seat;
-        send(&stream, &answer(&stream, &desk, is_root))
-    };
-    thread::Builder::new().spawn(serve).map(drop)
+    let desk = Arc::clone(desk);
+    let thread =
+        thread::Builder::new().spawn(move || send(&stream, &answer(&stream, &desk, user == 0)))?;
+    seats.extend((user != 0).then_some((user, thread)));
+    Ok(())
 }
 
 fn answer(stream: &UnixStream, desk: &Desk, is_root: bool) -> Arc<Response> {

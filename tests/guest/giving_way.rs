@@ -111,6 +111,25 @@ fn under_saturation_batch_gets_only_its_floor() -> Result<()> {
 }
 
 #[test]
+fn batch_cannot_stretch_its_floor_by_changing_its_own_policy() -> Result<()> {
+    let _agent = scheduler()?;
+    let (batch, service) = (labelled("batch", Class::Batch)?, labelled("service", Class::Latency)?);
+    let _work = (batch.load("fidget 8")?, service.load("spin 4")?);
+    assert_within("batch's part", cpus_used([&batch], 1.0)?[0] / 4.0, 0.005..0.015);
+    Ok(())
+}
+
+#[test]
+fn a_service_avoids_a_cpu_whose_batch_task_has_become_real_time() -> Result<()> {
+    let _agent = scheduler()?;
+    let (batch, service) = (labelled("batch", Class::Batch)?, labelled("service", Class::Latency)?);
+    let promoted = batch.load_under("taskset -c 1", "spin 1")?;
+    let _rest = batch.load_under("taskset -c 0,2,3", "spin 3")?;
+    run(&format!("taskset -c 0 chrt --fifo -p 1 {}", promoted.pid()))?;
+    assert_served_at_once(&service, "")
+}
+
+#[test]
 fn a_brief_task_is_served_at_once_among_hogs_of_its_own_tier() -> Result<()> {
     let _agent = scheduler()?;
     let hogs = labelled("hogs", Class::Normal)?;

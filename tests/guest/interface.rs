@@ -80,6 +80,16 @@ fn metrics_cover_labelled_cgroups_on_loopback() -> Result<()> {
 }
 
 #[test]
+fn a_second_copy_with_its_own_run_directory_is_refused() -> Result<()> {
+    let _agent = scheduler()?;
+    let job = labelled("job", Class::Batch)?;
+    let line = "unshare --mount sh -c 'mount -t tmpfs none /run/giveway && exec giveway run'";
+    assert_contains(&refusal(line), "another copy of giveway");
+    assert_eq!(job.get("cpu.idle")?, "1");
+    Ok(())
+}
+
+#[test]
 fn bpftool_shows_names_and_types() -> Result<()> {
     let _agent = scheduler()?;
     let _job = labelled("job", Class::Batch)?;

@@ -72,6 +72,36 @@ fn an_operators_own_cpu_idle_is_never_undone() -> Result<()> {
 }
 
 #[test]
+fn a_delegated_cgroups_controllers_are_left_to_its_owner() -> Result<()> {
+    let agent = agent()?;
+    let unit = Cgroup::root().child("unit")?;
+    xattr::set(unit.dir(), "trusted.delegate", b"1")?;
+    let job = unit.bare_child("job")?;
+    run("giveway label unit/job batch")?;
+    assert_eq!(unit.get("cgroup.subtree_control")?, "");
+    assert_contains(&status_of(&agent, &job)?.warning.unwrap_or_default(), "is delegated");
+    assert_contains(
+        &run("giveway status")?,
+        "Without the scheduler, /unit/job: it has no cpu.idle",
+    );
+    Ok(())
+}
+
+#[test]
+fn a_weight_written_while_the_agent_was_away_is_kept() -> Result<()> {
+    let agent = agent()?;
+    let job = labelled("job", Class::Batch)?;
+    agent.process.signal(Signal::SIGSTOP)?;
+    job.set("cpu.idle", 0)?;
+    job.set("cpu.weight", 500)?;
+    xattr::remove(job.dir(), CLASS_ATTRIBUTE)?;
+    agent.process.signal(Signal::SIGCONT)?;
+    agent.sync()?;
+    assert_eq!([job.get("cpu.idle")?, job.get("cpu.weight")?], ["0", "500"]);
+    Ok(())
+}
+
+#[test]
 fn exec_runs_a_command_in_its_class_and_passes_on_how_it_ends() -> Result<()> {
     let agent = agent()?;
     let first = run("giveway exec --class batch -- cat /proc/self/cgroup")?;

@@ -38,6 +38,10 @@ fn sighup_applies_a_good_config_whole_and_a_bad_one_not_at_all() -> Result<()> {
     assert_eq!(classes()?, [Class::Normal, Class::Latency]);
     TcpStream::connect("127.0.0.1:9724")?;
     assert_eq!(slice.get("cgroup.subtree_control")?, "");
+
+    fs::write(&file, "[metrics]\nlisten = '0.0.0.0:9724'\n")?;
+    assert_eq!(reload(&agent)?, None);
+    TcpStream::connect("127.0.0.2:9724")?;
     Ok(())
 }
 

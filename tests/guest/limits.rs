@@ -78,6 +78,15 @@ fn a_limit_holds_for_tasks_that_sleep_and_fork() -> Result<()> {
 }
 
 #[test]
+fn a_limit_holds_for_threads_that_exit_at_once() -> Result<()> {
+    let _agent = scheduler()?;
+    let job = limited(&Cgroup::root(), "job", "30000 100000")?;
+    let _work = job.load("relay")?;
+    assert_near("CPUs", cpus_used([&job], 1.0)?[0], 0.3, 0.05);
+    Ok(())
+}
+
+#[test]
 fn burst_lets_saved_quota_be_spent() -> Result<()> {
     let _agent = scheduler()?;
     for (burst_us, expected_ms) in [(0, 100.0), (80_000, 180.0)] {

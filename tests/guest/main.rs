@@ -17,5 +17,6 @@ mod relabelling;
 mod runq_delay;
 mod rustland;
 mod storms;
+mod tickless;
 mod topology;
 mod weights;

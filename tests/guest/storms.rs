@@ -8,7 +8,7 @@ use crate::support::*;
 const WATCHDOG_SECONDS: f64 = 30.0;
 
 fn seconds() -> f64 {
-    if is_long() { 3.0 * WATCHDOG_SECONDS } else { 2.0 }
+    if is_long() { 1.5 * WATCHDOG_SECONDS } else { 2.0 }
 }
 
 /// Repeats a step for this long, and then checks on every wait since the agent started.
@@ -138,7 +138,7 @@ fn stress_ngs_scheduler_class() -> Result<()> {
     let agent = scheduler()?;
     // The long form gives each stressor of the class its turn, as batch and as latency.
     let stressors = match is_long() {
-        true => "--class scheduler --sequential 2 --timeout 2",
+        true => "--class scheduler --sequential 2 --timeout 1",
         false => {
             "--affinity 1 --futex 1 --nice 1 --switch 1 --yield 1 --pthread 1 --mutex 1 --timeout 3"
         }

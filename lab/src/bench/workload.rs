@@ -18,7 +18,7 @@ use crate::rig::{self, Meter, Process, wait_until};
 enum Kind {
     Reference { load_percent: u32 },
     Fitful,
-    Redis,
+    Redis { requests: &'static str },
     FileLock { writers: u32 },
     Switch,
     Hackbench,
@@ -33,7 +33,7 @@ pub struct Workload {
     kind: Kind,
 }
 
-pub const WORKLOADS: [Workload; 13] = {
+pub const WORKLOADS: [Workload; 14] = {
     const fn workload(name: &'static str, cpus: u32, kind: Kind) -> Workload {
         Workload { name, cpus, kind }
     }
@@ -45,7 +45,8 @@ pub const WORKLOADS: [Workload; 13] = {
         workload("reference-40x8", 8, Kind::Reference { load_percent: 40 }),
         workload("reference-70x8", 8, Kind::Reference { load_percent: 70 }),
         workload("fitful", 4, Kind::Fitful),
-        workload("redis", 4, Kind::Redis),
+        workload("redis", 4, Kind::Redis { requests: "-c 1 -t get" }),
+        workload("redis-range", 4, Kind::Redis { requests: "-c 4 -t lrange_100" }),
         workload("file-lock", 4, Kind::FileLock { writers: 2 }),
         workload("file-lock-crowd", 4, Kind::FileLock { writers: 8 }),
         workload("switch", 1, Kind::Switch),
@@ -134,11 +135,11 @@ impl Workload {
                     format!("touch {file} --rate 50 --seconds {} --seed {seed}", 3.0 * seconds);
                 requests(scene, &touch, &format!("scribble {writers} {file}"))
             }
-            Kind::Redis => redis(scene, scratch.path(), seconds),
+            Kind::Redis { requests } => redis(scene, scratch.path(), requests, seconds),
             Kind::Switch => {
                 let middle = scene.online.child("middle")?;
                 let inner = middle.child("inner")?;
-                let ns = inner.start("giveway-lab load ping-pong 20000")?.result()?;
+                let ns = inner.start("giveway-lab load ping-pong 60000")?.result()?;
                 drop((inner, middle));
                 scene.online.set("cgroup.subtree_control", "-cpu")?;
                 Ok(Measurement::of(Figure::SwitchNs, ns))
@@ -162,12 +163,17 @@ fn requests(scene: &Scene, service: &str, batch: &str) -> Result<Measurement> {
 }
 
 /// Redis and its own benchmark client, beside xz.
-fn redis(scene: &Scene, scratch: &std::path::Path, seconds: f64) -> Result<Measurement> {
+fn redis(
+    scene: &Scene,
+    scratch: &std::path::Path,
+    kind: &str,
+    seconds: f64,
+) -> Result<Measurement> {
     let socket = scratch.join("redis.sock").display().to_string();
     // Debian's redis-tools has the server under another name, and starts no service.
     let server = find_program("redis-server").or_else(|_| find_program("redis-check-rdb"))?;
     let line = format!(
-        "{} --port 0 --unixsocket {socket} --save '' --dir {}",
+        "{} --port 0 --unixsocket {socket} --save '' --hz 1 --dir {}",
         server.display(),
         scratch.display()
     );
@@ -177,7 +183,7 @@ fn redis(scene: &Scene, scratch: &std::path::Path, seconds: f64) -> Result<Measu
         Ok(output_of(&mut command(&format!("redis-cli -s {socket} ping"))).is_ok())
     })?;
     let client = |requests: f64| {
-        let line = format!("redis-benchmark -s {socket} --csv -c 4 -t lrange_100 -n {requests:.0}");
+        let line = format!("redis-benchmark -s {socket} --csv {kind} -n {requests:.0}");
         output_of(&mut scene.online.command(&line)?)
     };
     client(200.0)?;

@@ -47,6 +47,25 @@ pub fn scribble(path: &Path) -> Result<impl Fn(&mut Rng) -> Result<()>> {
     Ok(move |_: &mut Rng| Ok(file.write_all_at(&block, 0)?))
 }
 
+pub fn fidget(random: &mut Rng) -> Result<()> {
+    let policy = if random.bool() { libc::SCHED_BATCH } else { libc::SCHED_OTHER };
+    // SAFETY: the parameter outlives the call.
+    Errno::result(unsafe {
+        libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: 0 })
+    })?;
+    compute(Duration::from_micros(50))
+}
+
+pub fn relay(_: &mut Rng) -> Result<()> {
+    fn pass_on() {
+        thread::spawn(pass_on);
+    }
+    pass_on();
+    loop {
+        thread::park();
+    }
+}
+
 pub fn roam(random: &mut Rng) -> Result<()> {
     let cpus = sysconf(SysconfVar::_NPROCESSORS_CONF)?.unwrap_or(1) as usize;
     let mut allowed = CpuSet::new();

@@ -44,6 +44,10 @@ pub enum Load {
     Scribble { threads: usize, file: PathBuf },
     /// Spin, and keep changing the CPUs that each thread may use
     Roam { threads: usize },
+    /// Spin, and keep changing each thread's scheduling policy
+    Fidget { threads: usize },
+    /// Start a thread that does nothing but start the next
+    Relay,
     /// Fork and reap as fast as possible
     Fork { threads: usize },
     /// Pass a byte between two threads, and print the nanoseconds for each context switch
@@ -60,6 +64,8 @@ impl Load {
             Load::Fitful { threads } => forever(threads, batch::fitful),
             Load::Scribble { threads, file } => forever(threads, batch::scribble(&file)?),
             Load::Roam { threads } => forever(threads, batch::roam),
+            Load::Fidget { threads } => forever(threads, batch::fidget),
+            Load::Relay => forever(1, batch::relay),
             Load::Fork { threads } => forever(threads, |_| batch::fork(Duration::ZERO)),
             Load::PingPong { rounds } => switch::ping_pong(rounds),
         }
