@@ -29,7 +29,8 @@ static __always_inline void publish(struct cpu_ctx *c, enum offer offer)
 		c->published = offer;
 	}
 	if (offer != OFFER_NOTHING && !(READ_ONCE(*AT(d->offers, offer)) & c->bit)) {
-		/* Using the old value makes this a full barrier, which may_have_missed() relies on. */
+		/* Using the old value makes this a full barrier, which may_have_missed() relies on.
+		 */
 		u64 before = __sync_fetch_and_or(AT(d->offers, offer), c->bit);
 
 		if (!(before & c->bit))
@@ -68,7 +69,8 @@ static __always_inline u64 idle_cores(u32 domain)
 {
 	u64 present = AT(shapes, domain)->present;
 
-	return present & ~whole_cores(present & ~READ_ONCE(AT(domains, domain)->offers[OFFER_IDLE]));
+	return present &
+	       ~whole_cores(present & ~READ_ONCE(AT(domains, domain)->offers[OFFER_IDLE]));
 }
 
 /* The BPF prologue may raise the current task's count by one, so that one is not believed. */
@@ -95,7 +97,8 @@ __noinline s32 claim_in(struct task_struct *p __arg_trusted, u32 domain, enum of
 		bit &= -bit;
 		candidates &= ~bit;
 		cpu = *AT(AT(shapes, domain)->cpus, ctzll(bit));
-		if (bpf_cpumask_test_cpu(cpu, p->cpus_ptr) && __sync_fetch_and_and(offers, ~bit) & bit)
+		if (bpf_cpumask_test_cpu(cpu, p->cpus_ptr) &&
+		    __sync_fetch_and_and(offers, ~bit) & bit)
 			return cpu;
 	}
 	return -1;

@@ -54,7 +54,8 @@ static __always_inline bool read_limit(struct group *g, struct task_group *tg, u
 static __always_inline void top_up(struct group *g, u64 now)
 {
 	u64 end = READ_ONCE(g->period_end), periods, throttled_at;
-	s64 budget, full = g->quota_ns + g->burst_ns, deepest = -(nr_online_cpus * DEBT_PER_CPU_MAX_NS);
+	s64 budget, full = g->quota_ns + g->burst_ns,
+		    deepest = -(nr_online_cpus * DEBT_PER_CPU_MAX_NS);
 	struct throttle_stats *stats;
 
 	if (likely(time_before(now, end)))
@@ -63,9 +64,10 @@ static __always_inline void top_up(struct group *g, u64 now)
 	if (__sync_val_compare_and_swap(&g->period_end, end, end + periods * g->period_ns) != end)
 		return;
 	budget = READ_ONCE(g->budget_ns);
-	__sync_fetch_and_add(&g->budget_ns,
-			     MIN(MAX(budget, deepest) + (s64)(MIN(periods, 1 << 16) * g->quota_ns), full) -
-				     budget);
+	__sync_fetch_and_add(
+		&g->budget_ns,
+		MIN(MAX(budget, deepest) + (s64)(MIN(periods, 1 << 16) * g->quota_ns), full) -
+			budget);
 
 	throttled_at = __sync_lock_test_and_set(&g->throttled_at, 0);
 	if (!(stats = throttle_stats_of(g)))

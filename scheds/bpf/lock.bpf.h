@@ -103,7 +103,8 @@ static __always_inline void note_lock_wait(struct task_struct *p, struct task_ct
 					   struct cpu_ctx *c, bool runnable)
 {
 	/* Nothing says when it got the lock, so any other kind of sleep must. */
-	if (runnable || (p->__state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) != TASK_UNINTERRUPTIBLE ||
+	if (runnable ||
+	    (p->__state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) != TASK_UNINTERRUPTIBLE ||
 	    BPF_CORE_READ_BITFIELD_PROBED(p, in_iowait))
 		t->lock = 0;
 	else if (t->tier == TIER_FRONT && !t->wanted_bit)

@@ -103,8 +103,8 @@ __noinline long short_slice(struct task_ctx *t, u32 cpu, u64 now)
 }
 
 /* A task starts a slice: after a switch, or straight after its last one. */
-static __always_inline void begin_slice(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c,
-					u64 now)
+static __always_inline void begin_slice(struct task_struct *p, struct task_ctx *t,
+					struct cpu_ctx *c, u64 now)
 {
 	enum turn turn = c->next_turn;
 	u64 ends_after;
@@ -209,8 +209,8 @@ __noinline int steal(u32 cpu, enum tier tier, u64 now)
 }
 
 /* Weights hold across domains because each CPU now and then serves another that lags. */
-static __always_inline void consider_neighbour(struct choice *best, struct cpu_ctx *c, enum tier tier,
-					       u64 now)
+static __always_inline void consider_neighbour(struct choice *best, struct cpu_ctx *c,
+					       enum tier tier, u64 now)
 {
 	u64 others = summary_others(AT(domains_waiting, tier), c->domain), margin;
 	u32 domain;
@@ -251,7 +251,8 @@ __noinline int pick_fairly(u32 cpu, enum tier tier, struct task_ctx *incumbent, 
 		consider_neighbour(&best, c, tier, now);
 
 	if (incumbent && best.queue && !c->yielded) {
-		raise_to(&incumbent->vtime, best.keyed_at - HOG_CREDIT_SLICES * SLICE_NS * nr_online_cpus);
+		raise_to(&incumbent->vtime,
+			 best.keyed_at - HOG_CREDIT_SLICES * SLICE_NS * nr_online_cpus);
 		if (time_before_eq(incumbent->vtime, best.key))
 			return FOUND_INCUMBENT;
 	}
@@ -261,8 +262,8 @@ __noinline int pick_fairly(u32 cpu, enum tier tier, struct task_ctx *incumbent, 
 	return incumbent ? FOUND_INCUMBENT : FOUND_NOTHING;
 }
 
-static __always_inline enum outcome pick(struct cpu_ctx *c, enum tier tier, struct task_ctx *running,
-					 u64 now)
+static __always_inline enum outcome pick(struct cpu_ctx *c, enum tier tier,
+					 struct task_ctx *running, u64 now)
 {
 	struct task_ctx *incumbent = running && running->tier == tier ? running : NULL;
 	u32 *in_own = AT(c->waiting, tier), *in_shared = AT(domain_of(c)->waiting, tier);

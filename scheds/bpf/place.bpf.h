@@ -59,7 +59,8 @@ static __always_inline bool place_plainly(struct task_struct *p, struct task_ctx
 	if (c->offer <= OFFER_BATCH && takes_cpu(p, t, c)) {
 		catch_up(c, TIER_FRONT);
 		flags |= SCX_ENQ_PREEMPT;
-	} else if (c->offer != OFFER_NOTHING || p->nr_cpus_allowed > 1 || !is_next_anyway(t, c, now)) {
+	} else if (c->offer != OFFER_NOTHING || p->nr_cpus_allowed > 1 ||
+		   !is_next_anyway(t, c, now)) {
 		return false;
 	}
 	/* Nothing of its tier waits for this CPU, so its virtual time needs no aligning. */
@@ -78,7 +79,8 @@ __noinline int place(struct task_struct *p __arg_trusted, struct task_ctx *t, u6
 	if (!t)
 		return 0;
 	leave_queue(t);
-	if (flags & SCX_ENQ_WAKEUP && c->offer <= (t->tier == TIER_FRONT ? OFFER_BATCH : OFFER_IDLE))
+	if (flags & SCX_ENQ_WAKEUP &&
+	    c->offer <= (t->tier == TIER_FRONT ? OFFER_BATCH : OFFER_IDLE))
 		catch_up(c, t->tier);
 	align_vtime(p, t, c);
 	if (!t->waiting_since)

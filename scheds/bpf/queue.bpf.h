@@ -76,7 +76,8 @@ static __always_inline void leave_queue(struct task_ctx *t)
 }
 
 /* Throttled tasks come out in order of virtual time, or the first out would take every CPU. */
-static __always_inline u64 release_delay(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c)
+static __always_inline u64 release_delay(struct task_struct *p, struct task_ctx *t,
+					 struct cpu_ctx *c)
 {
 	return MIN(time_delta(t->vtime + credit_of(p, t), *AT(c->clock, t->tier)) >> 14, 100 * US);
 }
@@ -98,8 +99,10 @@ static __always_inline struct route route_of(struct task_struct *p, struct task_
 		return (struct route){domain_queue(c->domain, QUEUE_LOCK_HOLDERS), now};
 	if (unlikely((budget = budget_of(t, now)) <= 0))
 		return (struct route){domain_queue(c->domain, QUEUE_THROTTLED),
-				      now + MIN((u64)-budget, THROTTLE_RECHECK_NS) + release_delay(p, t, c)};
-	return (struct route){pinned ? cpu_queue(c->id, t->tier) : domain_queue(c->domain, t->tier)};
+				      now + MIN((u64)-budget, THROTTLE_RECHECK_NS) +
+					      release_delay(p, t, c)};
+	return (struct route){pinned ? cpu_queue(c->id, t->tier)
+				     : domain_queue(c->domain, t->tier)};
 }
 
 /* What follows from a task joining a queue of the other kinds. */
@@ -113,7 +116,8 @@ __noinline int set_aside(struct task_struct *p __arg_trusted, u32 queue, u64 key
 		s32 cpu = claim(p, c, OFFER_IDLE, TIER_FRONT, is_pinned(p));
 
 		/* A lock holder cannot wait for a slice to end. */
-		if (cpu < 0 && kind_of(queue) == QUEUE_LOCK_HOLDERS && p != bpf_get_current_task_btf())
+		if (cpu < 0 && kind_of(queue) == QUEUE_LOCK_HOLDERS &&
+		    p != bpf_get_current_task_btf())
 			cpu = c->id;
 		if (cpu >= 0)
 			scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
@@ -146,8 +150,8 @@ static __always_inline void summon_for_head(struct cpu_ctx *c, bool only_if_conf
 }
 
 /* Fills in where a queued task belongs now. Returns false if that is where it is. */
-__noinline int must_move(struct task_struct *p __arg_trusted, struct task_ctx *t, u32 queue, u64 now,
-			 struct route *route)
+__noinline int must_move(struct task_struct *p __arg_trusted, struct task_ctx *t, u32 queue,
+			 u64 now, struct route *route)
 {
 	struct cpu_ctx *c = cpu_of(p);
 
@@ -198,7 +202,8 @@ __noinline int sort_out(u32 queue, enum extent extent, u64 now)
 		if (++AT(cpus, cpu)->moves > MOVES_MAX) {
 			if (extent != HEAD_OF_QUEUE)
 				__sync_fetch_and_or(&domain_of(AT(cpus, cpu))->chores,
-						    extent == WHOLE_QUEUE ? CHORE_SWEEP : CHORE_RELEASE);
+						    extent == WHOLE_QUEUE ? CHORE_SWEEP
+									  : CHORE_RELEASE);
 			break;
 		}
 		scx_bpf_dsq_move_set_vtime(BPF_FOR_EACH_ITER, route.key);

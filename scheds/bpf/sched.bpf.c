@@ -57,7 +57,8 @@ void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 }
 
 /* The task whose slice has ended, if it can go on. */
-static __always_inline struct task_ctx *incumbent(struct task_struct *prev, struct cpu_ctx *c, u64 now)
+static __always_inline struct task_ctx *incumbent(struct task_struct *prev, struct cpu_ctx *c,
+						  u64 now)
 {
 	struct task_ctx *t;
 
@@ -145,7 +146,8 @@ void BPF_STRUCT_OPS(gw_running, struct task_struct *p)
 
 	if (likely(t)) {
 		t->charged_ns = p->se.sum_exec_runtime;
-		if (likely(is_plain(t) && t->waiting_since && !(c->next_turn | t->burst_ns | t->meek))) {
+		if (likely(is_plain(t) && t->waiting_since &&
+			   !(c->next_turn | t->burst_ns | t->meek))) {
 			begin_plain_slice(p, t, c);
 			return;
 		}
@@ -242,8 +244,9 @@ void BPF_STRUCT_OPS(gw_disable, struct task_struct *p)
 	stop_contending(t);
 	stop_wanting_lock(t);
 	t->waiting_since = 0;
-	/* It becomes real-time as it runs, under its CPU's run-queue lock. No release will follow. */
-	if (p->on_cpu && !(p->flags & PF_EXITING)) {
+	/* It becomes real-time as it runs, under its CPU's run-queue lock. No release will follow.
+	 */
+	if (rq_of(p)->curr == p && !(p->flags & PF_EXITING)) {
 		publish(cpu_of(p), OFFER_NOTHING);
 		set_runs_latency(cpu_of(p), false);
 	}

@@ -62,7 +62,8 @@ __noinline int climb(struct ascent *a, enum tier tier, u64 now)
 	return true;
 }
 
-static __always_inline void weigh(struct task_struct *p, struct task_ctx *t, enum tier tier, u64 now)
+static __always_inline void weigh(struct task_struct *p, struct task_ctx *t, enum tier tier,
+				  u64 now)
 {
 	struct task_group *tg = bpf_core_cast(p->sched_task_group, struct task_group);
 	struct ascent a = {.cost = COST_ONE, .meek = p->policy == SCHED_IDLE};
@@ -150,7 +151,8 @@ static __always_inline void charge(struct task_struct *p, struct task_ctx *t, st
 }
 
 /* The short path for a brief run that ends in sleep. Returns false if it does not apply. */
-static __always_inline bool charge_plainly(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c)
+static __always_inline bool charge_plainly(struct task_struct *p, struct task_ctx *t,
+					   struct cpu_ctx *c)
 {
 	u64 ran = p->se.sum_exec_runtime - t->charged_ns;
 

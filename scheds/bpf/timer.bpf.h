@@ -63,7 +63,8 @@ static int heart_beats(void *map, u32 *domain, struct timer *timer)
 		for_each_bit(index, AT(shapes, *domain)->present)
 			scx_bpf_kick_cpu(*AT(AT(shapes, *domain)->cpus, index), SCX_KICK_IDLE);
 	}
-	if (now >= d->may_sweep_at && (changes != d->swept_changes || now >= d->swept_at + SWEEP_NS)) {
+	if (now >= d->may_sweep_at &&
+	    (changes != d->swept_changes || now >= d->swept_at + SWEEP_NS)) {
 		d->swept_changes = changes;
 		d->swept_at = now;
 		chores |= CHORE_SWEEP;
@@ -92,7 +93,8 @@ static __always_inline void release_by(u32 domain, u64 when, u64 now)
 
 	if (when < d->release_at)
 		d->release_at = when;
-	if (when < d->heartbeat_at && (heartbeat = bpf_map_lookup_elem(&sched_heartbeat, &domain))) {
+	if (when < d->heartbeat_at &&
+	    (heartbeat = bpf_map_lookup_elem(&sched_heartbeat, &domain))) {
 		d->heartbeat_at = when;
 		bpf_timer_start(&heartbeat->timer, time_delta(when, now), 0);
 	}

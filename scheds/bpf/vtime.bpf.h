@@ -46,7 +46,8 @@ static __always_inline void catch_up(struct cpu_ctx *c, enum tier tier)
 }
 
 /* A task that comes to a CPU keeps a bounded credit, and a few of its own slices of debt. */
-static __always_inline void align_vtime(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c)
+static __always_inline void align_vtime(struct task_struct *p, struct task_ctx *t,
+					struct cpu_ctx *c)
 {
 	u64 clock = *AT(c->clock, t->tier);
 	u64 latest = clock + slice_of_vtime(p) + 4 * SLICE_NS * t->cost / COST_ONE;
@@ -58,7 +59,8 @@ static __always_inline void align_vtime(struct task_struct *p, struct task_ctx *
 }
 
 /* The task starts a slice in its proper order. */
-static __always_inline void serve_vtime(struct task_ctx *t, struct cpu_ctx *c, enum tier tier, u64 credit)
+static __always_inline void serve_vtime(struct task_ctx *t, struct cpu_ctx *c, enum tier tier,
+					u64 credit)
 {
 	u64 *clock = AT(c->clock, tier), *leading = AT(leading_clock, tier);
 
@@ -71,7 +73,8 @@ static __always_inline void serve_vtime(struct task_ctx *t, struct cpu_ctx *c, e
 }
 
 /* Returns the virtual time used. Tasks that keep starting at the clock must not hold it still. */
-static __always_inline u64 serve_newcomer(struct task_struct *p, struct task_ctx *t, u64 *clock, u64 ran)
+static __always_inline u64 serve_newcomer(struct task_struct *p, struct task_ctx *t, u64 *clock,
+					  u64 ran)
 {
 	u64 step = ran * t->cost / COST_ONE, fastest = ran * p->nr_cpus_allowed;
 

@@ -83,10 +83,12 @@ static __always_inline void set_group_weight(struct group *g, enum tier tier, s6
 /* The load while there is any, so that a throttled group wakes up to the one that it had. */
 static __always_inline u64 average_load(struct group *g, enum tier tier, u64 now)
 {
-	u64 elapsed = time_delta(now, *AT(g->sampled_at, tier)), *average = AT(g->average_load, tier);
+	u64 elapsed = time_delta(now, *AT(g->sampled_at, tier)),
+	    *average = AT(g->average_load, tier);
 	s64 load;
 
-	if (elapsed >= LOAD_SAMPLE_NS && (load = READ_ONCE(*AT(g->load, tier)) >> WEIGHT_BITS) > 0) {
+	if (elapsed >= LOAD_SAMPLE_NS &&
+	    (load = READ_ONCE(*AT(g->load, tier)) >> WEIGHT_BITS) > 0) {
 		bool rising = load > *average;
 		/* The gap is what is rounded, so that a steady load is reached exactly. */
 		u64 gap = rising ? load - *average : *average - load;

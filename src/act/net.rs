@@ -34,13 +34,21 @@ pub struct Net {
     /// The cgroups that giveway made idle, each with the weight that it had.
     idle: HashMap<Id, u32>,
     enabled: HashSet<Id>,
+    /// Seen with processes of their own. With the controller on, they could take none again.
+    inhabited: HashSet<Id>,
     /// The cgroups that have been dealt with, each with what went wrong, if anything.
     outcomes: HashMap<Id, Option<String>>,
 }
 
 impl Net {
     pub fn new(mount: Mount) -> Net {
-        Net { mount, idle: HashMap::new(), enabled: HashSet::new(), outcomes: HashMap::new() }
+        Net {
+            mount,
+            idle: HashMap::new(),
+            enabled: HashSet::new(),
+            inhabited: HashSet::new(),
+            outcomes: HashMap::new(),
+        }
     }
 
     /// Takes over whatever an agent that crashed has left in force.
@@ -76,6 +84,7 @@ impl Net {
     /// Puts the net under `wanted` and takes it from all others. Returns whether all that had to
     /// be undone was.
     pub fn spread(&mut self, tree: &Tree, wanted: &BTreeSet<Id>) -> bool {
+        self.inhabited.retain(|&id| tree.contains(id));
         self.outcomes.retain(|id, _| wanted.contains(id));
         for &id in wanted {
             if !self.outcomes.contains_key(&id) {
@@ -138,9 +147,12 @@ impl Net {
             }
             // The kernel would make it a thread root, whose children can no longer take processes.
             let is_true_root = node.parent.is_none() && self.mount.is_whole();
+            if !is_true_root && dir.read("cgroup.threads")?.is_some_and(|tasks| !tasks.is_empty()) {
+                self.inhabited.insert(node.id);
+            }
             ensure!(
-                is_true_root || dir.read("cgroup.threads")?.is_none_or(|tasks| tasks.is_empty()),
-                "{dir} has processes of its own, so its children cannot have the CPU controller"
+                !self.inhabited.contains(&node.id),
+                "{dir} takes processes of its own, so its children cannot have the CPU controller"
             );
             // Its owner could then no longer put a process in it.
             ensure!(

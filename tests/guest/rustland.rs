@@ -19,11 +19,11 @@ fn deadlines_then_shares_order_batch_and_other_tasks_outrank_it() -> Result<()> 
     sleep(0.3);
     let [heavy_cpus, light_cpus] = cpus_used([&heavy, &light], 1.5)?;
     assert_near("shares", heavy_cpus / light_cpus, 3.0, 0.1);
-    for first in [&urgent, &service] {
-        let _spinners = first.load("spin 8")?;
-        sleep(0.2);
-        assert_within(&first.path(), cpus_used([first], 0.4)?[0], 3.5..);
-    }
+    let _urgent = urgent.load("spin 8")?;
+    sleep(0.2);
+    assert_within("the CPUs of the tenant with a deadline", cpus_used([&urgent], 0.4)?[0], 3.5..);
+    let _service = service.load_under("taskset -c 1", "spin 1")?;
+    assert_within("the service's part of its CPU", cpus_used([&service], 0.4)?[0], 0.9..);
 
     assert!(scheduler.stop()?.success());
     assert_contains(&run(&format!("chrt -p {}", spinners.0.pid()))?, "SCHED_OTHER");

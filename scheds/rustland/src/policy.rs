@@ -10,7 +10,7 @@ use std::time::Duration;
 /// before all others.
 const WAIT_MAX: Duration = Duration::from_secs(1);
 /// The most that a tenant saves up by not running, at 100 shares.
-const CREDIT_MAX: Duration = Duration::from_millis(20);
+const CREDIT_MAX: Duration = Duration::from_millis(100);
 
 pub type TenantId = u64;
 
@@ -51,7 +51,9 @@ impl<T> Policy<T> {
         let new = || Tenant { terms, used: Duration::ZERO, waiting: VecDeque::new() };
         let tenant = self.tenants.entry(id).or_insert_with(new);
         tenant.terms = terms;
-        tenant.used = tenant.used.max(self.pace.saturating_sub(CREDIT_MAX));
+        if tenant.waiting.is_empty() {
+            tenant.used = tenant.used.max(self.pace.saturating_sub(CREDIT_MAX));
+        }
         // What a deadline gains must not be held against the tenant afterwards.
         if terms.deadline.is_none_or(|deadline| deadline <= now) {
             tenant.used += ran * 100 / terms.shares.max(1);
