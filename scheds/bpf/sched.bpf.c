@@ -284,6 +284,19 @@ s32 BPF_STRUCT_OPS_SLEEPABLE(gw_init)
 	return 0;
 }
 
+/*
+ * The kernel would unload the scheduler only after an RCU grace period, during which the departing
+ * CPU no longer dispatches. A pinned task that was preempted in a read section would stall it.
+ */
+SEC("tp_btf/cpuhp_enter")
+int BPF_PROG(cpu_departs, unsigned int cpu, int target, int step)
+{
+	if (step == bpf_core_enum_value(enum cpuhp_state, CPUHP_AP_ACTIVE) && target < step)
+		scx_bpf_exit(SCX_ECODE_ACT_RESTART | SCX_ECODE_RSN_HOTPLUG, "CPU %u goes offline",
+			     cpu);
+	return 0;
+}
+
 void BPF_STRUCT_OPS(gw_exit, struct scx_exit_info *info)
 {
 	UEI_RECORD(uei, info);

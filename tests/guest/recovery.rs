@@ -54,9 +54,13 @@ fn a_task_pinned_behind_a_real_time_hog_runs_or_is_rescued() -> Result<()> {
 fn cpu_hotplug_and_gaps_in_cpu_ids_are_followed() -> Result<()> {
     let agent = scheduler()?;
     let batch = labelled("batch", Class::Batch)?;
-    let _roamers = batch.load("roam 6")?;
+    let _work = batch.load("roam 6")?;
     let loads = || agent.log().matches("the scheduler is loaded").count();
-    for (online, cpus) in [("0", [0, 2, 3].as_slice()), ("1", &[0, 1, 2, 3])] {
+    let steps = [("0", [0, 2, 3].as_slice()), ("1", &[0, 1, 2, 3])];
+    for (online, cpus) in steps.repeat(if is_long() { 4 } else { 1 }) {
+        // Those on a departing CPU are often preempted in the kernel, where they hold up RCU.
+        let _pinned =
+            (online == "0").then(|| batch.load_under("taskset -c 1", "fork 4")).transpose()?;
         let before = loads();
         fs::write("/sys/devices/system/cpu/cpu1/online", online)?;
         wait_until("the reload", || Ok(loads() > before))?;

@@ -190,7 +190,8 @@ enum Wiring {
 /// The script that the guest runs. It copies the binaries in, so that no run waits on the host.
 fn job(kernel: &Kernel, command: &[String], wiring: Wiring) -> Result<String> {
     let quote = |path: &Path| anyhow::Ok(shlex::try_quote(&path.to_string_lossy())?.into_owned());
-    let mut lines = vec!["set -e".to_owned(), "busybox=/run/lab/busybox".to_owned()];
+    let mut lines =
+        vec!["set -e; exec 2>/dev/ttyS1".to_owned(), "busybox=/run/lab/busybox".to_owned()];
     if let Some(modules) =
         kernel.module_dir().filter(|dir| !dir.starts_with("/lib") && !dir.starts_with("/usr/lib"))
     {
