@@ -52,7 +52,7 @@ enum Kernels {
 }
 
 fn add_disk(machine: &mut Machine) {
-    machine.disk = Some(500);
+    machine.disk = Some(125);
 }
 
 /// CPUs that run freely race for real. Those in lockstep give timings that can be asserted on.

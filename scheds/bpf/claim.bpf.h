@@ -109,23 +109,27 @@ static __always_inline u64 open_to(struct domain_ctx *d, enum offer offer, enum 
 	return READ_ONCE(*AT(d->offers, offer)) & ~(tier == TIER_BATCH ? closed_to_batch(d) : 0);
 }
 
+/* A function of its own: inside the loop below, it trips a bug in the verifier of Linux 6.18. */
+__noinline s32 claim_offered(struct task_struct *p __arg_trusted, u32 domain, enum offer offer,
+			     enum tier tier)
+{
+	struct domain_ctx *d = AT(domains, domain);
+	u64 *summary = AT(domains_offering, offer);
+
+	if (!summary_confirm(summary, domain, READ_ONCE(*AT(d->offers, offer))))
+		return -1;
+	return claim_in(p, domain, offer, open_to(d, offer, tier), 1);
+}
+
 __noinline s32 claim_elsewhere(struct task_struct *p __arg_trusted, u32 home, enum offer offer,
 			       enum tier tier)
 {
-	u64 *summary = AT(domains_offering, offer), others = summary_others(summary, home);
+	u64 others = summary_others(AT(domains_offering, offer), home);
+	s32 cpu = -1;
 
-	while (others && can_loop) {
-		u32 domain = take_nearest(&others, home);
-		struct domain_ctx *d = AT(domains, domain);
-		s32 cpu;
-
-		if (!summary_confirm(summary, domain, READ_ONCE(*AT(d->offers, offer))))
-			continue;
-		cpu = claim_in(p, domain, offer, open_to(d, offer, tier), 1);
-		if (cpu >= 0)
-			return cpu;
-	}
-	return -1;
+	while (cpu < 0 && others && can_loop)
+		cpu = claim_offered(p, take_nearest(&others, home), offer, tier);
+	return cpu;
 }
 
 /* Claims the CPU nearest to `near` that makes this offer and that the task may use. */

@@ -136,13 +136,16 @@ struct domain_ctx {
 	u64 swept_changes;
 } __attribute__((aligned(64)));
 
-/* Set by the agent before loading. */
-const volatile u32 nr_cpu_ids = 1;
-const volatile u32 nr_online_cpus = 1;
-const volatile u32 nr_domains = 1;
-const volatile u32 threads_per_core = 1;
-const volatile bool smt_exclusive;
-const volatile bool some_tickless;
+/*
+ * Set by the agent before loading. These are not constants, so that the verifier takes the same
+ * paths on every machine, and a kernel that accepts the scheduler in a test accepts it anywhere.
+ */
+u32 nr_cpu_ids SEC(".data");
+u32 nr_online_cpus SEC(".data");
+u32 nr_domains SEC(".data");
+u32 threads_per_core SEC(".data");
+bool smt_exclusive SEC(".data");
+bool some_tickless SEC(".data");
 const volatile struct cpu_place places[MAX_CPUS];
 const volatile struct domain_shape shapes[MAX_DOMAINS];
 

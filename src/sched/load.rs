@@ -47,13 +47,14 @@ impl Loaded {
         let layout = Layout::of_this_host()?;
 
         let constants = open.maps.rodata_data.as_mut().context("the scheduler has no constants")?;
-        constants.nr_cpu_ids = layout.cpu_ids.try_into()?;
-        constants.nr_online_cpus = layout.online().try_into()?;
-        constants.nr_domains = layout.domains.len().try_into()?;
-        constants.threads_per_core = layout.threads_per_core.try_into()?;
-        constants.smt_exclusive = config.smt_exclusive && layout.threads_per_core > 1;
+        let machine = open.maps.data_data.as_mut().context("the scheduler has no settings")?;
+        machine.nr_cpu_ids = layout.cpu_ids.try_into()?;
+        machine.nr_online_cpus = layout.online().try_into()?;
+        machine.nr_domains = layout.domains.len().try_into()?;
+        machine.threads_per_core = layout.threads_per_core.try_into()?;
+        machine.smt_exclusive = config.smt_exclusive && layout.threads_per_core > 1;
         let tickless = sched_ext::tickless_cpus();
-        constants.some_tickless = !tickless.is_empty();
+        machine.some_tickless = !tickless.is_empty();
         for (cpu, domain, index, core) in layout.places() {
             let place = &mut constants.places[cpu];
             (place.bit, place.core, place.domain) = (1 << index, core, domain.try_into()?);

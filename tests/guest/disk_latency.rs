@@ -1,4 +1,4 @@
-//! The disk probe, against fio. The guest's disk does 500 IOs a second.
+//! The disk probe, against fio. The guest's disk does 125 IOs a second.
 
 use giveway_api::{DeviceIo, Direction};
 use serde_json::Value;
@@ -37,7 +37,7 @@ fn counts_and_latency_agree_with_fio() -> Result<()> {
     let agent = agent()?;
     for (direction, name) in [(Direction::Read, "read"), (Direction::Write, "write")] {
         let job = with_io_controller(name)?;
-        let fio = &fio(&job, &format!("--rw=rand{name} --io_size=256k"))?[name];
+        let fio = &fio(&job, &format!("--rw=rand{name} --io_size=64k"))?[name];
         let io = disk(&agent, &job, direction)?;
         assert_near(&format!("{name}s"), io.all.count as f64, number(&fio["total_ios"]), 0.05);
         assert_near("bytes", io.bytes as f64, number(&fio["io_bytes"]), 0.05);
@@ -67,9 +67,9 @@ fn a_wait_for_io_max_is_queueing_and_not_device_time() -> Result<()> {
     let job = with_io_controller("job")?;
     job.set(
         "io.max",
-        format!("{} riops=100", std::fs::read_to_string("/sys/block/vda/dev")?.trim()),
+        format!("{} riops=25", std::fs::read_to_string("/sys/block/vda/dev")?.trim()),
     )?;
-    let fio = fio(&job, "--rw=randread --io_size=40k")?;
+    let fio = fio(&job, "--rw=randread --io_size=12k")?;
     let io = disk(&agent, &job, Direction::Read)?;
     assert_near(
         "mean, ns",
