@@ -195,7 +195,10 @@ impl Suite {
     fn work(&self, job: &Job, binary: &str) -> Result<()> {
         let mut command =
             Vec::from_iter((self.form != Form::Short).then(|| format!("{LONG_VARIABLE}=1")));
-        let options = [binary, "--test-threads=1", "--color=never", "--exact"];
+        // From memory, because a guest's clock runs on while it waits for a page from the host.
+        let from_memory = r#"cp "$0" /run/lab/tests && exec /run/lab/tests "$@""#;
+        let options =
+            ["sh", "-c", from_memory, binary, "--test-threads=1", "--color=never", "--exact"];
         command.extend(options.iter().chain(&job.tests).map(|word| word.to_string()));
         command.extend(
             (self.form != Form::Short || !self.filters.is_empty())

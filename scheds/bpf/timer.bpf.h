@@ -69,7 +69,8 @@ static int heart_beats(void *map, u32 *domain, struct timer *timer)
 		d->swept_at = now;
 		chores |= CHORE_SWEEP;
 	}
-	if (now >= d->release_at)
+	/* The second case is a release time that was lost in a race. */
+	if (now >= d->release_at || (d->release_at == NEVER && d->waiting[QUEUE_THROTTLED]))
 		chores |= CHORE_RELEASE;
 	if (chores)
 		__sync_fetch_and_or(&d->chores, chores);
@@ -85,7 +86,7 @@ static int heart_beats(void *map, u32 *domain, struct timer *timer)
 	return 0;
 }
 
-/* A lost race between two CPUs here delays the release by a heartbeat, or at worst a sweep. */
+/* A lost race between two CPUs here delays the release by a heartbeat or a period. */
 static __always_inline void release_by(u32 domain, u64 when, u64 now)
 {
 	struct domain_ctx *d = AT(domains, domain);

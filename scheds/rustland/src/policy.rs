@@ -10,7 +10,7 @@ use std::time::Duration;
 /// before all others.
 const WAIT_MAX: Duration = Duration::from_secs(1);
 /// The most that a tenant saves up by not running, at 100 shares.
-const CREDIT_MAX: Duration = Duration::from_millis(100);
+const CREDIT_MAX: Duration = Duration::from_millis(20);
 
 pub type TenantId = u64;
 
