@@ -89,7 +89,7 @@ fn real_time_tasks() -> Result<()> {
     let real_time = Cgroup::root().bare_child("real-time")?;
     let _bursts = real_time.load_under(
         "chrt --fifo 10",
-        "service --threads 4 --rate 100 --work-us 4000 --seconds 600",
+        "service --threads 4 --rate 4 --work-us 50000 --seconds 600",
     )?;
     weather(&agent, seconds(), || {
         run(&format!("chrt --rr -p 1 {}", switched.pid()))?;

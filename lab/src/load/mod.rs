@@ -95,8 +95,8 @@ fn forever(threads: usize, step: impl Fn(&mut fastrand::Rng) -> Result<()> + Syn
         while arrived.load(Ordering::Relaxed) < threads {
             thread::sleep(Duration::from_millis(1));
         }
-        println!("{READY}");
         start.get_or_init(|| ());
+        println!("{READY}");
         repeat(0);
         Ok(())
     })
