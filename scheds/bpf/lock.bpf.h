@@ -24,6 +24,8 @@
 #define RWSEM_READER_OWNED 1
 #define TASK_UNINTERRUPTIBLE 2
 #define TASK_NOLOAD 0x400
+/* Batch that merely waits for a spare CPU gets one sooner than this, and needs no turn. */
+#define RCU_PATIENCE_NS (100 * MS)
 /* Longer than any runnable task goes without being refreshed. */
 #define BATCH_PRESENCE_NS (30 * SECOND)
 
@@ -75,6 +77,13 @@ __noinline int blocks_front_task(struct task_struct *p __arg_trusted, u64 awaite
 static __always_inline bool is_lock_holder(struct task_struct *p, struct task_ctx *t)
 {
 	return t->tier == TIER_BATCH && READ_ONCE(wanted_mask) && blocks_front_task(p, t->lock);
+}
+
+/* It was preempted in an RCU read section a while ago. No grace period ends until it runs. */
+static __always_inline bool holds_up_rcu(struct task_struct *p, struct task_ctx *t, u64 now)
+{
+	return bpf_core_field_exists(p->rcu_blocked_node) &&
+	       time_after(now, t->waiting_since + RCU_PATIENCE_NS) && p->rcu_blocked_node;
 }
 
 /* Returns the lock's bit, or 0 if no batch runs here or 64 other waiters have taken them all. */

@@ -93,10 +93,10 @@ static __always_inline struct route route_of(struct task_struct *p, struct task_
 {
 	s64 budget;
 
+	if (unlikely(is_lock_holder(p, t) || holds_up_rcu(p, t, now)) && has_lock_budget(c, now))
+		return (struct route){domain_queue(c->domain, QUEUE_LOCK_HOLDERS), now};
 	if (unlikely(time_after(now, t->waiting_since + OVERDUE_NS)))
 		return (struct route){domain_queue(c->domain, QUEUE_OVERDUE), t->waiting_since};
-	if (unlikely(is_lock_holder(p, t)) && has_lock_budget(c, now))
-		return (struct route){domain_queue(c->domain, QUEUE_LOCK_HOLDERS), now};
 	if (unlikely((budget = budget_of(t, now)) <= 0))
 		return (struct route){domain_queue(c->domain, QUEUE_THROTTLED),
 				      now + MIN((u64)-budget, THROTTLE_RECHECK_NS) +
