@@ -5,6 +5,7 @@ pub mod cluster;
 pub mod command;
 pub mod load;
 mod parallel;
+pub mod released;
 pub mod rig;
 pub mod suite;
 pub mod tide;

@@ -251,4 +251,13 @@ mod tests {
             coarse_buckets(&wire!(Delay { histogram: histogram })).iter().map(|b| b.1).collect();
         assert_eq!(counts, [1, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 4]);
     }
+
+    #[test]
+    fn every_released_metric_is_there() {
+        let status =
+            serde_json::from_str(include_str!("../../tests/released/status.json")).unwrap();
+        let page = render(&status);
+        let names = include_str!("../../tests/released/metrics.txt").lines();
+        assert_eq!(Vec::from_iter(names.filter(|line| !page.contains(line))), [""; 0]);
+    }
 }

@@ -65,7 +65,7 @@ mod tests {
     use super::*;
 
     /// As the first release wrote it. Every later one must read it whole.
-    const FORMAT_1: &str = r#"{"version":1,"history":{"cpu":{"minute":7,"peak":900,"last_peak":800,"recent":{"227":0.5},"daily":{"0":800},"surprises":{"0":0.25},"expected":820,"allowance":1},"memory":{"minute":0,"peak":null,"last_peak":0,"recent":{},"daily":{},"surprises":{},"expected":null,"allowance":0},"offered":[12.5,0.0]}}"#;
+    const FORMAT_1: &str = include_str!("../../tests/released/history.json");
 
     #[test]
     fn format_1_is_read_and_written_unchanged() {

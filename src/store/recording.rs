@@ -211,4 +211,23 @@ mod tests {
             assert!(error.starts_with(start), "{error}");
         }
     }
+
+    #[test]
+    fn every_value_of_a_released_recording_is_read() -> Result<()> {
+        let text = include_str!("../../tests/released/recording.jsonl");
+        let mut reader = Reader::new(text.as_bytes());
+        for line in text.lines() {
+            let mut written: serde_json::Value = serde_json::from_str(line)?;
+            let again = match reader.next()?.context("a line was left out")? {
+                Entry::Start(history) => {
+                    written = written["history"].take();
+                    serde_json::to_string(&history)?
+                }
+                Entry::Snapshot(snapshot) => serde_json::to_string(&snapshot)?,
+            };
+            let lost = giveway_lab::released::lost_values(&written, &serde_json::from_str(&again)?);
+            assert_eq!(lost, [""; 0]);
+        }
+        Ok(())
+    }
 }

@@ -89,12 +89,15 @@ mod tests {
 
     #[test]
     fn format_1_is_read_and_written_unchanged() -> Result<()> {
-        const FORMAT_1: &str = r#"{"version":1,"class":"batch","priority":-3}"#;
+        let with_priority = r#"{"version":1,"class":"batch","priority":-3}"#;
+        let samples = [include_str!("../../tests/released/unit-label.json"), with_priority];
         let dir = tempfile::tempdir()?;
         let [old, new] = ["old", "more/new"].map(|name| Unit(dir.path().join(name)));
-        fs::write(&old.0, FORMAT_1)?;
-        new.keep(old.label()?)?;
-        assert_eq!(fs::read_to_string(&new.0)?, FORMAT_1);
+        for sample in samples {
+            fs::write(&old.0, sample)?;
+            new.keep(old.label()?)?;
+            assert_eq!(fs::read_to_string(&new.0)?, sample);
+        }
         new.keep(None)?;
         assert_eq!(new.label()?, None);
         Ok(())

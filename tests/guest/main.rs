@@ -24,6 +24,7 @@ mod operator;
 mod oversize;
 mod recovery;
 mod relabelling;
+mod released;
 mod runq_delay;
 mod rustland;
 mod sensing;

@@ -193,4 +193,12 @@ mod tests {
             assert!(error.starts_with(complaint), "{text:?} gave {error:?}");
         }
     }
+
+    #[test]
+    fn a_released_config_is_read() {
+        let config = Config::parse(include_str!("../../../tests/released/cluster.toml")).unwrap();
+        assert_eq!(config.fleet.evictions_per_minute, Count(7));
+        assert_eq!(config.yarn.largest_container_vcores, Some(Count(4)));
+        assert_eq!(config.pools[0].policy.memory_watermark, Some(0.8));
+    }
 }

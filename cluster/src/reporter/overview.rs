@@ -143,4 +143,12 @@ mod tests {
             [None, Some([1, 1, 1]), Some([100, 198, 200])]
         );
     }
+
+    #[test]
+    fn a_released_status_is_read_and_written_unchanged() -> serde_json::Result<()> {
+        let sample = include_str!("../../../tests/released/cluster-status.json");
+        let again = serde_json::to_value(serde_json::from_str::<Overview>(sample)?)?;
+        assert_eq!(again, serde_json::from_str::<serde_json::Value>(sample)?);
+        Ok(())
+    }
 }

@@ -145,7 +145,7 @@ const STAGES: [Stage; 14] = [
         name: "two nodes",
         form: Form::Isolation,
         company: Company::Busy,
-        modules: &["space", "numa", "cache"],
+        modules: &["space", "numa", "cache", "released"],
         equip: |machine| {
             (machine.lockstep, machine.disk, machine.memory) = (false, Some(0), 1536);
             (machine.cpus, machine.numa) = ("4,sockets=2".into(), true);

@@ -1,5 +1,6 @@
 //! `top` in a terminal, `trace`, and `status`, each with hostile names.
 
+use giveway_lab::released;
 use giveway_lab::rig::disk::{Flood, READER};
 use serde_json::Value;
 
@@ -63,6 +64,8 @@ fn trace_names_who_waited_behind_whom_counts_its_drops_and_leaves_nothing() -> R
                 && wait["behind"]["command"] == command
         })
     };
+    let released = released::lines(include_str!("../../released/trace.jsonl"))?;
+    assert_eq!(released::lost_fields(&released, &waits.clone().into()), [""; 0]);
     assert!(behind_rival("cpu", "giveway-lab") && behind_rival("disk", "fio"), "{waits:#?}");
     assert!(
         waits

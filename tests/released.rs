@@ -1,0 +1,63 @@
+//! What release 0.1.0 wrote still opens whole. tests/released/README.md lists the samples.
+
+use std::process::Command;
+
+use anyhow::Result;
+use giveway_api::{Explanation, Response, Status};
+use giveway_lab::command::output_of;
+use giveway_lab::released::{lines, lost_values};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released");
+const NOTHING: [String; 0] = [];
+
+fn sample(name: &str) -> Result<String> {
+    Ok(std::fs::read_to_string(format!("{SAMPLES}/{name}"))?)
+}
+
+fn giveway(arguments: &str) -> Result<String> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_giveway"));
+    output_of(command.args(arguments.split(' ')).current_dir(SAMPLES).env("TZ", "UTC"))
+}
+
+/// A field that the type no longer has is missing when the value is written again.
+fn lost_through<T: Serialize + DeserializeOwned>(name: &str) -> Result<Vec<String>> {
+    let text = sample(name)?;
+    let again = serde_json::to_string(&serde_json::from_str::<T>(&text)?)?;
+    Ok(lost_values(&serde_json::from_str(&text)?, &serde_json::from_str(&again)?))
+}
+
+#[test]
+fn the_sockets_answers_are_read_whole() -> Result<()> {
+    assert_eq!(lost_through::<Status>("status.json")?, NOTHING);
+    assert_eq!(lost_through::<Status>("histograms.json")?, NOTHING);
+    assert_eq!(lost_through::<Explanation>("explain.json")?, NOTHING);
+    assert_eq!(lost_through::<Response>("node-report.json")?, NOTHING);
+    Ok(())
+}
+
+#[test]
+fn the_config_is_accepted() -> Result<()> {
+    assert_eq!(
+        giveway("config check config.toml")?,
+        "config.toml is good (rules: 2; services: 2)\n"
+    );
+    Ok(())
+}
+
+#[test]
+fn the_recording_replays_to_the_same_decisions() -> Result<()> {
+    let replayed = lines(&giveway("replay recording.jsonl --config config.toml --json")?)?;
+    assert_eq!(lost_values(&lines(&sample("replay.jsonl")?)?, &replayed), NOTHING);
+    Ok(())
+}
+
+#[test]
+fn the_recording_gives_the_same_report() -> Result<()> {
+    let report: Value =
+        serde_json::from_str(&giveway("report recording.jsonl --config config.toml --json")?)?;
+    assert_eq!(lost_values(&serde_json::from_str(&sample("report.json")?)?, &report), NOTHING);
+    Ok(())
+}
