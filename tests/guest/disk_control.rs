@@ -1,8 +1,7 @@
 //! The disk loop, on a disk that does 500 IOs a second. `tools/bench` has its latencies.
 
-use std::time::Duration;
-
-use giveway_lab::rig::disk::{self, Flood, READER};
+use giveway_lab::rig::disk::{Disk, Model, Mounted};
+use giveway_lab::rig::flood::Flood;
 
 use crate::support::*;
 
@@ -17,25 +16,23 @@ fn each_kind_of_flood_is_limited_while_the_service_reads_and_no_longer() -> Resu
         .into_iter()
         .take(if is_long() { 3 } else { 2 })
     {
-        // QEMU serves reads and writes in turn, so writes do too little harm to tell from noise.
-        let target = "[[service]]\npath = '/service'\nio_p99 = '4ms'";
-        let (_file, arguments) = config(if flood == Flood::Reads { "" } else { target })?;
-        let agent = Agent::start(&arguments)?;
+        let (agent, disk) = (Agent::start("")?, Disk::attach(Model::OneChannel)?);
+        let _mounted = Mounted::ext4(&disk.path())?;
         let (service, batch) =
             (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
-        let _flooding = flood.start(&batch)?;
-        let reader = service.load(&format!("{READER} --seconds 600"))?;
+        let _flooding = flood.start(&disk, &disk.path(), &batch, "")?;
+        let reader = service.load(&format!("{} --seconds 600", disk.reader()))?;
         let step = decision(&agent, Action::LimitDisk)?;
         let evidence = step.evidence.unwrap_or_default();
         assert_eq!(
             (evidence.device.as_deref(), &*evidence.culprits[0].cgroup),
-            (Some("vda"), "/batch")
+            (Some(disk.name), "/batch")
         );
         await_file(&batch, "io.max", is_limited)?;
         sleep(2.0);
         assert_within(
             &format!("{flood:?}: IOPS while limited"),
-            disk::iops_over(Duration::from_secs(3))?,
+            disk.iops_during(|| Ok(sleep(3.0)))?.0,
             ..485.0,
         );
         drop(reader);
@@ -48,12 +45,12 @@ fn each_kind_of_flood_is_limited_while_the_service_reads_and_no_longer() -> Resu
 #[test]
 fn the_operators_limit_is_never_loosened_and_is_back_after_sigkill() -> Result<()> {
     no_agent();
-    let mut agent = Agent::start("")?;
+    let (mut agent, disk) = (Agent::start("")?, Disk::attach(Model::OneChannel)?);
     let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
-    let operators = format!("{} rbps=max wbps=4096 riops=max wiops=max", disk::device()?);
+    let operators = format!("{} rbps=max wbps=4096 riops=max wiops=max", disk.numbers()?);
     batch.set("io.max", &operators)?;
-    let _flooding = Flood::Reads.start(&batch)?;
-    let reader = service.load(&format!("{READER} --seconds 600"))?;
+    let _flooding = Flood::Reads.start(&disk, &disk.path(), &batch, "")?;
+    let reader = service.load(&format!("{} --seconds 600", disk.reader()))?;
     decision(&agent, Action::LimitDisk)?;
     kill(&mut agent)?;
     let limit = batch.get("io.max")?;
@@ -70,11 +67,11 @@ fn the_operators_limit_is_never_loosened_and_is_back_after_sigkill() -> Result<(
 #[ignore = "in the long form only"]
 fn a_service_that_floods_the_disk_itself_costs_batch_nothing() -> Result<()> {
     no_agent();
-    let agent = Agent::start("")?;
+    let (agent, disk) = (Agent::start("")?, Disk::attach(Model::OneChannel)?);
     let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
-    service.load(&format!("{READER} --seconds 3"))?.result::<Latencies>()?;
-    let _flooding = Flood::Reads.start(&service)?;
-    let _reader = batch.load(&format!("{READER} --seconds 600"))?;
+    service.load(&format!("{} --seconds 3", disk.reader()))?.result::<Latencies>()?;
+    let _flooding = Flood::Reads.start(&disk, &disk.path(), &service, "")?;
+    let _reader = batch.load(&format!("{} --seconds 600", disk.reader()))?;
     sleep(8.0);
     let explanation = agent.explain()?;
     let on_disk = explanation.services[0].signals.iter().find(|signal| signal.device.is_some());

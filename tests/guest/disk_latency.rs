@@ -1,6 +1,7 @@
-//! The disk probe, against fio. The guest's disk does 125 IOs a second.
+//! The disk probe, against fio. The disk does 500 IOs a second.
 
 use giveway_api::{DeviceIo, Direction};
+use giveway_lab::rig::disk::{Disk, Model};
 use serde_json::Value;
 
 use crate::support::*;
@@ -13,7 +14,7 @@ fn with_io_controller(name: &str) -> Result<Cgroup> {
 /// Each thread has one IO in flight. With libaio, fio would time the last ones when it reaps them.
 fn fio(cgroup: &Cgroup, options: &str) -> Result<Value> {
     let line = format!(
-        "fio --name=job --filename=/dev/vda --direct=1 --thread --numjobs=16 --group_reporting --bs=4k --lat_percentiles=1 \
+        "fio --name=job --filename=/dev/slow --direct=1 --thread --numjobs=16 --group_reporting --bs=4k --lat_percentiles=1 \
          --output-format=json {options}"
     );
     let report: Value = serde_json::from_str(&output_of(&mut cgroup.command(&line)?)?)?;
@@ -24,7 +25,7 @@ fn disk(agent: &Agent, cgroup: &Cgroup, direction: Direction) -> Result<DeviceIo
     let devices = status_of(agent, cgroup)?.io.devices;
     Ok(devices
         .into_iter()
-        .find(|io| io.device == "vda" && io.direction == direction)
+        .find(|io| io.device == "slow" && io.direction == direction)
         .unwrap_or_default())
 }
 
@@ -34,7 +35,7 @@ fn number(value: &Value) -> f64 {
 
 #[test]
 fn counts_and_latency_agree_with_fio() -> Result<()> {
-    let agent = agent()?;
+    let (agent, _device) = (agent()?, Disk::attach(Model::OneChannel)?);
     for (direction, name) in [(Direction::Read, "read"), (Direction::Write, "write")] {
         let job = with_io_controller(name)?;
         let fio = &fio(&job, &format!("--rw=rand{name} --io_size=64k"))?[name];
@@ -52,10 +53,12 @@ fn counts_and_latency_agree_with_fio() -> Result<()> {
                 ..=1.0,
             );
         }
-        assert_within(
-            "the device's part",
-            io.on_device.total_ns as f64 / io.all.total_ns as f64,
-            0.9..,
+        // The rest is the wait for the disk's one channel.
+        assert_near(
+            "ns on the device",
+            io.on_device.total_ns as f64 / io.all.count as f64,
+            2e6,
+            0.05,
         );
     }
     Ok(())
@@ -63,12 +66,9 @@ fn counts_and_latency_agree_with_fio() -> Result<()> {
 
 #[test]
 fn a_wait_for_io_max_is_queueing_and_not_device_time() -> Result<()> {
-    let agent = agent()?;
+    let (agent, device) = (agent()?, Disk::attach(Model::OneChannel)?);
     let job = with_io_controller("job")?;
-    job.set(
-        "io.max",
-        format!("{} riops=25", std::fs::read_to_string("/sys/block/vda/dev")?.trim()),
-    )?;
+    job.set("io.max", format!("{} riops=25", device.numbers()?))?;
     let fio = fio(&job, "--rw=randread --io_size=12k")?;
     let io = disk(&agent, &job, Direction::Read)?;
     assert_near(
@@ -83,10 +83,10 @@ fn a_wait_for_io_max_is_queueing_and_not_device_time() -> Result<()> {
 
 #[test]
 fn writeback_is_charged_to_the_cgroup_that_dirtied_the_pages() -> Result<()> {
-    let agent = agent()?;
+    let (agent, _device) = (agent()?, Disk::attach(Model::OneChannel)?);
     let (writer, syncer) = (with_io_controller("writer")?, with_io_controller("syncer")?);
-    run("mkfs.ext4 -qF -E nodiscard -O ^has_journal /dev/vda 64M")?;
-    run("mount /dev/vda /mnt")?;
+    run("mkfs.ext4 -qF -E nodiscard -O ^has_journal /dev/slow 64M")?;
+    run("mount /dev/slow /mnt")?;
     let dirty =
         |file| output_of(&mut writer.command(&format!("dd if=/dev/zero of={file} bs=1M count=8"))?);
     dirty("/mnt/synced")?;
@@ -112,10 +112,10 @@ fn writeback_is_charged_to_the_cgroup_that_dirtied_the_pages() -> Result<()> {
 
 #[test]
 fn io_through_device_mapper_is_counted_once() -> Result<()> {
-    let agent = agent()?;
+    let (agent, _device) = (agent()?, Disk::attach(Model::OneChannel)?);
     let job = with_io_controller("job")?;
     let _ = run("modprobe dm-mod");
-    run("dmsetup create upper --noudevsync --table '0 65536 linear /dev/vda 0'")?;
+    run("dmsetup create upper --noudevsync --table '0 65536 linear /dev/slow 0'")?;
     output_of(&mut job.command("dd if=/dev/dm-0 of=/dev/null iflag=direct bs=4k count=100")?)?;
     run("dmsetup remove upper --noudevsync")?;
     assert_eq!(status_of(&agent, &job)?.io.all.count, 100);

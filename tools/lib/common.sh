@@ -43,11 +43,11 @@ debian_mirror() {
 suite_apt() {
     local suite=$1 command=$2 state=$GIVEWAY_CACHE/apt/$1
     shift 2
-    if [ ! -s "$state/sources.list" ]; then
+    if [ ! -s "$state/suite.list" ]; then
         mkdir -p "$state/lists/partial"
-        echo "deb $(debian_mirror) $suite main" >"$state/sources.list"
+        printf '%s\n' {deb,deb-src}" $(debian_mirror) $suite main" >"$state/suite.list"
     fi
-    "$command" -o Dir::Etc::sourcelist="$state/sources.list" -o Dir::Etc::sourceparts=- \
+    "$command" -o Dir::Etc::sourcelist="$state/suite.list" -o Dir::Etc::sourceparts=- \
         -o Dir::State::lists="$state/lists" -o Dir::State::status=/dev/null \
         -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache= -o APT::Sandbox::User="$(id -un)" "$@"
 }

@@ -27,8 +27,14 @@ pub enum Arm {
     CpuWeight,
     /// EEVDF, with cpu.idle on batch
     CpuIdle,
-    /// io.cost, told the disk's true speed, with io.weight 10000 against 1
+    /// ionice -c3 on batch, with the disk on mq-deadline
+    Ionice,
+    /// io.cost at 85% of the disk's true speed, with io.weight 10000 against 1
     IoCost,
+    /// The same, at 70%
+    IoCostSlow,
+    /// The same, at 95%
+    IoCostFast,
     /// EEVDF, with giveway's probes alone
     Observe,
     /// scx_layered, with a preempting layer for the service
@@ -49,13 +55,31 @@ impl Arm {
             Arm::Unprotected => "unprotected",
             Arm::CpuWeight => "cpu.weight",
             Arm::CpuIdle => "cpu.idle",
-            Arm::IoCost => "io.cost",
+            Arm::Ionice => "ionice",
+            Arm::IoCost => "io.cost 85%",
+            Arm::IoCostSlow => "io.cost 70%",
+            Arm::IoCostFast => "io.cost 95%",
             Arm::Observe => "giveway --observe",
             Arm::Layered => "scx_layered",
             Arm::Bpfland => "scx_bpfland",
             Arm::Rustland => "giveway-rustland",
             Arm::Giveway => "giveway",
         }
+    }
+
+    /// The part of the disk's speed that io.cost gives out, if the arm is one of those.
+    pub fn io_cost_percent(self) -> Option<u32> {
+        match self {
+            Arm::IoCostSlow => Some(70),
+            Arm::IoCost => Some(85),
+            Arm::IoCostFast => Some(95),
+            _ => None,
+        }
+    }
+
+    /// Whether it changes nothing but how a disk is shared.
+    pub fn is_for_disks(self) -> bool {
+        self == Arm::Ionice || self.io_cost_percent().is_some()
     }
 
     /// The program from elsewhere that it needs.
@@ -93,7 +117,6 @@ impl Scene {
             batch.set("cpu.idle", 1)?;
         }
         let enforcer: Option<Box<dyn Any>> = match arm {
-            Arm::Alone | Arm::Unprotected | Arm::CpuWeight | Arm::CpuIdle | Arm::IoCost => None,
             Arm::Observe => Some(Box::new(agent("--observe", Mode::Observe)?)),
             Arm::Giveway => Some(Box::new(agent("", Mode::SchedExt)?)),
             Arm::Bpfland => Some(Box::new(Scheduler::start("scx_bpfland")?)),
@@ -110,13 +133,18 @@ impl Scene {
                     .context("scx_layered's layers do not match")?;
                 Some(Box::new(scheduler))
             }
+            _ => None,
         };
         Ok(Scene { arm, enforcer, scheduler: loaded_scheduler(), online, batch })
     }
 
     /// What to put before a batch command. scx_bpfland heeds nice values, and not cgroups.
     pub fn batch_wrapper(&self) -> &'static str {
-        if self.arm == Arm::Bpfland { "nice -n 19" } else { "" }
+        match self.arm {
+            Arm::Bpfland => "nice -n 19",
+            Arm::Ionice => "ionice -c3",
+            _ => "",
+        }
     }
 
     /// A figure means nothing if the kernel ejected the scheduler on the way.

@@ -1,7 +1,8 @@
 //! `tools/bench` and `tools/demo`: each workload under each arm.
 
+mod agent;
 mod arm;
-mod control;
+mod disk;
 mod fleet;
 mod layered;
 mod link;
@@ -125,13 +126,7 @@ impl Bench {
         };
         let (runs, outcomes): (Vec<_>, Vec<_>) = match self.on_this_host {
             true => shifts.iter().map(work).unzip(),
-            false => {
-                // Guests that run freely feel the machine's load, so they have it to themselves.
-                let (free, lockstep): (Vec<_>, Vec<_>) =
-                    shifts.iter().partition(|(_, shift)| shift.needs_disk());
-                let done = on_every_core(&lockstep, |shift| work(shift));
-                done.into_iter().chain(free.into_iter().map(work)).unzip()
-            }
+            false => on_every_core(&shifts, work).into_iter().unzip(),
         };
         progress.finish_and_clear();
         let failures: Vec<_> =
@@ -204,10 +199,7 @@ impl Bench {
         }
         let command = ["giveway-lab".to_owned(), "shift".to_owned(), serde_json::to_string(shift)?];
         let mut chatter = Vec::new();
-        let mut machine = Machine::in_lockstep(&self.kernel, &cpus.to_string());
-        if shift.needs_disk() {
-            (machine.lockstep, machine.disk) = (false, Some(control::DISK_IOPS));
-        }
+        let machine = Machine::in_lockstep(&self.kernel, &cpus.to_string());
         let ending = machine.run_with(&command, |line| match serde_json::from_str(line) {
             Ok(run) => on_run(run),
             Err(_) => chatter.push(line.to_owned()),
@@ -220,9 +212,7 @@ impl Bench {
         let emulated = !self.on_this_host;
         println!("{}", table::all(runs));
         if emulated {
-            println!(
-                "These figures are emulated. Except on disks, QEMU counts a nanosecond for each instruction."
-            );
+            println!("These figures are emulated. Each CPU runs one instruction a nanosecond.");
         }
         if let Some(dir) = &self.out {
             let json = serde_json::json!({
@@ -236,9 +226,6 @@ impl Bench {
 }
 
 impl Shift {
-    fn needs_disk(&self) -> bool {
-        self.workloads.iter().any(|name| Workload::named(name).is_ok_and(Workload::needs_disk))
-    }
     /// Works in the guest that `Bench` has booted for it, and prints each run as a line of JSON.
     pub fn work_in_guest(&self) -> Result<()> {
         ensure!(crate::vm::in_guest(), "a shift runs only in a guest");

@@ -17,7 +17,7 @@ fn heading(figure: Figure) -> &'static str {
         Figure::ElapsedMs => "ms",
         Figure::BatchIops => "batch IOPS",
         Figure::BatchLinkPercent => "batch % of the link",
-        Figure::QuietBatchIops | Figure::QuietBatchLinkPercent => "then, with no service",
+        Figure::QuietBatchLinkPercent => "then, with no service",
         Figure::AgentCpuPercent => "% of a CPU",
         Figure::AgentRssMib => "RSS MiB",
         Figure::BpfMapsMib => "BPF maps MiB",

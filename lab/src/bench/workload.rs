@@ -12,7 +12,8 @@ use super::arm::{Arm, Scene};
 use super::redis::Redis;
 use crate::command::output_of;
 use crate::load::Latencies;
-use crate::rig::disk::Flood;
+use crate::rig::disk::Model;
+use crate::rig::flood::Flood;
 use crate::rig::link::Route;
 use crate::rig::{self, Meter};
 
@@ -26,7 +27,7 @@ enum Kind {
     Switch,
     Hackbench,
     Build,
-    Disk(Flood),
+    Disk(Model, Flood),
     Link(Route),
     Crowd { cgroups: usize },
 }
@@ -39,7 +40,7 @@ pub struct Workload {
     kind: Kind,
 }
 
-pub const WORKLOADS: [Workload; 24] = {
+pub const WORKLOADS: [Workload; 27] = {
     const fn workload(name: &'static str, cpus: u32, kind: Kind) -> Workload {
         Workload { name, cpus, kind }
     }
@@ -62,9 +63,12 @@ pub const WORKLOADS: [Workload; 24] = {
         workload("switch", 1, Kind::Switch),
         workload("hackbench", 4, Kind::Hackbench),
         workload("build", 4, Kind::Build),
-        workload("disk-read", 2, Kind::Disk(Flood::Reads)),
-        workload("disk-write", 2, Kind::Disk(Flood::DirectWrites)),
-        workload("disk-buffered", 2, Kind::Disk(Flood::BufferedWrites)),
+        workload("disk-read", 2, Kind::Disk(Model::OneChannel, Flood::Reads)),
+        workload("disk-write", 2, Kind::Disk(Model::FourChannels, Flood::DirectWrites)),
+        workload("disk-buffered", 2, Kind::Disk(Model::FourChannels, Flood::BufferedWrites)),
+        workload("deep-read", 2, Kind::Disk(Model::DeepQueue, Flood::Reads)),
+        workload("deep-write", 2, Kind::Disk(Model::DeepQueue, Flood::DirectWrites)),
+        workload("deep-buffered", 2, Kind::Disk(Model::DeepQueue, Flood::BufferedWrites)),
         workload("link-send", 3, link(false, false)),
         workload("link-receive", 3, link(false, true)),
         workload("link-send-pod", 3, link(true, false)),
@@ -83,7 +87,6 @@ pub enum Figure {
     SwitchNs,
     ElapsedMs,
     BatchIops,
-    QuietBatchIops,
     AgentCpuPercent,
     AgentRssMib,
     BpfMapsMib,
@@ -126,14 +129,9 @@ impl Workload {
         found.with_context(|| format!("the workloads are {}", WORKLOADS.map(|w| w.name).join(", ")))
     }
 
-    /// QEMU limits a disk by the machine's own clock, so these guests cannot run in lockstep.
-    pub fn needs_disk(self) -> bool {
-        matches!(self.kind, Kind::Disk(_))
-    }
-
-    /// It overwrites a disk, or changes the network.
+    /// It adds a disk, or changes the network.
     pub fn needs_guest(self) -> bool {
-        matches!(self.kind, Kind::Disk(_) | Kind::Link(_))
+        matches!(self.kind, Kind::Disk(..) | Kind::Link(_))
     }
 
     /// Whether the arm belongs in this workload's table, when no arms are asked for.
@@ -144,12 +142,12 @@ impl Workload {
             Kind::FileLock { .. } => {
                 matches!(arm, Arm::Alone | Arm::Unprotected | Arm::CpuIdle | Arm::Giveway)
             }
-            Kind::Disk(_) => {
-                matches!(arm, Arm::Alone | Arm::Unprotected | Arm::IoCost | Arm::Giveway)
+            Kind::Disk(..) => {
+                arm.is_for_disks() || matches!(arm, Arm::Alone | Arm::Unprotected | Arm::Giveway)
             }
             Kind::Link(_) => matches!(arm, Arm::Alone | Arm::Unprotected | Arm::Giveway),
             Kind::Crowd { .. } => arm == Arm::Giveway,
-            _ => !matches!(arm, Arm::Observe | Arm::IoCost),
+            _ => arm != Arm::Observe && !arm.is_for_disks(),
         }
     }
 
@@ -196,9 +194,9 @@ impl Workload {
             }
             Kind::Hackbench => elapsed(scene, &format!("hackbench --groups {cpus} --loops 100")),
             Kind::Build => build(scene, scratch.path()),
-            Kind::Disk(flood) => super::control::disk(scene, flood, seed),
+            Kind::Disk(model, flood) => super::disk::measure(scene, model, flood, seed),
             Kind::Link(route) => super::link::measure(scene, route, seconds, seed),
-            Kind::Crowd { cgroups } => super::control::agent_cost(cgroups),
+            Kind::Crowd { cgroups } => super::agent::cost(cgroups),
         }
     }
 }

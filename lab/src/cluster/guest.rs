@@ -34,7 +34,7 @@ impl Guest {
         let machine = Machine {
             lockstep: false,
             memory: 4096,
-            disk: Some(0),
+            disk: true,
             append: if init == "systemd" { "lab_init=/lib/systemd/systemd" } else { "" }.into(),
             taps: vec!["cluster".into(), "line".into()],
             // Most stay idle. The agent lends little of a node that is as fitful as this one.

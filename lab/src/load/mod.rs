@@ -1,8 +1,9 @@
 //! Workloads. Each is a process of its own, `giveway-lab load NAME`, so that it can join a cgroup.
 //!
-//! Work is thread CPU time, never a loop count, because CPUs in lockstep share one clock.
+//! Work is thread CPU time, never a loop count, so it is the same on any machine.
 
 mod batch;
+mod disk;
 mod net;
 mod requests;
 mod switch;
@@ -66,6 +67,8 @@ pub enum Load {
         #[arg(long)]
         receive: bool,
     },
+    /// Be the disk behind an NBD device: four channels, and a queue of its own
+    Disk { device: PathBuf, mebibytes: usize },
     /// Fill memory as fast as possible, and hold it
     Hold { mebibytes: usize },
     /// Put a process that wakes twice a second in each child of a cgroup
@@ -99,6 +102,7 @@ impl Load {
             Load::Answer { port } => net::answer(port),
             Load::Ask { requests, address } => net::ask(&requests, address),
             Load::Flood { flows, address, receive } => net::flood(flows, address, receive),
+            Load::Disk { device, mebibytes } => disk::serve(&device, mebibytes),
             Load::Hold { mebibytes } => forever(1, batch::hold(mebibytes)),
             Load::Swarm { parent } => forever(1, batch::swarm(&parent)?),
             Load::Spin { threads } => forever(threads, batch::spin),

@@ -3,6 +3,7 @@
 mod agent;
 mod cgroup;
 pub mod disk;
+pub mod flood;
 pub mod link;
 mod process;
 

@@ -42,7 +42,7 @@ enum Kernels {
 }
 
 fn add_disk(machine: &mut Machine) {
-    machine.disk = Some(125);
+    machine.disk = true;
 }
 
 /// CPUs that run freely race for real. Those in lockstep give timings that can be asserted on.
@@ -96,9 +96,9 @@ const STAGES: [Stage; 14] = [
     Stage {
         name: "disk",
         form: Form::Guest,
-        company: Company::Waiting,
+        company: Company::Busy,
         modules: &["disk_control"],
-        equip: |machine| (machine.lockstep, machine.disk) = (false, Some(500)),
+        equip: |machine| machine.cpus = "2".into(),
         kernels: Kernels::EachIfLong("6.12"),
     },
     Stage {
@@ -106,7 +106,7 @@ const STAGES: [Stage; 14] = [
         form: Form::Guest,
         company: Company::Busy,
         modules: &["memory"],
-        equip: |machine| (machine.lockstep, machine.memory, machine.disk) = (false, 768, Some(0)),
+        equip: |machine| (machine.lockstep, machine.memory, machine.disk) = (false, 768, true),
         kernels: Kernels::EachIfLong("6.12"),
     },
     Stage {
@@ -147,7 +147,7 @@ const STAGES: [Stage; 14] = [
         company: Company::Busy,
         modules: &["space", "numa", "cache", "released"],
         equip: |machine| {
-            (machine.lockstep, machine.disk, machine.memory) = (false, Some(0), 1536);
+            (machine.lockstep, machine.disk, machine.memory) = (false, true, 1536);
             (machine.cpus, machine.numa) = ("4,sockets=2".into(), true);
         },
         kernels: Kernels::DebiansIfLong("7.3"),
@@ -158,7 +158,7 @@ const STAGES: [Stage; 14] = [
         company: Company::Busy,
         modules: &["operator"],
         equip: |machine| {
-            (machine.lockstep, machine.disk, machine.cpus) = (false, Some(500), "2".into());
+            (machine.lockstep, machine.disk, machine.cpus) = (false, true, "2".into());
             machine.append = "lab_init=/lib/systemd/systemd".into();
         },
         kernels: Kernels::DebiansIfLong("6.18"),
@@ -269,6 +269,7 @@ pub(super) fn jobs(suite: &Suite) -> Result<Vec<Job>> {
         }
         machine.time_limit = Some(if suite.is_long() { 90 } else { 20 });
         (stage.equip)(&mut machine);
+        machine.emulator()?;
         jobs.push(Job {
             title: format!("{kernel}, {}", stage.name),
             tests,

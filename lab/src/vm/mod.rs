@@ -3,7 +3,7 @@
 mod initramfs;
 mod kernel;
 
-use std::io::{BufRead, BufReader, IsTerminal, Read, Write};
+use std::io::{BufRead, BufReader, IsTerminal};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -15,7 +15,7 @@ use nix::sys::signal::Signal;
 
 pub use kernel::{DEFAULT_KERNEL, FALLBACK_KERNEL, Kernel, SCHED_EXT_KERNELS};
 
-use crate::command::{find_program, tied_to_parent};
+use crate::command::{find_program, output_of, tied_to_parent};
 
 const GUEST_VARIABLE: &str = "GIVEWAY_GUEST";
 const MEMORY_MIB: u32 = 3072;
@@ -43,12 +43,12 @@ pub struct Machine {
     /// Give each of two sockets its own NUMA node
     #[arg(long)]
     pub numa: bool,
-    /// Run the CPUs in lockstep, on a clock that counts a nanosecond for each instruction
+    /// Run the CPUs in lockstep on the even emulator, each at one instruction a nanosecond
     #[arg(long)]
     pub lockstep: bool,
-    /// Add an empty 1 GiB disk, /dev/vda, that does this many IOs a second (0: no limit)
-    #[arg(long, value_name = "IOPS")]
-    pub disk: Option<u32>,
+    /// Add an empty 1 GiB disk, /dev/vda. It holds files, and is no model of a disk's speed
+    #[arg(long)]
+    pub disk: bool,
     /// More words for the kernel's command line
     #[arg(long, default_value = "")]
     pub append: String,
@@ -90,7 +90,7 @@ impl Machine {
             memory: MEMORY_MIB,
             numa: false,
             lockstep: true,
-            disk: None,
+            disk: false,
             append: String::new(),
             share: None,
             time_limit: None,
@@ -141,7 +141,7 @@ impl Machine {
 
         let mut qemu = Command::new("timeout");
         qemu.args(["--foreground", "--verbose", &format!("{}m", self.time_limit.unwrap_or(0))]);
-        qemu.arg(find_program("qemu-system-x86_64")?);
+        qemu.arg(self.emulator()?);
         qemu.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(initramfs);
         self.add_hardware(&mut qemu, scratch.path(), shared)?;
         qemu.args(["-chardev", "stdio,id=out,signal=off", "-serial", "chardev:out"]);
@@ -153,10 +153,13 @@ impl Machine {
         if on_line.is_some() {
             qemu.stdout(Stdio::piped());
         }
+        // QEMU opens /dev/stderr anew, which would overwrite a file and fails on a socket.
         qemu.stderr(Stdio::piped());
         let mut child =
             tied_to_parent(&mut qemu, Signal::SIGTERM).spawn().context("cannot start QEMU")?;
-        let stderr = child.stderr.take().map(|stderr| thread::spawn(|| pass_on(stderr)));
+        let pass_on =
+            |mut from| thread::spawn(move || std::io::copy(&mut from, &mut std::io::stderr()));
+        let stderr = child.stderr.take().map(pass_on);
         if let Some((on_line, stdout)) = on_line.as_mut().zip(child.stdout.take()) {
             for line in BufReader::new(stdout).split(b'\n') {
                 on_line(&String::from_utf8_lossy(&line?));
@@ -178,6 +181,15 @@ impl Machine {
         Ok(Ending { status, kernel_fault: first_fault(&log) })
     }
 
+    /// The QEMU that runs it. The even one is built the first time.
+    pub fn emulator(&self) -> Result<PathBuf> {
+        if !self.lockstep {
+            return find_program("qemu-system-x86_64");
+        }
+        let mut fetch = Command::new(crate::checkout()?.join("tools/lib/fetch-emulator"));
+        Ok(output_of(fetch.stderr(Stdio::inherit()))?.trim().into())
+    }
+
     fn add_hardware(&self, qemu: &mut Command, scratch: &Path, shared: &Path) -> Result<()> {
         qemu.args([
             "-nodefaults",
@@ -193,18 +205,9 @@ impl Machine {
         qemu.arg("-append")
             .arg(format!("{quiet} mitigations=off tsc=reliable psi=1 {}", self.append));
         match self.lockstep {
-            // The filter carries no traffic. It is a timer that makes the CPUs take turns.
             true => qemu
-                .args([
-                    "-accel",
-                    "tcg,thread=single",
-                    "-cpu",
-                    "Nehalem",
-                    "-icount",
-                    "shift=0,sleep=off",
-                ])
-                .args(["-netdev", "hubport,id=hub,hubid=0"])
-                .args(["-object", "filter-buffer,id=step,netdev=hub,interval=20"]),
+                .args(["-accel", "tcg,thread=single", "-cpu", "Nehalem"])
+                .args(["-icount", "shift=0,sleep=off"]),
             false if has_kvm() => qemu.args(["-accel", "kvm", "-cpu", "host"]),
             false => qemu.args(["-accel", "tcg,thread=multi", "-cpu", "Nehalem"]),
         };
@@ -221,10 +224,10 @@ impl Machine {
             qemu.args(["-netdev", &format!("tap,id={tap},ifname={tap},script=no,downscript=no")]);
             qemu.args(["-device", &format!("virtio-net-pci,netdev={tap},romfile=")]);
         }
-        if let Some(iops) = self.disk {
+        if self.disk {
             let disk = scratch.join("disk");
             fs::File::create(&disk)?.set_len(DISK_BYTES)?;
-            let drive = format!("if=virtio,format=raw,cache=unsafe,throttling.iops-total={iops}");
+            let drive = "if=virtio,format=raw,cache=unsafe";
             qemu.arg("-drive").arg(format!("{drive},file={}", option_value(&disk)));
         }
         Ok(())
@@ -272,15 +275,6 @@ fn job(kernel: &Kernel, command: &[String], wiring: Wiring) -> Result<String> {
     });
     lines.push("exit".to_owned());
     Ok(lines.join("\n"))
-}
-
-/// QEMU's stderr, less its warnings that the lockstep timer's network leads nowhere.
-fn pass_on(stderr: impl Read) {
-    for line in BufReader::new(stderr).split(b'\n').map_while(Result::ok) {
-        if !(line.starts_with(b"qemu-system") && line.ends_with(b"hub has no peer")) {
-            let _ = std::io::stderr().write_all(&[&line[..], b"\n"].concat());
-        }
-    }
 }
 
 fn first_fault(log: &str) -> Option<String> {

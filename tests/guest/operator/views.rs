@@ -1,7 +1,8 @@
 //! `top` in a terminal, `trace`, and `status`, each with hostile names.
 
 use giveway_lab::released;
-use giveway_lab::rig::disk::{Flood, READER};
+use giveway_lab::rig::disk::{Disk, Model};
+use giveway_lab::rig::flood::Flood;
 use serde_json::Value;
 
 use super::*;
@@ -46,10 +47,11 @@ fn trace_names_who_waited_behind_whom_counts_its_drops_and_leaves_nothing() -> R
     installed()?;
     let (service, _process) = hostile_service()?;
     let rival = Cgroup::root().child("rival")?;
+    let disk = Disk::attach(Model::OneChannel)?;
     let busy = (
         rival.load("spin 4")?,
-        Flood::Reads.start(&rival)?,
-        service.load(&format!("{READER} --seconds 600"))?,
+        Flood::Reads.start(&disk, &disk.path(), &rival, "")?,
+        service.load(&format!("{} --seconds 600", disk.reader()))?,
     );
     let trace = "giveway trace --cgroup /sys/fs/cgroup/a* --over 20us --duration 3s";
     let [json, text, _] = <[&str; 3]>::map(["--json", "", "--perfetto waits.json"], |how| {

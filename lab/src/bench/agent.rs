@@ -1,4 +1,4 @@
-//! The node controller's workloads: a flooded disk, and the agent's own cost.
+//! The agent's own cost.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -10,58 +10,13 @@ use giveway_api::{Class, Client};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
-use super::arm::{Arm, Scene};
 use super::workload::{Figure, Measurement};
-use crate::load::Latencies;
 use crate::rig::Cgroup;
-use crate::rig::disk::{self, Flood, READER};
 
-pub const DISK_IOPS: u32 = 500;
-const SETTLING_SECONDS: u32 = 10;
 const MEASURED_SECONDS: u32 = 20;
 
-/// The flood comes first, so nothing is known of the service's latency without it.
-pub fn disk(scene: &Scene, flood: Flood, seed: u32) -> Result<Measurement> {
-    let service = scene.online.bare_child(format!("run-{seed}"))?;
-    if scene.arm == Arm::Giveway {
-        service.label(Class::Latency)?;
-    }
-    if scene.arm == Arm::IoCost {
-        set_io_cost(scene)?;
-    }
-    let _flooding = (scene.arm != Arm::Alone).then(|| flood.start(&scene.batch)).transpose()?;
-    let read = |seconds| service.load(&format!("{READER} --seconds {seconds} --seed {seed}"));
-    read(SETTLING_SECONDS)?.result::<Latencies>()?;
-    let mut reader = read(MEASURED_SECONDS)?;
-    let (iops, latencies) = disk::iops_during(|| reader.result::<Latencies>())?;
-    let mut figures =
-        BTreeMap::from([(Figure::P50Us, latencies.p50_us()), (Figure::P99Us, latencies.p99_us())]);
-    let mut batch = [0.0; 2];
-    if scene.arm != Arm::Alone {
-        sleep(Duration::from_secs(7));
-        batch[0] = iops - latencies.count as f64 / f64::from(MEASURED_SECONDS);
-        batch[1] = disk::iops_over(Duration::from_secs(3))?;
-    }
-    figures.extend([Figure::BatchIops, Figure::QuietBatchIops].into_iter().zip(batch));
-    Ok(Measurement { figures, latencies: Some(latencies) })
-}
-
-fn set_io_cost(scene: &Scene) -> Result<()> {
-    let (root, device) = (Cgroup::root(), disk::device()?);
-    root.set("cgroup.subtree_control", "+io +memory")?;
-    let model = ["r", "w"]
-        .map(|d| format!("{d}bps=1000000000 {d}seqiops={DISK_IOPS} {d}randiops={DISK_IOPS}"));
-    root.set("io.cost.model", format!("{device} ctrl=user model=linear {}", model.join(" ")))?;
-    root.set(
-        "io.cost.qos",
-        format!("{device} enable=1 ctrl=user rpct=95 rlat=2000 wpct=95 wlat=2000 min=50 max=95"),
-    )?;
-    scene.online.set("io.weight", 10_000)?;
-    scene.batch.set("io.weight", 1)
-}
-
 /// The costliest shape: every cgroup is a service or a pool of its own, and none is idle.
-pub fn agent_cost(cgroups: usize) -> Result<Measurement> {
+pub fn cost(cgroups: usize) -> Result<Measurement> {
     let top = Cgroup::root().child("giveway-bench-crowd")?;
     let client = Client::default().with_timeout(Duration::from_secs(300));
     let member = |index: usize| {
