@@ -6,22 +6,24 @@
 
 mod act;
 mod agent;
-mod bpf;
-mod cgroup;
 mod cli;
 mod config;
 mod decide;
 mod doublings;
+mod engine;
 mod host;
+mod kernel;
+mod model;
 mod narrate;
 mod report;
+mod resources;
 mod sched;
 mod sense;
 mod serve;
 mod store;
 mod top;
 mod trace;
-mod worker;
+mod workloads;
 
 use giveway_api::wire;
 use giveway_common::text;

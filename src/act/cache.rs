@@ -8,10 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::undo;
-use crate::cgroup::Dir;
-use crate::decide::CacheLimit;
 use crate::host::resctrl::{GROUP, Resctrl};
+use crate::kernel::{Dir, undo};
+use crate::model::CacheLimit;
 
 const RECORD: &str = "resctrl";
 

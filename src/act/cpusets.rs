@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::controllers::{Controller, Controllers, every_cpu};
-use super::{View, undo};
-use crate::cgroup::{Dir, Id};
+use crate::kernel::controllers::{Controller, Controllers, every_cpu};
+use crate::kernel::{Dir, View, undo};
+use crate::model::Id;
 use crate::text::cpu_list;
 
 const FILE: &str = "cpuset.cpus";

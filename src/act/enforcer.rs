@@ -6,17 +6,18 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tracing::{debug, info, warn};
 
-use super::controllers::{Controller, Controllers};
+use super::Net;
 use super::fences::Fences;
-use super::knob::{self, Knob, Value};
 use super::nests::Nests;
-use super::oom::{Look, OomOrder};
-use super::settings::{Key, Settings};
-use super::{Net, View, undo};
-use crate::cgroup::{Dir, Id, IdSet, Writes};
-use crate::decide::{Limits, Plan};
+use crate::kernel::controllers::{Controller, Controllers};
+use crate::kernel::knob::{self, Knob, Value};
+use crate::kernel::settings::{Key, Settings};
+use crate::kernel::worker::Worker;
+use crate::kernel::{Dir, View, undo};
+use crate::model::{Id, IdSet, Limits, Plan};
+use crate::resources::memory::oom_order::{Look, OomOrder};
 use crate::sense::Match;
-use crate::worker::Worker;
+use crate::workloads::Writes;
 
 /// Writes are noticed through inotify. In case one is missed, this many of each kind of setting
 /// are also read back each second.

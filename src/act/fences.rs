@@ -9,17 +9,17 @@ use giveway_api::Class;
 use giveway_common::trouble::Trouble;
 use tracing::warn;
 
-use super::View;
 use super::cache::{CacheGroup, threads_in};
-use super::controllers::Controllers;
 use super::cpusets::Cpusets;
-use super::quotas::Quotas;
 use super::shaper::{self, Shaper};
-use crate::decide::{Limits, Migration, Shaping};
 use crate::host::protections::{CACHE, EXCLUSIVE_CPUS, NETWORK, NUMA, PROJECT_QUOTAS};
+use crate::kernel::View;
+use crate::kernel::controllers::Controllers;
+use crate::kernel::worker::Worker;
+use crate::model::snapshot::Lane;
+use crate::model::{Limits, Migration, Shaping};
+use crate::resources::disk_space::enforce::Quotas;
 use crate::sense::Flows;
-use crate::sense::snapshot::Lane;
-use crate::worker::Worker;
 
 /// Loading the shaper is costly, and what stops it seldom passes.
 const RETRY: Duration = Duration::from_secs(60);

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use giveway_api::Class;
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
 
-use crate::bpf::{Plain, intf};
-use crate::cgroup::Id;
+use crate::kernel::bpf::{Plain, intf};
+use crate::model::Id;
 
 /// A class, and the `cpu.weight` that `cpu.idle` has erased, if any.
 pub type Entry = (Class, Option<u32>);

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use crate::cgroup::Dir;
+use crate::kernel::Dir;
 
 const NODES_MAX: usize = 1024;
 const CAP_SYS_NICE: u32 = 23;

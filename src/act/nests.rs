@@ -2,7 +2,6 @@
 //! child of their own cgroup. They stay in their unit, and under its limits.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
@@ -11,13 +10,11 @@ use anyhow::{Context, Result, bail};
 use giveway_api::{Class, Origin};
 use tracing::{info, warn};
 
-use super::View;
-
-use crate::cgroup::{Dir, Node, Tree};
 use crate::host::process;
+use crate::kernel::{Dir, View};
+use crate::model::{NEST_PREFIX, Node, Tree, is_nest};
 use crate::sense::Match;
 
-const PREFIX: &str = "giveway-matched-";
 /// Processes may fork while they are moved.
 const PASSES: usize = 8;
 
@@ -25,15 +22,6 @@ const PASSES: usize = 8;
 pub struct Nests {
     dirs: BTreeSet<PathBuf>,
     pub problem: Option<String>,
-}
-
-/// Whether processes have been moved out of this cgroup, and will come back.
-pub fn is_parent(node: &Node) -> bool {
-    node.children.keys().any(|name| is_nest(name))
-}
-
-fn is_nest(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(PREFIX.as_bytes())
 }
 
 impl Nests {
@@ -68,7 +56,7 @@ impl Nests {
         if !home.processes().contains(&pid) {
             return Ok(());
         }
-        let nest = home.child(format!("{PREFIX}{class}"));
+        let nest = home.child(format!("{NEST_PREFIX}{class}"));
         if !self.dirs.contains(nest.path()) {
             // One that someone else has made may let them move anything into it.
             fs::create_dir(nest.path()).with_context(|| format!("cannot create {nest}"))?;

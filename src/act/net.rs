@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::controllers::{Controller, Controllers};
-use super::{View, next_few, undo};
-use crate::cgroup::{Dir, Id, IdMap};
+use crate::kernel::controllers::{Controller, Controllers};
+use crate::kernel::{Dir, View, next_few, undo};
+use crate::model::{Id, IdMap};
 
 const RECORD: &str = "cpu.idle";
 

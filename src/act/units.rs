@@ -9,9 +9,10 @@ use giveway_common::lock;
 use giveway_common::trouble::Trouble;
 use tracing::warn;
 
-use crate::cgroup::{IdMap, Mount, Node, Tree};
+use crate::kernel::Mount;
+use crate::kernel::worker::Worker;
+use crate::model::{IdMap, Node, Tree};
 use crate::store::units::{Label, Unit};
-use crate::worker::Worker;
 
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
 

@@ -4,8 +4,7 @@ use std::sync::mpsc::Sender;
 
 use giveway_api::{Mode, NodeReport, Policy, Removal, Response, Signal, VERSION};
 
-use crate::cgroup::Tree;
-use crate::decide::Plan;
+use crate::model::{Plan, Tree};
 use crate::{narrate, wire};
 
 /// Keeps a report small. The rest follow as these go.

@@ -12,14 +12,15 @@ use giveway_common::trouble::Trouble;
 use tracing::{info, warn};
 
 use crate::act::{Enforcer, Reach};
-use crate::cgroup::Mount;
 use crate::config::Config;
-use crate::decide::{Controller, Plan};
+use crate::engine::Controller;
 use crate::host::protections::protection;
-use crate::sense::{Sensor, Snapshot, Sources};
+use crate::kernel::Mount;
+use crate::kernel::worker::Worker;
+use crate::model::{Plan, Snapshot};
+use crate::sense::{Sensor, Sources};
 use crate::store::history;
 use crate::store::recording::Recorder;
-use crate::worker::Worker;
 use crate::{narrate, wire};
 
 const DECISIONS_KEPT: usize = 256;

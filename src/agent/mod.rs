@@ -4,6 +4,8 @@ mod answer;
 mod cluster;
 mod configure;
 mod control;
+#[cfg(test)]
+mod simulation;
 mod start;
 
 use std::os::fd::AsFd;
@@ -20,14 +22,15 @@ use nix::sys::signalfd::SignalFd;
 use sd_notify::NotifyState;
 use tracing::{info, warn};
 
-use crate::act::{Enforcer, Labels, Reach, UnitLabels, View};
-use crate::cgroup::{Mount, Watcher};
+use crate::act::{Enforcer, Labels, Reach, UnitLabels};
 use crate::config::Config;
-use crate::decide::{Classes, classify};
 use crate::host::sched_ext;
+use crate::kernel::{Mount, View};
+use crate::model::Classes;
 use crate::sched::Supervisor;
 use crate::sense::{Extent, Ledger, Probes, Scanner, Sources};
 use crate::serve::{Desk, Inbox, MetricsServer};
+use crate::workloads::{Watcher, classify};
 use cluster::Cluster;
 use control::Control;
 pub use start::run;

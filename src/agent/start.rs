@@ -8,11 +8,12 @@ use tracing::warn;
 
 use super::{Agent, Options, view};
 use crate::act;
-use crate::cgroup::{Mount, Watcher};
 use crate::config::Config;
-use crate::decide::Classes;
 use crate::host::{InstanceLock, checks, privilege, sched_ext, signals};
+use crate::kernel::Mount;
+use crate::model::Classes;
 use crate::serve::{Desk, SocketServer};
+use crate::workloads::Watcher;
 
 /// Runs until a signal stops it, and undoes its changes whichever way it ends.
 pub fn run(options: Options) -> Result<()> {

@@ -10,8 +10,8 @@ use std::{fmt, fs};
 use anyhow::{Context, Result};
 use giveway_api::Class;
 
-use crate::cgroup::{Dir, Mount};
 use crate::host::privilege;
+use crate::kernel::{Dir, Mount};
 use crate::text::printable;
 
 const NAME_CHARS_MAX: usize = 64;

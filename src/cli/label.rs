@@ -6,9 +6,10 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use giveway_api::{Class, Client, ClientError};
 
-use crate::cgroup::{Dir, Mount, Watcher};
 use crate::host::privilege;
+use crate::kernel::{Dir, Mount};
 use crate::store::units::{Label, Unit};
+use crate::workloads::Watcher;
 
 pub fn set(cgroup: &OsStr, class: Option<Class>, priority: Option<i32>) -> Result<()> {
     let mount = Mount::find()?;

@@ -18,7 +18,8 @@ use giveway_api::Class;
 use giveway_common::manuals::Manuals;
 use giveway_common::terminal::{self, note, print, print_json, table, unless_reader_left};
 
-use crate::{agent, bpf, report, top, trace};
+use crate::kernel::bpf;
+use crate::{agent, report, top, trace};
 
 /// Makes batch cgroups give way to latency-sensitive ones.
 #[derive(Parser)]

@@ -7,9 +7,8 @@ use anyhow::Result;
 use giveway_api::VERSION;
 
 use crate::config::Config;
-use crate::decide::Plan;
+use crate::model::{Plan, Snapshot};
 use crate::narrate;
-use crate::sense::Snapshot;
 use crate::store::replay::Replay;
 use crate::text::{bytes, cpus, printable_json};
 

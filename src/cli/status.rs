@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use comfy_table::CellAlignment;
 use giveway_api::{Cgroup, Client, Delay, Status};
 
-use crate::cgroup::Mount;
 use crate::doublings::Doublings;
+use crate::kernel::Mount;
 use crate::narrate::{self, is_notable, title};
 use crate::text::{bytes, cpus, percent, printable, unicode};
 

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::amount::{Percent, Size, Written, choose};
-use crate::bpf::intf;
+use crate::kernel::bpf::intf;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]

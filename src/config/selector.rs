@@ -5,7 +5,7 @@ use std::path::Path;
 use globset::{GlobBuilder, GlobMatcher};
 use serde::Deserialize;
 
-use crate::cgroup::unit_of;
+use crate::model::unit_of;
 
 const PATTERN_BYTES_MAX: usize = 4096;
 /// The kinds of unit that have a cgroup.

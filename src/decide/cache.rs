@@ -3,16 +3,16 @@
 
 use giveway_api::{ALL_BATCH, Action, CacheUse, Evidence, Signal};
 
-use super::plan::{CacheLimit, Harm, Scene};
-use crate::config;
-use crate::wire;
+use crate::engine::{Harm, Scene};
+use crate::model::CacheLimit;
+use crate::{config, wire};
 
 const PERCENTS: [u64; 4] = [100, 50, 25, 10];
 /// Of `calm`, before each step back. A cache takes its time to fill.
 const CALMS: u64 = 3;
 
 #[derive(Default)]
-pub(super) struct CacheGuard {
+pub struct CacheGuard {
     level: usize,
     changed_at: u64,
     hurt_at: u64,

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use giveway_api::{ALL_BATCH, Action, Evidence, LinkUse, Signal};
 
-use super::plan::{LinkLimit, Scene, Shaping, rank};
-use crate::config;
+use crate::engine::{Scene, rank};
+use crate::model::{Cap, LinkLimit, Shaping};
 use crate::text::rate;
-use crate::wire;
+use crate::{config, wire};
 
 /// Batch is said to yield from when it uses half its allowance, until it has not for this long.
 const LINGER_MS: u64 = 10_000;
@@ -15,7 +15,7 @@ const WAYS: [(&str, &str); 2] = [("sent", "sending"), ("received", "receiving")]
 
 /// Until when each link yields, in each direction.
 #[derive(Default)]
-pub(super) struct Links(BTreeMap<(String, usize), u64>);
+pub struct Links(BTreeMap<(String, usize), u64>);
 
 impl Links {
     pub fn share(&mut self, config: &config::Network, scene: &mut Scene) {
@@ -73,15 +73,19 @@ impl Links {
             }));
         }
         self.0 = yielding;
-        let limit = |link: &crate::sense::snapshot::Link| {
+        let limit = |link: &crate::model::snapshot::Link| {
             let [ceiling, floor] =
                 [config.ceiling, config.floor].map(|part| (link.rate_bytes as f64 * part.0) as u64);
             (link.name.clone(), LinkLimit { ceiling, floor })
         };
+        let cap = |cap: &config::Cap| Cap {
+            prefixes: cap.prefixes.iter().map(|prefix| prefix.0).collect(),
+            rate: cap.rate.0,
+        };
         let is_needed = config.enabled && !snapshot.links.is_empty() && !snapshot.pools.is_empty();
         scene.plan.limits.network = is_needed.then(|| Shaping {
             links: snapshot.links.iter().map(limit).collect(),
-            caps: config.caps.clone(),
+            caps: config.caps.iter().map(cap).collect(),
         });
     }
 }

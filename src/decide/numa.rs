@@ -2,10 +2,10 @@
 
 use giveway_api::{ALL_BATCH, Action, Evidence, NodeUse, Signal};
 
-use super::plan::{Migration, Scene, rank};
-use crate::cgroup::IdMap;
 use crate::config::Config;
-use crate::sense::snapshot::{Job, NumaNode};
+use crate::engine::{Scene, rank};
+use crate::model::snapshot::{Job, NumaNode};
+use crate::model::{IdMap, Migration};
 use crate::text::{bytes, cpu_list};
 use crate::wire;
 
@@ -17,7 +17,7 @@ const PAUSE_MS: u64 = 5_000;
 const REST_MS: u64 = 60_000;
 
 #[derive(Default)]
-pub(super) struct NumaGuard {
+pub struct NumaGuard {
     moved_at: IdMap<u64>,
     cpus_for_batch: Option<String>,
 }

@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::protections::Survey;
 use super::sched_ext::{self, Occupant};
 use super::{kernel_config, privilege};
-use crate::cgroup::Mount;
 use crate::config::Config;
+use crate::kernel::Mount;
 use crate::text::unicode;
 
 const OLDEST_KERNEL: (u32, u32) = (6, 12);

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use crate::bpf::intf;
 use crate::config;
+use crate::kernel::bpf::intf;
 use crate::text::unicode;
 
 pub const DEVICES: &str = "/sys/class/net";

@@ -7,10 +7,8 @@ use anyhow::{Result, ensure};
 use giveway_api::Decision;
 
 use super::timeline::{Measure, Spread, Timeline};
-use crate::cgroup::{Id, IdMap};
 use crate::config::Config;
-use crate::decide::Plan;
-use crate::sense::Snapshot;
+use crate::model::{Id, IdMap, Plan, Snapshot};
 use crate::store::replay::Replay;
 use crate::text::{printable, unicode};
 

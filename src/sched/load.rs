@@ -9,10 +9,10 @@ use scx_utils::{compat, scx_ops_attach, scx_ops_load, scx_ops_open, uei_exited, 
 
 use super::topology::Layout;
 use crate::act::Labels;
-use crate::bpf::sched::{SchedSkel, SchedSkelBuilder};
-use crate::bpf::{self, Plain, intf};
-use crate::cgroup::{Id, IdMap, IdSet, Tree};
 use crate::host::sched_ext;
+use crate::kernel::bpf::sched::{SchedSkel, SchedSkelBuilder};
+use crate::kernel::bpf::{self, Plain, intf};
+use crate::model::{Id, IdMap, IdSet, Tree};
 use crate::{config, text};
 
 const DECISIONS: [(intf::decision, &str); intf::decision_NR_DECISIONS as usize] = [

@@ -12,9 +12,10 @@ use giveway_api::{Mode, Scheduler, Throttling};
 use tracing::{error, info, warn};
 
 use crate::act::Labels;
-use crate::bpf::intf;
-use crate::cgroup::{Id, IdSet, Mount, Tree};
 use crate::host::sched_ext::{self, Occupant};
+use crate::kernel::Mount;
+use crate::kernel::bpf::intf;
+use crate::model::{Id, IdSet, Tree};
 use crate::text::printable;
 use crate::{config, wire};
 use backoff::Backoff;

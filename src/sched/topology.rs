@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::bpf::intf;
+use crate::kernel::bpf::intf;
 
 const MAX_CPUS: usize = intf::limits_MAX_CPUS as usize;
 const MAX_DOMAINS: usize = intf::limits_MAX_DOMAINS as usize;

@@ -12,10 +12,11 @@ use libbpf_rs::{CgroupIterOpts, CgroupIterOrder, Iter, IterOpts, Link};
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::counters::PerfCounters;
-use crate::bpf::census::{CensusSkel, CensusSkelBuilder};
-use crate::bpf::{self, intf};
-use crate::cgroup::{Id, IdMap, Mount};
 use crate::config::Counters;
+use crate::kernel::Mount;
+use crate::kernel::bpf::census::{CensusSkel, CensusSkelBuilder};
+use crate::kernel::bpf::{self, intf};
+use crate::model::{Id, IdMap};
 
 /// The kernel stops updating the pressure of a cgroup that has gone quiet.
 const PRESSURE_LIFETIME: Duration = Duration::from_secs(3);

@@ -9,9 +9,9 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use perf_event::events::{Event, Hardware, Software};
 use perf_event::{Builder, Counter};
 
-use crate::bpf::census::CensusSkel;
 use crate::config::Counters;
 use crate::host::sched_ext;
+use crate::kernel::bpf::census::CensusSkel;
 
 pub struct PerfCounters {
     cpus: Vec<usize>,

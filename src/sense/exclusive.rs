@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::roster::Roster;
 use super::{Sources, numa};
-use crate::cgroup::Id;
 use crate::config::Avoid;
+use crate::model::Id;
+use crate::workloads::Roster;
 
 fn list(text: Option<String>) -> Vec<usize> {
     text.and_then(|text| scx_utils::read_cpulist(text.trim()).ok()).unwrap_or_default()

@@ -1,7 +1,8 @@
 //! How much of each cgroup's memory is cache. memory.stat is costly, so few are read each second.
 
-use super::snapshot::Footprint;
-use crate::cgroup::{Dir, Id, IdMap};
+use crate::kernel::Dir;
+use crate::model::snapshot::Footprint;
+use crate::model::{Id, IdMap};
 
 const READS: usize = 4;
 const FIRST_READS: usize = 64;

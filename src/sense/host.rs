@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use giveway_api::Pressure;
 use procfs::{CpuPressure, Current, CurrentSI, IoPressure, KernelStats, Meminfo, MemoryPressure};
 
-use super::snapshot::Memory;
+use crate::model::snapshot::Memory;
 use crate::wire;
 
 #[derive(Default)]

@@ -5,10 +5,10 @@ use std::ops::AddAssign;
 
 use giveway_api::Direction;
 
-use super::Histogram;
 use super::traffic::Totals;
-use crate::bpf::intf;
-use crate::cgroup::{Id, Tree};
+use crate::kernel::bpf::intf;
+use crate::kernel::histogram::Histogram;
+use crate::model::{Id, Tree};
 
 pub type Device = (String, Direction);
 
@@ -137,8 +137,8 @@ impl Ledger {
 
 #[cfg(test)]
 mod tests {
-    use super::super::histogram::kernel_histogram;
     use super::*;
+    use crate::kernel::histogram::kernel_histogram;
 
     fn waits(samples: &[u64]) -> intf::runq_stats {
         intf::runq_stats {

@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::Sources;
 use super::census::Census;
 use super::footprint::Footprints;
-use super::roster::Roster;
-use super::snapshot::{Counters, Footprint, Usage};
-use crate::bpf::intf;
-use crate::cgroup::{Id, IdMap};
 use crate::config;
+use crate::kernel::bpf::intf;
+use crate::model::snapshot::{Counters, Footprint, Usage};
+use crate::model::{Id, IdMap};
+use crate::workloads::Roster;
 
 /// Stalls, then the counters. The kernel has them for each cgroup's own tasks.
 type Tally = [u64; 1 + intf::counter_NR_COUNTERS as usize];

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use super::Sources;
-use super::roster::Roster;
 use super::sensor::resident_bytes;
-use super::snapshot::{Job, NumaNode};
-use crate::cgroup::{Id, IdMap};
+use crate::model::snapshot::{Job, NumaNode};
+use crate::model::{Id, IdMap};
+use crate::workloads::Roster;
 
 /// memory.numa_stat is costly, so a second reads those of this many pools, in turn.
 const POOL_READS: usize = 16;

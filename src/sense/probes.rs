@@ -11,10 +11,12 @@ use tracing::{debug, warn};
 
 use super::Ledger;
 use super::traffic::{self, Flows, Traffic};
-use crate::bpf::probes::{ProbesSkel, ProbesSkelBuilder};
-use crate::bpf::{self, Plain, intf};
-use crate::cgroup::{Id, Mount, Watcher};
+use crate::kernel::Mount;
+use crate::kernel::bpf::probes::{ProbesSkel, ProbesSkelBuilder};
+use crate::kernel::bpf::{self, Plain, intf};
+use crate::model::Id;
 use crate::text;
+use crate::workloads::Watcher;
 
 /// How much of disk IO the probes see. Each is tried in turn.
 #[derive(Clone, Copy, PartialEq)]

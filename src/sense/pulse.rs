@@ -9,11 +9,12 @@ use anyhow::Result;
 use giveway_api::Direction;
 use rustc_hash::FxHashMap;
 
-use super::roster::Roster;
-use super::snapshot::{BatchIo, Disk, ServiceIo, Waits};
-use super::{Probes, histogram, probes};
-use crate::bpf::intf;
-use crate::cgroup::{Id, IdMap};
+use super::{Probes, probes};
+use crate::kernel::bpf::intf;
+use crate::kernel::histogram;
+use crate::model::snapshot::{BatchIo, Disk, ServiceIo, Waits};
+use crate::model::{Id, IdMap};
+use crate::workloads::Roster;
 
 #[derive(Clone)]
 struct Buckets {

@@ -13,15 +13,15 @@ use super::footprint::Footprints;
 use super::host::{self, Host};
 use super::meter::Meter;
 use super::pulse::Pulse;
-use super::roster::{Contents, Roster};
-use super::snapshot::{Cpu, Job, Lane, Pool, Service, Snapshot};
 use super::surroundings::Surroundings;
-use crate::cgroup::{Id, IdSet, Mount, Node, Tree};
 use crate::config::Config;
-use crate::decide::Classes;
 use crate::host::process;
+use crate::kernel::Mount;
+use crate::model::snapshot::{Cpu, Job, Lane, Pool, Service};
+use crate::model::{Classes, Id, IdSet, Node, Snapshot, Tree};
 use crate::text::unicode;
 use crate::wire;
+use crate::workloads::{Contents, Roster};
 
 /// What the agent lends the sensor for a snapshot.
 pub struct Sources<'a> {

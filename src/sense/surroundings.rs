@@ -7,15 +7,15 @@ use anyhow::Result;
 use giveway_api::Protection;
 use giveway_common::lock;
 
-use super::roster::Roster;
-use super::snapshot::{Cache, Link, Snapshot};
-use super::space::Space;
 use super::{Probes, Sources, exclusive, numa, traffic};
-use crate::cgroup::IdMap;
 use crate::config::Config;
 use crate::host::protections::{CACHE, DISK_SPACE, NETWORK, Survey};
 use crate::host::resctrl;
-use crate::worker::Worker;
+use crate::kernel::worker::Worker;
+use crate::model::snapshot::{Cache, Link};
+use crate::model::{IdMap, Snapshot};
+use crate::resources::disk_space::collect::Space;
+use crate::workloads::Roster;
 
 const SURVEY_PERIOD: Duration = Duration::from_secs(5);
 

@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{Link, MapHandle};
 
-use crate::bpf::probes::ProbesMaps;
-use crate::bpf::traffic::{TrafficSkel, TrafficSkelBuilder};
-use crate::bpf::{self, intf};
-use crate::cgroup::Mount;
+use crate::kernel::Mount;
+use crate::kernel::bpf::probes::ProbesMaps;
+use crate::kernel::bpf::traffic::{TrafficSkel, TrafficSkelBuilder};
+use crate::kernel::bpf::{self, intf};
 
 pub struct Traffic {
     _links: [Link; 3],

@@ -7,9 +7,9 @@ use giveway_api::{
 };
 
 use crate::act::Net;
-use crate::cgroup::{Id, Node, Tree};
-use crate::decide::{Assignment, Classes};
-use crate::sense::{Account, Histogram, Ledger, Sensor, Series};
+use crate::kernel::histogram::Histogram;
+use crate::model::{Assignment, Classes, Id, Node, Tree};
+use crate::sense::{Account, Ledger, Sensor, Series};
 use crate::text::unicode;
 use crate::wire;
 

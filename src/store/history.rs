@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::decide::History;
+use crate::engine::History;
 use crate::text::printable;
 
 const FORMAT_VERSION: u32 = 1;

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::decide::History;
-use crate::sense::Snapshot;
+use crate::engine::History;
+use crate::model::Snapshot;
 use crate::text::printable;
 
 const FORMAT_VERSION: u32 = 1;

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 
 use super::recording::{Entry, Reader};
 use crate::config::Config;
-use crate::decide::{Controller, Plan};
-use crate::sense::Snapshot;
+use crate::engine::Controller;
+use crate::model::{Plan, Snapshot};
 use crate::text::printable;
 
 pub struct Replay<'a> {

@@ -9,7 +9,7 @@ use giveway_api::Class;
 use giveway_common::syntax;
 use serde::{Deserialize, Serialize};
 
-use crate::cgroup::unit_of;
+use crate::model::unit_of;
 use crate::text::printable;
 
 const DIR: &str = "/var/lib/giveway/labels";

@@ -5,7 +5,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::widgets::TableState;
 
 use super::rows::{COLUMNS, Reading, Row};
-use crate::cgroup::{Id, IdMap};
+use crate::model::{Id, IdMap};
 use crate::narrate::is_notable;
 
 /// Shares and histograms cover one or two of these, as the agent's percentiles do.

@@ -7,10 +7,11 @@ use giveway_api::Class;
 
 use super::Options;
 use super::wait::Home;
-use crate::cgroup::{Id, IdMap, IdSet, Mount, Watcher};
 use crate::config::Config;
-use crate::decide::classify;
+use crate::kernel::Mount;
+use crate::model::{Id, IdMap, IdSet};
 use crate::text::unicode;
+use crate::workloads::{Watcher, classify};
 
 pub struct Names {
     watcher: Watcher,

@@ -12,9 +12,9 @@ use nix::time::ClockId;
 use scx_utils::compat::ksym_exists;
 
 use super::Resource;
-use crate::bpf::trace::{TraceLinks, TraceSkel, TraceSkelBuilder};
-use crate::bpf::{self, Plain, intf};
-use crate::cgroup::IdSet;
+use crate::kernel::bpf::trace::{TraceLinks, TraceSkel, TraceSkelBuilder};
+use crate::kernel::bpf::{self, Plain, intf};
+use crate::model::IdSet;
 
 /// More than the ring holds, so that a flood which refills it cannot keep one round going.
 const EVENTS_A_ROUND: usize = 16_384;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use giveway_api::{Class, Direction, VERSION};
 use serde::Serialize;
 
-use crate::bpf::intf;
-use crate::cgroup::Id;
+use crate::kernel::bpf::intf;
+use crate::model::Id;
 use crate::narrate::local_time;
 use crate::sense::direction_of;
 use crate::text::{duration, from_c, percent, printable};
@@ -149,7 +149,7 @@ impl std::fmt::Display for Task {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bpf::Plain;
+    use crate::kernel::bpf::Plain;
 
     /// A wait from 100 to 200. Each turn has a task, a cgroup and its end.
     fn blamed(is_cpu: bool, turns: &[(u32, Id, u64)]) -> Option<(u32, f64)> {

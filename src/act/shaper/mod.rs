@@ -16,12 +16,11 @@ use libbpf_rs::{MapCore, MapFlags, ProgramMut};
 
 pub use detour::remove as remove_leftovers;
 
-use crate::bpf::shaper::{ShaperSkel, ShaperSkelBuilder, types};
-use crate::bpf::{self, Plain, intf};
-use crate::config::Cap;
-use crate::decide::Shaping;
+use crate::kernel::bpf::shaper::{ShaperSkel, ShaperSkelBuilder, types};
+use crate::kernel::bpf::{self, Plain, intf};
+use crate::model::snapshot::Lane;
+use crate::model::{Cap, Shaping};
 use crate::sense::Flows;
-use crate::sense::snapshot::Lane;
 
 /// On a slower link, a packet of 64 KiB would keep a service's waiting for over 150 µs.
 const CUT_BELOW_BYTES: u64 = 440_000_000;
@@ -152,14 +151,14 @@ impl Shaper {
             .iter()
             .try_for_each(|key| prefixes.delete(key.as_bytes()))?;
         for ((index, cap), slot) in (0u32..).zip(caps).zip(&mut globals.caps) {
-            slot.rate = cap.rate.0;
+            slot.rate = cap.rate;
             for prefix in &cap.prefixes {
-                let (address, bits) = match prefix.0.addr() {
+                let (address, bits) = match prefix.addr() {
                     IpAddr::V4(address) => (address.to_ipv6_mapped(), IPV4_MAPPED_BITS),
                     IpAddr::V6(address) => (address, 0),
                 };
                 let key = intf::prefix {
-                    bits: bits + u32::from(prefix.0.prefix_len()),
+                    bits: bits + u32::from(prefix.prefix_len()),
                     address: address.octets(),
                 };
                 prefixes.update(key.as_bytes(), index.as_bytes(), MapFlags::ANY)?;

@@ -1,0 +1,165 @@
+//! The whole controller, against hosts that answer to its plans.
+
+mod disk;
+mod isolation;
+mod ladder;
+mod memory;
+mod properties;
+
+use giveway_api::Action;
+
+use crate::config::Config;
+use crate::engine::Controller;
+use crate::model::snapshot::{Cpu, Footprint, Job, Memory, Pool, Service, Usage};
+use crate::model::{Id, Plan, Snapshot};
+
+const SERVICE: Id = 2;
+/// Each is a job and its own pool.
+const BIG: Id = 10;
+const SMALL: Id = 11;
+const GIB: u64 = 1 << 30;
+
+fn footprint(bytes: u64) -> Option<Footprint> {
+    Some(Footprint { current: bytes, ..Footprint::default() })
+}
+
+/// 8 CPUs and 100 GiB, with one service that is well and two jobs.
+fn quiet_host() -> Snapshot {
+    let usage = |millis, gib| Usage {
+        cpu_millis: Some(millis),
+        memory: footprint(gib * GIB),
+        reclaim_stall_ns: Some(0),
+        ..Usage::default()
+    };
+    let job = |id, path: &str, usage| Job {
+        id,
+        pool: id,
+        path: path.into(),
+        work_ms: 1000,
+        usage,
+        ..Job::default()
+    };
+    let jobs = vec![job(BIG, "/big", usage(4000, 30)), job(SMALL, "/small", usage(200, 2))];
+    let pool =
+        |job: &Job| Pool { id: job.id, path: job.path.clone(), memory: job.usage.memory.clone() };
+    Snapshot {
+        interval_ms: 1000,
+        cpu: Some(Cpu { capacity: 8000, online: 1000 }),
+        memory: Some(Memory { total: 100 * GIB, available: 48 * GIB }),
+        services: vec![Service {
+            id: SERVICE,
+            path: "/web".into(),
+            usage: usage(1000, 20),
+            ..Service::default()
+        }],
+        pools: jobs.iter().map(pool).collect(),
+        jobs,
+        ..Snapshot::default()
+    }
+}
+
+struct Trial {
+    config: Config,
+    controller: Controller,
+    plan: Plan,
+    second: i64,
+    killed: Vec<Id>,
+    /// Each step, with its second and its cgroup.
+    steps: Vec<(i64, Action, String)>,
+}
+
+impl Trial {
+    fn new(config: &str) -> Trial {
+        let (config, controller) = (Config::of(config), Controller::default());
+        Trial {
+            config,
+            controller,
+            plan: Plan::default(),
+            second: 0,
+            killed: Vec::new(),
+            steps: Vec::new(),
+        }
+    }
+
+    /// Jobs obey the last plan. Then `change` makes the second what the test needs.
+    fn run(&mut self, seconds: u32, mut change: impl FnMut(&mut Snapshot, &Plan)) -> &Plan {
+        for _ in 0..seconds {
+            self.second += 1;
+            let (mut snapshot, limits) =
+                (Snapshot { at_unix_ms: self.second * 1000, ..quiet_host() }, &self.plan.limits);
+            snapshot.jobs.retain(|job| !self.killed.contains(&job.id));
+            for job in &mut snapshot.jobs {
+                let limit = if limits.freeze.contains(&job.id) {
+                    Some(0)
+                } else {
+                    limits.cpu_max.get(&job.id).copied()
+                };
+                job.usage.cpu_millis = job.usage.cpu_millis.min(limit.or(Some(u64::MAX)));
+            }
+            change(&mut snapshot, &self.plan);
+            self.plan = self.controller.decide(&snapshot, &self.config);
+            self.killed.extend(&self.plan.kill);
+            let steps = self.plan.decisions.iter();
+            self.steps.extend(
+                steps.map(|step| {
+                    (self.second, step.action, step.cgroup.clone().unwrap_or_default())
+                }),
+            );
+        }
+        &self.plan
+    }
+
+    fn story(&self) -> Vec<String> {
+        self.steps
+            .iter()
+            .map(|(second, action, cgroup)| {
+                format!("{second} {} {cgroup}", action.name()).trim().to_owned()
+            })
+            .collect()
+    }
+
+    fn took(&self, action: Action) -> bool {
+        self.steps.iter().any(|step| step.1 == action)
+    }
+}
+
+#[test]
+fn the_offer_starts_small_grows_slowly_and_falls_at_once() {
+    let mut trial = Trial::new("");
+    let mut offer = |seconds, online| {
+        trial
+            .run(seconds, |host, _| host.cpu = Some(Cpu { capacity: 8000, online }))
+            .reclaimable()
+            .cpu_millis
+    };
+    assert!((790..=800).contains(&offer(30, 1000)));
+    // With no history, it is about half of what is spare.
+    assert!((3200..3300).contains(&offer(200, 1000)));
+    assert_eq!(offer(1, 7000), 0);
+    assert!((790..=800).contains(&offer(30, 1000)));
+}
+
+#[test]
+fn nothing_is_lent_of_what_is_not_measured() {
+    let mut trial = Trial::new("");
+    trial.run(60, |_, _| ());
+    let plan = trial.run(1, |host, _| host.cpu = None);
+    assert_eq!((plan.reclaimable().cpu_millis, plan.not_admitting_because.is_some()), (0, true));
+}
+
+#[test]
+fn a_window_stops_admission_ahead_of_time_and_then_freezes_or_evicts() {
+    let windows =
+        "[windows]\ntime_zone = 'UTC'\nlead = '20s'\nopen = ['00:00-00:01', '00:02-01:00']\n";
+    let mut freezing = Trial::new(windows);
+    assert_eq!(freezing.run(70, |_, _| ()).limits.freeze, [BIG, SMALL].into());
+    assert!(freezing.run(60, |_, _| ()).limits.freeze.is_empty());
+    assert_eq!(
+        freezing.story(),
+        ["40 stop_admitting", "60 freeze", "60 stop_admitting", "120 release", "120 admit"]
+    );
+
+    let mut evicting = Trial::new(&format!("{windows}when_closed = 'evict'"));
+    assert_eq!(evicting.run(89, |_, _| ()).evictions.len(), 2);
+    assert_eq!(evicting.run(1, |_, _| ()).kill, [BIG, SMALL].into());
+}

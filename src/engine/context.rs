@@ -1,0 +1,53 @@
+//! What a step of the round works with.
+
+use giveway_api::{Culprit, Evidence};
+
+use super::eviction::Evictions;
+use crate::config::Controller;
+use crate::model::snapshot::Job;
+use crate::model::{Id, IdMap, Plan, Snapshot};
+use crate::wire;
+
+const CULPRITS_NAMED: usize = 5;
+
+/// What a step needs to know and may change.
+pub struct Scene<'a> {
+    pub now: u64,
+    pub snapshot: &'a Snapshot,
+    pub jobs: &'a IdMap<&'a Job>,
+    pub config: &'a Controller,
+    pub evictions: &'a mut Evictions,
+    pub plan: &'a mut Plan,
+}
+
+impl<'a> Scene<'a> {
+    pub fn job(&self, id: Id) -> Option<&'a Job> {
+        self.jobs.get(&id).copied()
+    }
+}
+
+/// A service is past a threshold, and not through its own doing.
+#[derive(Clone, Debug)]
+pub struct Harm {
+    pub service: Id,
+    pub evidence: Evidence,
+    /// Jobs and their shares, largest first. None, if no job is in a position to cause it.
+    pub culprits: Vec<(Id, f64)>,
+}
+
+/// The jobs with any weight, each with its share of the total, largest first.
+pub fn rank(snapshot: &Snapshot, weight: impl Fn(&Job) -> f64) -> (Vec<(Id, f64)>, Vec<Culprit>) {
+    let mut jobs: Vec<_> = snapshot
+        .jobs
+        .iter()
+        .map(|job| (job, weight(job)))
+        .filter(|&(_, weight)| weight > 0.0)
+        .collect();
+    jobs.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let total: f64 = jobs.iter().map(|(_, weight)| weight).sum();
+    let name = |&(job, weight): &(&Job, f64)| {
+        wire!(Culprit { cgroup: job.path.clone(), share: weight / total })
+    };
+    let named = jobs.iter().take(CULPRITS_NAMED).map(name).collect();
+    (jobs.iter().map(|(job, weight)| (job.id, weight / total)).collect(), named)
+}

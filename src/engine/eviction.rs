@@ -1,0 +1,257 @@
+//! Requests that jobs be removed, the kills that follow a missed deadline, and whom to choose.
+
+use std::collections::BTreeMap;
+
+use giveway_api::{Action, Eviction, Evidence};
+
+use crate::model::snapshot::Job;
+use crate::model::{Id, IdMap, Plan};
+use crate::wire;
+
+/// A killed job gets this long to go, before it is chosen again or another in its place.
+const DYING_MS: u64 = 5_000;
+/// A job that is held for harm gets another chance after this long.
+const HELD_MS: u64 = 300_000;
+const HELD: &str = "frozen, as its orchestrator has not evicted it";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Harm,
+    Memory,
+    Space,
+    Window,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    New,
+    Asked,
+    /// Past its deadline, and frozen, since its orchestrator has spared it.
+    Held,
+    Withdrawn,
+    Killed,
+}
+
+struct Request {
+    cause: Cause,
+    deadline: u64,
+    evidence: Evidence,
+    stage: Stage,
+    /// The calm since then was the freeze's doing.
+    was_held: bool,
+}
+
+impl Request {
+    /// Freezing ends any harm but a shortage of memory.
+    fn may_hold(&self, job: &Job) -> bool {
+        job.is_spared && self.cause != Cause::Memory && self.stage != Stage::Killed
+    }
+}
+
+#[derive(Default)]
+pub struct Evictions(BTreeMap<Id, Request>);
+
+impl Evictions {
+    pub fn has(&self, job: Id) -> bool {
+        self.0.get(&job).is_some_and(|request| request.stage != Stage::Withdrawn)
+    }
+
+    /// By when it will have gone or been frozen.
+    pub fn deadline(&self, job: Id) -> Option<u64> {
+        let request = self.0.get(&job)?;
+        (!matches!(request.stage, Stage::Withdrawn | Stage::Held)).then_some(request.deadline)
+    }
+
+    /// By when its memory will be free.
+    pub fn gone_by(&self, job: &Job) -> Option<u64> {
+        self.deadline(job.id).filter(|_| !self.0[&job.id].may_hold(job))
+    }
+
+    /// The earlier of two deadlines stands, and only a shortage of memory ends or prevents a hold.
+    pub fn request(&mut self, job: &Job, cause: Cause, deadline: u64, evidence: &Evidence) {
+        let replaces = |standing: &Request| match standing.stage {
+            Stage::Withdrawn => true,
+            Stage::Held => cause == Cause::Memory,
+            _ => deadline < standing.deadline || cause == Cause::Memory && standing.may_hold(job),
+        };
+        if self.0.get(&job.id).is_none_or(replaces) {
+            self.0.insert(
+                job.id,
+                Request {
+                    cause,
+                    deadline,
+                    evidence: evidence.clone(),
+                    stage: Stage::New,
+                    was_held: false,
+                },
+            );
+        }
+    }
+
+    pub fn withdraw(&mut self, cause: Cause) {
+        let standing = self
+            .0
+            .values_mut()
+            .filter(|r| r.cause == cause && matches!(r.stage, Stage::Asked | Stage::Held));
+        standing.for_each(|request| request.stage = Stage::Withdrawn);
+    }
+
+    pub fn withdraw_one(&mut self, job: Id, cause: Cause) {
+        let may_end = |r: &Request| r.cause == cause && r.stage == Stage::Asked && !r.was_held;
+        if let Some(request) = self.0.get_mut(&job).filter(|request| may_end(request)) {
+            request.stage = Stage::Withdrawn;
+        }
+    }
+
+    pub fn impose(
+        &mut self,
+        now: u64,
+        unix_ms: i64,
+        grace_ms: u64,
+        jobs: &IdMap<&Job>,
+        plan: &mut Plan,
+    ) {
+        self.0.retain(|&id, request| {
+            let Some(job) = jobs.get(&id) else { return false };
+            let (path, evidence) = (Some(job.path.as_str()), Some(&request.evidence));
+            let may_hold = request.may_hold(job);
+            if request.stage == Stage::Held && !may_hold {
+                (request.stage, request.deadline) = (Stage::New, now + grace_ms);
+            } else if (request.stage, request.cause) == (Stage::Held, Cause::Harm)
+                && now >= request.deadline + HELD_MS
+            {
+                request.stage = Stage::Withdrawn;
+            }
+            let left_ms = request.deadline.saturating_sub(now);
+            match request.stage {
+                Stage::Killed => return now < request.deadline + DYING_MS,
+                Stage::Withdrawn => {
+                    plan.note(
+                        Action::WithdrawEviction,
+                        path,
+                        "may stay, as the need has passed",
+                        None,
+                    );
+                    return false;
+                }
+                Stage::Held => {}
+                _ if left_ms == 0 && may_hold => {
+                    plan.note(Action::Freeze, path, HELD, evidence);
+                    (request.stage, request.was_held) = (Stage::Held, true);
+                }
+                _ if left_ms == 0 => {
+                    let why = if request.stage == Stage::New {
+                        "as there is no time to ask"
+                    } else {
+                        "at its deadline"
+                    };
+                    plan.note(Action::Kill, path, format!("killed, {why}"), evidence);
+                    plan.kill.insert(id);
+                    (request.stage, request.deadline) = (Stage::Killed, now);
+                    return true;
+                }
+                Stage::New => {
+                    let detail = format!("asked to leave within {} s", left_ms.div_ceil(1000));
+                    plan.note(Action::RequestEviction, path, detail, evidence);
+                    request.stage = Stage::Asked;
+                }
+                Stage::Asked => {}
+            }
+            if request.stage == Stage::Held {
+                plan.limits.freeze.insert(id);
+                plan.show(Action::Freeze, &job.path, HELD);
+            } else {
+                let fate = if may_hold { "frozen" } else { "killed" };
+                let detail = format!("to be {fate} in {} s", left_ms.div_ceil(1000));
+                plan.show(Action::RequestEviction, &job.path, detail);
+            }
+            plan.evictions.push(wire!(Eviction {
+                cgroup: job.path.clone(),
+                id: id,
+                evidence: request.evidence.clone(),
+                deadline_unix_ms: unix_ms.saturating_add_unsigned(left_ms),
+            }));
+            true
+        });
+    }
+}
+
+/// From jobs and what each would free, those that free enough: of the lowest priority that will
+/// do, and then wasting the least work. It is greedy, so with many jobs it may miss the very best.
+pub fn choose<'a>(jobs: &[(&'a Job, u64)], needed: u64) -> Vec<&'a Job> {
+    let mut order: Vec<_> = jobs.iter().copied().filter(|&(_, frees)| frees > 0).collect();
+    let waste_per_byte = |&(job, frees): &(&Job, u64)| (job.work_ms as f64 + 1.0) / frees as f64;
+    order.sort_by(|a, b| {
+        a.0.priority.cmp(&b.0.priority).then(waste_per_byte(a).total_cmp(&waste_per_byte(b)))
+    });
+
+    let mut left = needed;
+    let is_needed = |&&(_, frees): &&(&Job, u64)| {
+        let after = left.saturating_sub(frees);
+        std::mem::replace(&mut left, after) > 0
+    };
+    let mut chosen: Vec<_> = order.iter().take_while(is_needed).copied().collect();
+    let Some(highest) = chosen.last().map(|(job, _)| job.priority) else { return Vec::new() };
+    // The last may free so much that some of those before it can stay.
+    let mut excess = chosen
+        .iter()
+        .fold(0u64, |sum, (_, frees)| sum.saturating_add(*frees))
+        .saturating_sub(needed);
+    chosen.reverse();
+    chosen.retain(|&(_, frees)| excess.checked_sub(frees).inspect(|&rest| excess = rest).is_none());
+
+    let waste = chosen.iter().fold(0u64, |sum, (job, _)| sum.saturating_add(job.work_ms));
+    let alone = order.iter().filter(|&&(job, frees)| frees >= needed && job.priority <= highest);
+    match alone
+        .min_by_key(|&&(job, frees)| (job.work_ms, frees))
+        .filter(|(job, _)| job.work_ms <= waste)
+    {
+        Some(&(job, _)) => vec![job],
+        None => chosen.into_iter().map(|(job, _)| job).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// From the priority, work and size of each, the indexes of those chosen.
+    fn chosen(jobs: &[(i32, u64, u64)], needed: u64) -> Vec<usize> {
+        let job = |(id, &(priority, work_ms, _))| Job { id, priority, work_ms, ..Job::default() };
+        let made: Vec<_> = (0..).zip(jobs).map(job).collect();
+        let sized: Vec<_> = made.iter().zip(jobs.iter().map(|job| job.2)).collect();
+        let mut ids: Vec<_> = choose(&sized, needed).iter().map(|job| job.id as usize).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    #[test]
+    fn priority_comes_before_work_lost() {
+        assert_eq!(chosen(&[(1, 1, 100), (0, 900, 60), (0, 900, 60)], 100), [1, 2]);
+    }
+
+    #[test]
+    fn a_young_job_that_is_just_enough_goes_before_an_old_large_one() {
+        assert_eq!(chosen(&[(0, 500, 10_000), (0, 50, 100), (0, 400, 100)], 100), [1]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn enough_is_freed_and_no_job_goes_that_could_stay(
+            jobs in prop::collection::vec((0..3i32, 0..1000u64, 0..100u64), 0..10),
+            needed in 0..400u64,
+        ) {
+            let ids = chosen(&jobs, needed);
+            let (freed, all): (u64, u64) = (ids.iter().map(|&id| jobs[id].2).sum(), jobs.iter().map(|job| job.2).sum());
+            prop_assert!(freed >= needed.min(all));
+            prop_assert!(ids.iter().all(|&id| freed - jobs[id].2 < needed));
+            if let Some(highest) = ids.iter().map(|&id| jobs[id].0).max() {
+                prop_assert!(jobs.iter().filter(|job| job.0 < highest).map(|job| job.2).sum::<u64>() < needed);
+            }
+        }
+    }
+}

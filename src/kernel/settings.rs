@@ -1,0 +1,195 @@
+//! Limits in cgroup files that others may write too.
+//!
+//! Whatever giveway finds in a file and did not put there is the operator's wish. It is never
+//! loosened, and it is what the file goes back to.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+
+use super::controllers::{Controller, Controllers};
+use super::knob::{Knob, Value};
+use super::{Dir, View, next_few, undo};
+use crate::model::Id;
+
+pub type Key = (Id, Knob);
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Change {
+    original: Value,
+    /// After a crash, the file may hold what giveway was about to write, or what it wrote before.
+    written: [Value; 2],
+}
+
+#[derive(Default)]
+struct Setting {
+    wanted: Option<Value>,
+    change: Option<Change>,
+    problem: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Settings {
+    all: BTreeMap<Key, Setting>,
+    patrolled: Option<Key>,
+}
+
+/// Undoes each recorded freeze and throttle.
+pub fn free_jobs(view: View) {
+    let mut settings = Settings::default();
+    for node in view.tree.iter() {
+        let dir = view.mount.dir(&node.path);
+        for record in undo::names(&dir).iter().filter(|name| !name.starts_with("memory.")) {
+            let _ = settings.adopt(node.id, &dir, record);
+        }
+    }
+    settings.hold(view, BTreeMap::new(), &mut Controllers::default());
+}
+
+impl Settings {
+    pub fn adopt(&mut self, id: Id, dir: &Dir, record: &str) -> Result<()> {
+        if let Some(knob) = Knob::of_record(record) {
+            // A cgroup must never stay frozen, even if the record of that has been damaged.
+            let thawed = Change { original: [0; 4], written: [[1, 0, 0, 0]; 2] };
+            let change = if knob == Knob::Freeze { Some(thawed) } else { undo::load(dir, record)? };
+            self.all.insert((id, knob), Setting { change, ..Setting::default() });
+        }
+        Ok(())
+    }
+
+    /// Puts these in force, and undoes all others. Returns whether all that had to be undone was.
+    pub fn hold(
+        &mut self,
+        view: View,
+        mut wanted: BTreeMap<Key, Value>,
+        controllers: &mut Controllers,
+    ) -> bool {
+        self.all.retain(|key, setting| {
+            let now = wanted.remove(key);
+            if std::mem::replace(&mut setting.wanted, now) != now || now.is_none() {
+                setting.settle(view, key, controllers);
+            }
+            !setting.is_undone()
+        });
+        for (key, value) in wanted {
+            let mut setting = Setting { wanted: Some(value), ..Setting::default() };
+            setting.settle(view, &key, controllers);
+            self.all.insert(key, setting);
+        }
+        self.all.values().all(|setting| setting.wanted.is_some())
+    }
+
+    /// Restores what another manager has overwritten in a cgroup.
+    pub fn check(&mut self, view: View, id: Id, controllers: &mut Controllers) {
+        let of_cgroup = self.all.range_mut((id, Knob::Freeze)..(id + 1, Knob::Freeze));
+        of_cgroup.for_each(|(key, setting)| setting.settle(view, key, controllers));
+    }
+
+    pub fn patrol(&mut self, view: View, count: usize, controllers: &mut Controllers) {
+        for key in next_few(&self.all, &mut self.patrolled, count) {
+            self.all
+                .entry(key.clone())
+                .and_modify(|setting| setting.settle(view, &key, controllers));
+        }
+    }
+
+    /// A `memory.low` counts only once it is written. Left out, it would pass for an operator's, and
+    /// keep its controller on for good.
+    pub fn controllers_used(&self) -> impl Iterator<Item = (Id, Controller)> {
+        let in_use = self
+            .all
+            .iter()
+            .filter(|((_, knob), setting)| *knob != Knob::MemoryLow || setting.change.is_some());
+        in_use.filter_map(|((id, knob), _)| Some((*id, knob.controller()?)))
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = &String> {
+        self.all.values().filter_map(|setting| setting.problem.as_ref())
+    }
+}
+
+impl Setting {
+    fn is_undone(&self) -> bool {
+        self.wanted.is_none() && self.change.is_none()
+    }
+
+    fn settle(&mut self, view: View, (id, knob): &Key, controllers: &mut Controllers) {
+        let mut provide = |controller| controllers.provide(view, *id, controller);
+        let error = view.living(*id).map(|dir| {
+            self.write(&dir, knob, &mut provide)
+                .with_context(|| format!("cannot set {} of {dir}", knob.file()))
+                .err()
+        });
+        let Some(error) = error.filter(|error| error.is_none() || view.living(*id).is_some())
+        else {
+            (self.change, self.problem) = (None, None);
+            return;
+        };
+        let problem = error.map(|error| format!("{error:#}"));
+        if let Some(new) = problem.as_ref().filter(|_| self.problem.is_none()) {
+            warn!("{new}");
+        }
+        self.problem = problem;
+    }
+
+    fn write(
+        &mut self,
+        dir: &Dir,
+        knob: &Knob,
+        provide: &mut dyn FnMut(Controller) -> Result<()>,
+    ) -> Result<()> {
+        let mut text = dir.read(knob.file())?;
+        // No controller is turned on for a service's sake.
+        if let Some(controller) = knob
+            .controller()
+            .filter(|_| text.is_none() && self.wanted.is_some() && *knob != Knob::MemoryLow)
+        {
+            provide(controller)?;
+            text = Some(dir.read(knob.file())?.context("the kernel has no such file")?);
+        }
+        // Turning its controller off has erased the setting.
+        let Some(text) = text else { return self.forget(dir, knob) };
+        let actual = knob.parse(&text)?;
+        let original = std::array::from_fn(|field| match self.change {
+            Some(change) if change.written.iter().any(|ours| ours[field] == actual[field]) => {
+                change.original[field]
+            }
+            _ => actual[field],
+        });
+        let mut wanted = self.wanted;
+        // Before Linux 6.16, a cap below present use makes this thread reclaim the difference.
+        if let Some([cap, ..]) =
+            wanted.as_mut().filter(|[cap, ..]| *knob == Knob::MemoryHigh && *cap < actual[0])
+        {
+            let current: u64 =
+                dir.read("memory.current")?.and_then(|text| text.parse().ok()).unwrap_or(0);
+            *cap = current.next_multiple_of(1 << 20).clamp(*cap, actual[0]);
+        }
+        let target = wanted.map_or(original, |wanted| knob.stricter(original, wanted));
+        let is_recorded =
+            self.change.is_some_and(|c| c.original == original && c.written[0] == target);
+        if target != original && !is_recorded {
+            let change = Change { original, written: [target, actual] };
+            undo::save(dir, &knob.record(), &change)?;
+            self.change = Some(change);
+        }
+        if target != actual {
+            dir.write(knob.file(), &knob.format(target))?;
+        }
+        if target == original {
+            return self.forget(dir, knob);
+        }
+        self.change = Some(Change { original, written: [target; 2] });
+        Ok(())
+    }
+
+    fn forget(&mut self, dir: &Dir, knob: &Knob) -> Result<()> {
+        if self.change.is_some() {
+            undo::forget(dir, &knob.record())?;
+        }
+        self.change = None;
+        Ok(())
+    }
+}

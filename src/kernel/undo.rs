@@ -1,0 +1,47 @@
+//! How to undo a change, kept in an attribute of the cgroup that was changed.
+//!
+//! A record is written before its change and removed after the change is undone. It outlives a
+//! crash of the agent, and goes when its cgroup goes.
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Dir;
+
+const FORMAT_VERSION: u32 = 1;
+const PREFIX: &str = "trusted.giveway.undo.";
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+/// A record that says all by being there.
+#[derive(Serialize, Deserialize)]
+pub struct Mark {}
+
+/// The names of a cgroup's records.
+pub fn names(dir: &Dir) -> Vec<String> {
+    let attributes = xattr::list(dir.path()).into_iter().flatten();
+    attributes.filter_map(|name| Some(name.to_str()?.strip_prefix(PREFIX)?.to_owned())).collect()
+}
+
+pub fn load<T: DeserializeOwned>(dir: &Dir, name: &str) -> Result<Option<T>> {
+    let Some(json) = dir.attribute(&format!("{PREFIX}{name}"))? else { return Ok(None) };
+    let Versioned { version, record } = serde_json::from_slice(&json)
+        .with_context(|| format!("{PREFIX}{name} of {dir} is damaged"))?;
+    ensure!(version == FORMAT_VERSION, "{PREFIX}{name} of {dir} is from a later release");
+    Ok(Some(record))
+}
+
+pub fn save(dir: &Dir, name: &str, record: &impl Serialize) -> Result<()> {
+    let json = serde_json::to_vec(&Versioned { version: FORMAT_VERSION, record })?;
+    dir.set_attribute(&format!("{PREFIX}{name}"), &json)
+}
+
+pub fn forget(dir: &Dir, name: &str) -> Result<()> {
+    dir.remove_attribute(&format!("{PREFIX}{name}"))
+}

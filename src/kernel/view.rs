@@ -1,0 +1,43 @@
+//! The cgroups as the agent knows them, and turns for reading them back.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+use anyhow::Result;
+
+use super::{Dir, Mount};
+use crate::model::{Classes, Id, Tree};
+
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub mount: &'a Mount,
+    pub tree: &'a Tree,
+    pub classes: &'a Classes,
+}
+
+impl View<'_> {
+    pub fn living(&self, id: Id) -> Option<Dir> {
+        self.mount.living(self.tree, id)
+    }
+
+    /// Undoes something in a cgroup, unless it has gone. Returns false, with a warning, on failure.
+    pub fn undo(&self, id: Id, undo: impl FnOnce(&Dir) -> Result<()>) -> bool {
+        let error = self.living(id).and_then(|dir| undo(&dir).err());
+        let error = error.filter(|_| self.living(id).is_some());
+        error.inspect(|error| tracing::warn!("{error:#}")).is_none()
+    }
+}
+
+/// The keys that follow the last ones taken, so that all get a turn at a bounded cost.
+pub fn next_few<K: Ord + Clone, V>(
+    map: &BTreeMap<K, V>,
+    last: &mut Option<K>,
+    count: usize,
+) -> Vec<K> {
+    let after =
+        map.range((last.as_ref().map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+    let keys: Vec<K> =
+        after.chain(map).take(count.min(map.len())).map(|(key, _)| key.clone()).collect();
+    *last = keys.last().cloned();
+    keys
+}

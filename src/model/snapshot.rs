@@ -1,0 +1,245 @@
+//! All that `decide` knows of one second. It is also the format of a recording.
+//!
+//! Counts and times are those since the snapshot before. What could not be measured is `None`.
+
+use std::collections::BTreeMap;
+
+use giveway_api::{Mode, Pressure};
+use serde::{Deserialize, Serialize};
+
+use super::Id;
+
+macro_rules! recorded {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty,)* })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default)]
+        pub struct $name {
+            $($(#[$about])* #[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
+        }
+    )*};
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+recorded! {
+    Snapshot {
+        at_unix_ms: i64,
+        /// By a clock that nobody can set.
+        interval_ms: u64,
+        /// What held batch back. Only reports use it.
+        mode: Option<Mode>,
+        cpu: Option<Cpu>,
+        memory: Option<Memory>,
+        pressure: Option<Pressure>,
+        services: Vec<Service>,
+        pools: Vec<Pool>,
+        /// Those that have processes.
+        jobs: Vec<Job>,
+        /// Those that did any IO.
+        disks: Vec<Disk>,
+        /// Those whose rate is known.
+        links: Vec<Link>,
+        /// Those that batch has lately written to.
+        file_systems: Vec<FileSystem>,
+        /// Present if resctrl is to be used.
+        cache: Option<Cache>,
+        /// Empty on a host with one NUMA node.
+        nodes: Vec<NumaNode>,
+        /// Present if batch is to avoid the rest, which services have to themselves.
+        cpus_for_batch: Option<Vec<usize>>,
+        /// Each source that could not be read, and why.
+        missing: BTreeMap<String, String>,
+    }
+
+    /// In thousandths of a CPU.
+    Cpu {
+        capacity: u64,
+        /// The use of everything but batch.
+        online: u64,
+    }
+
+    /// The host's, in bytes.
+    Memory {
+        total: u64,
+        available: u64,
+    }
+
+    /// A cgroup's, in bytes.
+    Footprint {
+        current: u64,
+        /// What the kernel can drop without swapping.
+        cache: u64,
+        /// The part of that which is in repeated use.
+        active_cache: u64,
+    }
+
+    Counters {
+        cycles: u64,
+        instructions: u64,
+        cache_misses: u64,
+        /// They are CPU time in nanoseconds, context switches and page faults.
+        stand_ins: bool,
+    }
+
+    Usage {
+        cpu_millis: Option<u64>,
+        memory: Option<Footprint>,
+        pressure: Option<Pressure>,
+        reclaim_stall_ns: Option<u64>,
+        counters: Option<Counters>,
+    }
+
+    Waits {
+        count: u64,
+        total_ns: u64,
+        behind_batch_ns: u64,
+        p99_ns: u64,
+    }
+
+    /// A cgroup that is `latency` by a label or rule of its own.
+    Service {
+        id: Id,
+        path: String,
+        usage: Usage,
+        runq: Option<Waits>,
+        /// A `cpu.max` on it, in it or above it ran out.
+        hit_own_limit: bool,
+        /// The value of its application signal.
+        app: Option<f64>,
+    }
+
+    /// The top of a subtree that holds only batch.
+    Pool {
+        id: Id,
+        path: String,
+        memory: Option<Footprint>,
+    }
+
+    /// What is throttled, frozen and evicted as one.
+    Job {
+        id: Id,
+        path: String,
+        pool: Id,
+        priority: i32,
+        /// The CPU time that it has had in all: what an eviction would waste.
+        work_ms: u64,
+        /// It is its orchestrator's to remove.
+        is_spared: bool,
+        /// The private memory of its processes. It is read only while memory is short.
+        resident_bytes: Option<u64>,
+        /// By NUMA node. It is read only while one is short.
+        movable_bytes: BTreeMap<usize, u64>,
+        /// Sent and received.
+        network_bytes: [u64; 2],
+        usage: Usage,
+    }
+
+    Disk {
+        name: String,
+        /// The summed latencies of IO that is not batch's. Here, none counts a wait for `io.max`.
+        online_busy_ns: u64,
+        online_bytes: u64,
+        services: Vec<ServiceIo>,
+        batch: Vec<BatchIo>,
+    }
+
+    /// Reads and synchronous writes.
+    ServiceIo {
+        service: Id,
+        count: u64,
+        p99_ns: u64,
+        /// The same, but with few IOs up to the slowest four are left out, as they are mostly chance.
+        tail_ns: u64,
+    }
+
+    BatchIo {
+        pool: Id,
+        job: Option<Id>,
+        is_write: bool,
+        count: u64,
+        bytes: u64,
+        busy_ns: u64,
+    }
+
+    Link {
+        name: String,
+        /// For each second.
+        rate_bytes: u64,
+        /// Sent and received.
+        lanes: [Lane; 2],
+    }
+
+    Lane {
+        online_bytes: u64,
+        batch_bytes: u64,
+        /// For each second, if batch was paced.
+        allowance_bytes: Option<u64>,
+    }
+
+    /// Each pair is of bytes and of inodes.
+    FileSystem {
+        path: String,
+        total: [u64; 2],
+        available: [u64; 2],
+        jobs: Vec<Holding>,
+        scratch: Vec<Scratch>,
+    }
+
+    Holding {
+        job: Id,
+        /// Since the agent's start.
+        added: [u64; 2],
+    }
+
+    /// A directory with a project quota.
+    Scratch {
+        path: String,
+        used: [u64; 2],
+    }
+
+    /// Batch's, in the last-level cache and to and from memory.
+    Cache {
+        occupancy_bytes: Option<u64>,
+        moved_bytes: Option<u64>,
+    }
+
+    /// In bytes.
+    NumaNode {
+        id: usize,
+        total: u64,
+        available: u64,
+        /// What batch holds there.
+        batch: u64,
+        /// What was wanted there, and came from another node.
+        spilled_bytes: u64,
+    }
+}
+
+impl NumaNode {
+    /// Its part of an amount, by its part of the host's `total`.
+    pub fn share_of(&self, amount: u64, total: u64) -> u64 {
+        (amount as f64 * self.total as f64 / total.max(1) as f64) as u64
+    }
+}
+
+impl Footprint {
+    /// What only swap or a kill can free.
+    pub fn held(&self) -> u64 {
+        self.current.saturating_sub(self.cache)
+    }
+}
+
+impl Snapshot {
+    pub fn seconds(&self) -> f64 {
+        self.interval_ms.max(1) as f64 / 1e3
+    }
+
+    /// Batch with no memory controller counts as online, which errs towards lending less.
+    pub fn held_by_batch(&self) -> u64 {
+        let footprints = self.pools.iter().filter_map(|pool| pool.memory.as_ref());
+        footprints.map(Footprint::held).fold(0, u64::saturating_add)
+    }
+}

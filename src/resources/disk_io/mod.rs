@@ -1,0 +1,5 @@
+//! Disk time.
+
+mod limit;
+mod moment;
+pub mod policy;

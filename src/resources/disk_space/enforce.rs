@@ -1,0 +1,165 @@
+//! Project quotas on batch's scratch directories. An operator's own is never loosened.
+//!
+//! A quota outlasts a reboot and its directory, so its undo record is on the top of the mount. The
+//! root cgroup lists those mounts, for a start whose config no longer names them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use giveway_common::lock;
+use serde::{Deserialize, Serialize};
+
+use crate::host::quota::{Project, top_of};
+use crate::kernel::worker::Worker;
+use crate::kernel::{Dir, undo};
+
+/// The project's id follows it.
+const RECORD_PREFIX: &str = "quota.";
+const LIST_RECORD: &str = "quotas";
+/// The kernel keeps a limit in blocks, of at most this size.
+const BLOCK_BYTES_MAX: u64 = 64 << 10;
+
+/// How long the loop waits for a quota to be set.
+const PATIENCE: Duration = Duration::from_millis(100);
+/// How long it waits, once, for the last to be undone.
+const UNDO_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Change {
+    original: [u64; 2],
+    /// After a crash it may hold what giveway was about to write, or what it wrote before.
+    written: [[u64; 2]; 2],
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct List {
+    paths: BTreeSet<String>,
+}
+
+/// Setting one waits for the journal of a disk that batch may have flooded.
+pub struct Quotas {
+    held: Arc<Mutex<Held>>,
+    is_empty: bool,
+    /// Since when none has been wanted.
+    undoing_since: Option<Instant>,
+    setter: Worker,
+}
+
+impl Quotas {
+    pub fn new() -> Result<Quotas> {
+        Ok(Quotas {
+            held: Arc::default(),
+            is_empty: true,
+            undoing_since: None,
+            setter: Worker::start("giveway-quotas", 1)?,
+        })
+    }
+
+    pub fn adopt(&mut self, root: &Dir, configured: &[PathBuf]) -> Result<()> {
+        let mut held = lock(&self.held);
+        held.adopt(root, configured).map(|()| self.is_empty = held.0.paths.is_empty())
+    }
+
+    /// Puts these in force, and undoes all others.
+    pub fn hold(&mut self, root: &Dir, wanted: &BTreeMap<String, [u64; 2]>) -> Result<()> {
+        if self.is_empty && wanted.is_empty() {
+            return Ok(());
+        }
+        let (held, root, limits) = (Arc::clone(&self.held), root.clone(), wanted.clone());
+        let chore = move || lock(&held).hold(&root, &limits);
+        self.undoing_since =
+            wanted.is_empty().then(|| self.undoing_since.unwrap_or_else(Instant::now));
+        let left = self.undoing_since.and_then(|since| UNDO_PATIENCE.checked_sub(since.elapsed()));
+        let outcome = self.setter.within(left.unwrap_or_default().max(PATIENCE), chore);
+        self.is_empty = wanted.is_empty() && matches!(outcome, Some(Ok(())));
+        outcome.unwrap_or_else(|| {
+            ensure!(!wanted.is_empty(), "the file system does not answer");
+            Ok(())
+        })
+    }
+}
+
+#[derive(Default)]
+struct Held(List);
+
+impl Held {
+    fn adopt(&mut self, root: &Dir, configured: &[PathBuf]) -> Result<()> {
+        self.0 = undo::load(root, LIST_RECORD)?.unwrap_or_default();
+        let above = configured.iter().flat_map(|path| path.ancestors());
+        let tops = above.filter(|dir| !recorded_projects(dir).is_empty());
+        self.0.paths.extend(tops.filter_map(|top| top.to_str().map(str::to_owned)));
+        Ok(())
+    }
+
+    fn hold(&mut self, root: &Dir, wanted: &BTreeMap<String, [u64; 2]>) -> Result<()> {
+        // By mount and project.
+        let (mut limits, mut outcome) = (BTreeMap::new(), Ok(()));
+        for (path, &limit) in wanted {
+            let path = Path::new(path);
+            let top = top_of(path).to_string_lossy().into_owned();
+            let found = Project::of(path).map(|project| limits.insert((top, project.id), limit));
+            outcome = outcome.and(found.map(drop));
+        }
+        let mut tops = BTreeSet::from_iter(limits.keys().map(|(top, _)| top.clone()));
+        if !tops.is_subset(&self.0.paths) {
+            let list = List { paths: &tops | &self.0.paths };
+            undo::save(root, LIST_RECORD, &list)?;
+            self.0 = list;
+        }
+        // These go first, as a project that is still wanted may now be reached by another mount.
+        let recorded = self.0.paths.iter().flat_map(|top| {
+            recorded_projects(Path::new(top)).into_iter().map(|id| (top.clone(), id))
+        });
+        let unwanted = Vec::from_iter(recorded.filter(|key| !limits.contains_key(key)));
+        for key @ (top, id) in unwanted.iter().chain(limits.keys()) {
+            let settled = settle(&Dir::new(top), *id, limits.get(key))
+                .with_context(|| format!("the quota of project {id} on {top:?}"));
+            tops.extend(settled.is_err().then(|| top.clone()));
+            outcome = outcome.and(settled);
+        }
+        if tops.is_empty() && !self.0.paths.is_empty() {
+            undo::forget(root, LIST_RECORD)?;
+        }
+        self.0.paths = tops;
+        outcome
+    }
+}
+
+fn recorded_projects(top: &Path) -> Vec<u32> {
+    let names = undo::names(&Dir::new(top));
+    names.iter().filter_map(|name| name.strip_prefix(RECORD_PREFIX)?.parse().ok()).collect()
+}
+
+fn settle(dir: &Dir, id: u32, wanted: Option<&[u64; 2]>) -> Result<()> {
+    let record = format!("{RECORD_PREFIX}{id}");
+    let change: Option<Change> = undo::load(dir, &record)?;
+    let project = Project::numbered(id, dir.path())?;
+    let actual = project.limits()?;
+    let original = [0, 1].map(|kind| match change {
+        Some(change) if change.written.iter().any(|ours| ours[kind] == actual[kind]) => {
+            change.original[kind]
+        }
+        _ => actual[kind],
+    });
+    let whole = |limit: u64, unit: u64| {
+        if limit == u64::MAX { limit } else { (limit / unit).max(1) * unit }
+    };
+    let target = wanted.map_or(original, |&[bytes, inodes]| {
+        [whole(bytes, BLOCK_BYTES_MAX).min(original[0]), whole(inodes, 1).min(original[1])]
+    });
+    if target != original
+        && change.is_none_or(|old| (old.original, old.written[0]) != (original, target))
+    {
+        undo::save(dir, &record, &Change { original, written: [target, actual] })?;
+    }
+    if target != actual {
+        project.set_limits(target)?;
+    }
+    if target == original && change.is_some() {
+        undo::forget(dir, &record)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,5 @@
+//! Disk space and inodes.
+
+pub mod collect;
+pub mod enforce;
+pub mod policy;

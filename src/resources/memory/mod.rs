@@ -1,0 +1,4 @@
+//! Memory.
+
+pub mod oom_order;
+pub mod policy;

@@ -1,0 +1,287 @@
+//! Makes the kernel's OOM killer take batch before any service, whatever their sizes.
+//!
+//! A score is a process's part of all memory, in thousandths, plus its `oom_score_adj`. So batch
+//! gets 1000 and a service at most 0. Children inherit it, and it outlasts the agent.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use giveway_api::{Class, Origin};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+
+use crate::host::process;
+use crate::kernel::{Dir, View, next_few, undo};
+use crate::model::{Id, IdMap};
+
+const RECORD: &str = "oom_score_adj";
+const BATCH: i16 = 1000;
+const SERVICE: i16 = 0;
+/// An attribute holds 64 KiB. Any more processes go back to the usual value.
+const NOTED_MAX: usize = 2048;
+const GENERATIONS_MAX: usize = 32;
+const PATROL_CGROUPS: usize = 2;
+const PATROL_READS: usize = 16;
+/// systemd and container runtimes set a score after the process has joined its cgroup.
+const SECOND_LOOKS: u8 = 3;
+const RUNTIME_PATIENCE: Duration = Duration::from_secs(2);
+
+/// What the processes under one label or rule had.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Scores {
+    /// What giveway gives them.
+    given: i16,
+    /// That of the first that it changed.
+    usual: Option<i16>,
+    /// Process ids and values, in order of id.
+    noted: Vec<(i32, i16)>,
+}
+
+impl Scores {
+    fn find(&self, pid: i32) -> Result<usize, usize> {
+        self.noted.binary_search_by_key(&pid, |&(pid, _)| pid)
+    }
+
+    /// That of the nearest of a process and its ancestors to have been noted.
+    fn of_line(&self, line: &[i32]) -> Option<i16> {
+        line.iter().find_map(|&pid| self.find(pid).ok()).map(|index| self.noted[index].1)
+    }
+
+    /// What a process would have without giveway, if its present value may be from here. A guess
+    /// never makes it harder to kill than is normal.
+    fn original(&self, pid: i32, now: i16) -> Option<i16> {
+        let usual = self.usual.filter(|_| now == self.given)?;
+        self.of_line(&line_of(pid)).or((usual >= 0).then_some(usual))
+    }
+
+    fn target(&self, original: i16) -> i16 {
+        if self.given == BATCH { BATCH } else { original.min(self.given) }
+    }
+
+    fn note(&mut self, pid: i32, original: i16) {
+        if original != self.given {
+            self.usual.get_or_insert(original);
+        }
+        match self.find(pid) {
+            Ok(index) => self.noted[index].1 = original,
+            Err(index) if self.noted.len() < NOTED_MAX => self.noted.insert(index, (pid, original)),
+            Err(_) => {}
+        }
+    }
+}
+
+/// How closely to look at a cgroup's processes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Look {
+    Newcomers,
+    /// Some of the others too.
+    Again,
+    /// Its source is new, so no value is giveway's yet.
+    First,
+}
+
+#[derive(Default)]
+pub struct OomOrder {
+    /// By the cgroup that has the label or rule.
+    sources: IdMap<Scores>,
+    /// Each cgroup that is under one of them, and which.
+    members: BTreeMap<Id, Id>,
+    /// Each process that has been dealt with, and under which source.
+    known: FxHashMap<i32, Option<Id>>,
+    /// The cgroups that have had newcomers, and the looks that are left.
+    unsettled: IdMap<u8>,
+    prune_at: usize,
+    patrolled: Option<Id>,
+    patrols: usize,
+    pub problem: Option<String>,
+}
+
+fn line_of(pid: i32) -> Vec<i32> {
+    std::iter::successors(Some(pid), |&pid| process::parent(pid)).take(GENERATIONS_MAX).collect()
+}
+
+fn score(pid: i32) -> Option<i16> {
+    fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).ok()?.trim().parse().ok()
+}
+
+fn set_score(pid: i32, value: i16) -> Result<()> {
+    match fs::write(format!("/proc/{pid}/oom_score_adj"), value.to_string()) {
+        Err(_) if !process::exists(pid) => Ok(()),
+        other => other.context("cannot set oom_score_adj, which needs CAP_SYS_RESOURCE"),
+    }
+}
+
+impl OomOrder {
+    pub fn adopt(&mut self, id: Id, dir: &Dir) -> Result<()> {
+        self.sources.extend(undo::load(dir, RECORD)?.map(|scores| (id, scores)));
+        Ok(())
+    }
+
+    /// Follows a change of classes. Returns whether all that had to be undone was.
+    pub fn follow(&mut self, view: View, is_wanted: bool) -> bool {
+        let is_source = |id| matches!(view.classes.of(id).origin, Origin::Label | Origin::Rule);
+        let is_wanted = is_wanted && view.classes.sources().any(|(_, class)| class == Class::Batch);
+        let given = |id| match view.classes.of(id).class {
+            _ if !is_wanted || !is_source(id) => None,
+            Class::Batch => Some(BATCH),
+            Class::Latency => Some(SERVICE),
+            Class::Normal => None,
+        };
+        let (mut clean, mut before) = (true, std::mem::take(&mut self.members));
+        for (id, scores) in self.sources.extract_if(|&id, scores| given(id) != Some(scores.given)) {
+            clean &= view.undo(id, |dir| restore(view, id, dir, &scores));
+            view.tree.subtree(id).for_each(|node| _ = before.remove(&node.id));
+        }
+        self.known.retain(|_, source| source.is_none_or(|id| self.sources.contains_key(&id)));
+        let (mut changed, mut new_sources) = (Vec::new(), crate::model::IdSet::default());
+        for node in view.tree.iter().filter(|_| is_wanted) {
+            if let Some(given) = given(node.id).filter(|_| !self.sources.contains_key(&node.id)) {
+                self.sources.insert(node.id, Scores { given, ..Scores::default() });
+                new_sources.insert(node.id);
+            }
+            let inherited = || self.members.get(&node.parent?).copied();
+            let source =
+                if is_source(node.id) { given(node.id).map(|_| node.id) } else { inherited() };
+            self.members.extend(source.map(|source| (node.id, source)));
+            let look = if source.is_some_and(|id| new_sources.contains(&id)) {
+                Look::First
+            } else {
+                Look::Newcomers
+            };
+            changed.extend((before.get(&node.id) != source.as_ref()).then_some((node.id, look)));
+        }
+        changed.into_iter().for_each(|(id, look)| self.visit(view, id, look));
+        clean
+    }
+
+    /// Looks again at a few processes. They may have come in with clone3, or been changed since.
+    pub fn patrol(&mut self, view: View) {
+        self.patrols += 1;
+        let mut due = next_few(&self.members, &mut self.patrolled, PATROL_CGROUPS);
+        self.unsettled.retain(|&id, looks| {
+            due.push(id);
+            *looks -= 1;
+            *looks > 0
+        });
+        due.into_iter().for_each(|id| self.visit(view, id, Look::Again));
+        if self.known.len() > self.prune_at {
+            self.known.retain(|&pid, _| process::exists(pid));
+            self.sources
+                .values_mut()
+                .for_each(|scores| scores.noted.retain(|&(pid, _)| process::exists(pid)));
+            self.prune_at = 2 * self.known.len() + 256;
+        }
+    }
+
+    pub fn visit(&mut self, view: View, id: Id, look: Look) {
+        let Some(node) = view.tree.get(id).filter(|_| !self.sources.is_empty()) else { return };
+        let (own, mut pids) =
+            (self.members.get(&id).copied(), view.mount.dir(&node.path).processes());
+        let above = view.tree.ancestry(id).map(|node| node.id);
+        let enclosing: Vec<Id> =
+            above.filter(|&id| self.sources.contains_key(&id) && Some(id) != own).collect();
+        let (again, turn) = (
+            if look == Look::Again { PATROL_READS } else { 0 },
+            self.patrols * PATROL_READS % pids.len().max(1),
+        );
+        pids.rotate_left(turn);
+        pids.retain(|&pid| pid as u32 != std::process::id());
+
+        let (mut scores, mut writes) =
+            (own.and_then(|own| self.sources.get(&own).cloned()), Vec::new());
+        for (index, pid) in pids.into_iter().enumerate() {
+            let was_under = self.known.insert(pid, own);
+            let is_newcomer = was_under != Some(own);
+            let Some(now) = (is_newcomer || index < again).then(|| score(pid)).flatten() else {
+                continue;
+            };
+            if is_newcomer && own.is_some() && look != Look::Again {
+                self.unsettled.insert(id, SECOND_LOOKS);
+            }
+            // A runtime's 1000 could not be told from giveway's, and its own low score would be restored.
+            if is_newcomer
+                && own.is_some()
+                && look != Look::First
+                && now < 0
+                && process::is_younger(pid, RUNTIME_PATIENCE)
+            {
+                self.known.remove(&pid);
+                self.unsettled.insert(id, SECOND_LOOKS);
+                continue;
+            }
+            let brought =
+                || self.brought_in(pid, now, own, was_under.flatten().iter().chain(&enclosing));
+            let original = is_newcomer.then(brought).flatten().unwrap_or(now);
+            let target = scores.as_ref().map_or(original, |scores| scores.target(original));
+            if let Some(scores) = scores
+                .as_mut()
+                .filter(|s| target == s.given && (target != original || look == Look::First))
+            {
+                scores.note(pid, original);
+            }
+            writes.extend((target != now).then_some((pid, target)));
+        }
+        let outcome =
+            own.zip(scores).map_or(Ok(()), |(own, scores)| self.record(view, own, scores));
+        let outcome = outcome
+            .and_then(|()| writes.into_iter().try_for_each(|(pid, value)| set_score(pid, value)));
+        if let Some(error) =
+            outcome.err().filter(|_| self.problem.is_none() && view.living(id).is_some())
+        {
+            warn!("{error:#}");
+            self.problem = Some(format!("{error:#}"));
+        }
+    }
+
+    /// A newcomer's own value, if it has one of giveway's from where it was, or where it was forked.
+    fn brought_in<'a>(
+        &self,
+        pid: i32,
+        now: i16,
+        own: Option<Id>,
+        mut former: impl Iterator<Item = &'a Id>,
+    ) -> Option<i16> {
+        former.find_map(|source| self.sources.get(source)?.original(pid, now)).or_else(|| {
+            let is_out_of_place =
+                now == BATCH && own.is_none_or(|own| self.sources[&own].given != BATCH);
+            let line = is_out_of_place.then(|| line_of(pid))?;
+            let source = line[1..].iter().find_map(|pid| self.known.get(pid)?.as_ref())?;
+            self.sources.get(source).filter(|scores| scores.given == BATCH)?.of_line(&line)
+        })
+    }
+
+    fn record(&mut self, view: View, source: Id, scores: Scores) -> Result<()> {
+        let is_news = scores.usual.is_some() && self.sources.get(&source) != Some(&scores);
+        if let Some(dir) = is_news.then(|| view.living(source)).flatten() {
+            undo::save(&dir, RECORD, &scores)?;
+        }
+        self.sources.insert(source, scores);
+        Ok(())
+    }
+}
+
+fn restore(view: View, source: Id, dir: &Dir, scores: &Scores) -> Result<()> {
+    // Below, another record knows better. That one is restored, or stays, by itself.
+    let has_record =
+        |id| view.living(id).is_some_and(|dir| undo::names(&dir).iter().any(|name| name == RECORD));
+    let mut stack = Vec::from_iter(view.tree.get(source).filter(|_| scores.usual.is_some()));
+    while let Some(node) = stack.pop() {
+        for pid in view.mount.dir(&node.path).processes() {
+            if let Some(original) =
+                score(pid).and_then(|now| scores.original(pid, now).filter(|&was| was != now))
+            {
+                set_score(pid, original)?;
+            }
+        }
+        stack.extend(
+            node.children
+                .values()
+                .filter(|&&id| !has_record(id))
+                .filter_map(|&id| view.tree.get(id)),
+        );
+    }
+    undo::forget(dir, RECORD)
+}
