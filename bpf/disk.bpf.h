@@ -13,8 +13,6 @@ struct sender {
 
 HASH_MAP(disk_by_cgroup, struct io_key, struct io_stats, 4 * CGROUP_SLOTS);
 static const struct io_stats no_io_stats;
-/* The agent clears this, and walks the map only once it is set again. */
-u32 disk_touched __attribute__((aligned(64)));
 
 static __always_inline void on_bio_sent(struct sender *sender, struct cgroup *owner)
 {
@@ -35,6 +33,4 @@ static __always_inline void on_bio_done(struct completion_walk *walk, u32 bytes,
 	record(&stats->queued, walk->issued_at - submitted_at);
 	record(&stats->on_device, time_delta(walk->now, walk->issued_at));
 	record(&stats->contended, time_delta(walk->now, admitted_at));
-	if (!READ_ONCE(disk_touched))
-		disk_touched = true;
 }

@@ -12,6 +12,7 @@ mod decide;
 mod doublings;
 mod engine;
 mod host;
+mod jobs;
 mod kernel;
 mod model;
 mod narrate;

@@ -1,7 +1,6 @@
-//! The limits that are not numbers in a cgroup's files: on links, quotas, the cache, and CPUs.
+//! The limits that are not numbers in a cgroup's files: on links, the cache, and CPUs.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -12,13 +11,12 @@ use tracing::warn;
 use super::cache::{CacheGroup, threads_in};
 use super::cpusets::Cpusets;
 use super::shaper::{self, Shaper};
-use crate::host::protections::{CACHE, EXCLUSIVE_CPUS, NETWORK, NUMA, PROJECT_QUOTAS};
+use crate::host::protections::{CACHE, EXCLUSIVE_CPUS, NETWORK, NUMA};
 use crate::kernel::View;
 use crate::kernel::controllers::Controllers;
 use crate::kernel::worker::Worker;
 use crate::model::snapshot::Lane;
 use crate::model::{Limits, Migration, Shaping};
-use crate::resources::disk_space::enforce::Quotas;
 use crate::sense::Flows;
 
 /// Loading the shaper is costly, and what stops it seldom passes.
@@ -30,7 +28,6 @@ pub struct Fences {
     /// When the shaper last failed to start.
     failed_at: Option<Instant>,
     has_detour: bool,
-    quotas: Quotas,
     cache: CacheGroup,
     pub cpusets: Cpusets,
     mover: Worker,
@@ -42,7 +39,6 @@ impl Fences {
     pub fn new() -> Result<Fences> {
         let tasks = [
             (NETWORK, "pace batch's traffic"),
-            (PROJECT_QUOTAS, "set quotas"),
             (CACHE, "use resctrl"),
             (EXCLUSIVE_CPUS, "keep batch off services' CPUs"),
             (NUMA, "move batch's memory"),
@@ -52,7 +48,6 @@ impl Fences {
             shaper: None,
             failed_at: None,
             has_detour: false,
-            quotas: Quotas::new()?,
             cache: CacheGroup::default(),
             cpusets: Cpusets::default(),
             mover: Worker::start("giveway-numa", 1)?,
@@ -66,11 +61,9 @@ impl Fences {
     }
 
     /// Takes over what an agent that crashed has left outside the cgroups.
-    pub fn adopt(&mut self, view: View, scratch: &[PathBuf]) {
+    pub fn adopt(&mut self, view: View) {
         self.has_detour = true;
-        let outcomes =
-            [self.quotas.adopt(view.mount.root(), scratch), self.cache.adopt(view.mount.root())];
-        outcomes.into_iter().filter_map(Result::err).for_each(|error| warn!("{error:#}"));
+        self.cache.adopt(view.mount.root()).unwrap_or_else(|error| warn!("{error:#}"));
     }
 
     /// Puts these in force, and undoes all others. Returns whether all of that could be done.
@@ -89,7 +82,6 @@ impl Fences {
         cpus.retain(|&id, _| view.classes.is_all_batch(view.tree, id));
         let outcomes = [
             (NETWORK, self.shape(limits.network.as_ref())),
-            (PROJECT_QUOTAS, Some(self.quotas.hold(view.mount.root(), &limits.quotas))),
             (CACHE, Some(self.cache.hold(view.mount.root(), limits.cache.as_ref(), batch_threads))),
             (EXCLUSIVE_CPUS, Some(self.cpusets.hold(view, &cpus, controllers))),
         ];

@@ -1,4 +1,4 @@
-//! The only code of the agent that changes cgroups, links, quotas and resctrl. Each setting can be undone.
+//! Puts classes and plans in force: through the resources, and on links, cpusets and resctrl.
 
 mod cache;
 mod cpusets;
@@ -18,16 +18,23 @@ pub use labels::Labels;
 pub use net::Net;
 pub use units::UnitLabels;
 
-use crate::kernel::{View, settings, undo};
+use crate::kernel::{Journal, View, undo};
+use crate::model::Step;
+use crate::resources::disk_space::Quotas;
 
 /// Undoes all that an agent has left to hold batch back, but for what only protects services.
 pub fn free_jobs(view: View) -> Result<()> {
-    settings::free_jobs(view);
-    let mut fences = fences::Fences::new()?;
-    fences.adopt(view, &[]);
+    let (mut journal, mut fences) = (Journal::default(), fences::Fences::new()?);
     for node in view.tree.iter() {
-        fences.cpusets.adopt(node.id, &undo::names(&view.mount.dir(&node.path)));
+        let dir = view.mount.dir(&node.path);
+        let records = undo::names(&dir);
+        let _ = journal.adopt(node.id, &dir, &records);
+        fences.cpusets.adopt(node.id, &records);
     }
-    fences.hold(view, &Default::default(), &mut Default::default());
-    Ok(())
+    journal.reconcile(view, |knob| knob.step() != Step::Memory, Default::default());
+    fences.adopt(view);
+    fences.hold(view, &Default::default(), &mut journal.controllers);
+    let mut quotas = Quotas::new()?;
+    quotas.adopt(view.mount.root(), &[])?;
+    quotas.hold(view.mount.root(), &Default::default())
 }

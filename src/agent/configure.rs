@@ -72,7 +72,9 @@ impl Agent {
     }
 
     pub(super) fn configure_probes(&mut self) {
-        self.control.sensor.surroundings.configure(&self.config, &self.probes);
+        self.control.sensor.surroundings.survey_again();
+        self.enforcer.config = self.config.clone();
+        self.enforcer.resources.iter_mut().for_each(|resource| resource.configure(&self.config));
         if self.probes.measure_traffic(self.config.network.enabled, self.watcher.mount()) {
             self.enforcer.fences.use_flows(self.probes.flows());
         }

@@ -14,10 +14,10 @@ use tracing::{info, warn};
 use crate::act::{Enforcer, Reach};
 use crate::config::Config;
 use crate::engine::Controller;
-use crate::host::protections::protection;
+use crate::host::protections::{PROJECT_QUOTAS, protection};
 use crate::kernel::Mount;
 use crate::kernel::worker::Worker;
-use crate::model::{Plan, Snapshot};
+use crate::model::{Plan, Snapshot, Step};
 use crate::sense::{Sensor, Sources};
 use crate::store::history;
 use crate::store::recording::Recorder;
@@ -54,7 +54,7 @@ impl Control {
                 .transpose()?
                 .map(|recorder| Arc::new(recorder.into())),
             sensor: Sensor::new(config, mount)?,
-            controller: Controller::new(history::load(&state_dir)),
+            controller: crate::resources::controller(history::load(&state_dir)),
             plan: Plan::default(),
             missing: BTreeMap::new(),
             pressure: None,
@@ -69,20 +69,21 @@ impl Control {
     }
 
     /// Senses and decides.
-    pub fn think(&mut self, sources: &Sources, reach: Reach) {
-        let mut snapshot = self.sensor.snapshot(sources);
+    pub fn think(&mut self, sources: &Sources, enforcer: &mut Enforcer) -> Plan {
+        let mut snapshot = self.sensor.snapshot(sources, &mut enforcer.resources);
+        snapshot.failures.clone_from(&enforcer.failures);
         self.record(&snapshot);
-        self.plan = self.controller.decide(&snapshot, sources.config);
+        let plan = self.controller.decide(&snapshot, sources.config);
         for (source, why) in
             snapshot.missing.iter().filter(|(source, _)| !self.missing.contains_key(*source))
         {
             info!("{}", narrate::missing(source, why));
         }
         (self.missing, self.pressure) = (std::mem::take(&mut snapshot.missing), snapshot.pressure);
-        for decision in &self.plan.decisions {
+        for decision in &plan.reasons.decisions {
             info!(
                 "{}{}",
-                if reach == Reach::Everything { "" } else { "dry run: " },
+                if enforcer.reach == Reach::Everything { "" } else { "dry run: " },
                 narrate::decision(decision).join("; ")
             );
             *self.actions.entry(decision.action.name().to_owned()).or_default() += 1;
@@ -93,6 +94,7 @@ impl Control {
         if self.saved_at.elapsed() >= SAVE_PERIOD {
             self.save();
         }
+        plan
     }
 
     fn record(&self, snapshot: &Snapshot) {
@@ -131,7 +133,7 @@ impl Control {
             dry_run: enforcer.reach != Reach::Everything,
             admitting: self.plan.not_admitting_because.is_none(),
             not_admitting_because: self.plan.not_admitting_because.clone(),
-            restraints: self.plan.restraints.clone(),
+            restraints: self.plan.reasons.restraints.clone(),
             evictions: self.plan.evictions.clone(),
             missing: self.missing.clone(),
             problems: own_problems.chain(enforcer.problems()).collect(),
@@ -141,15 +143,13 @@ impl Control {
 
     /// What the host allows, less what has failed or is only being tried.
     pub fn protections(&self, scheduler: &Scheduler, enforcer: &Enforcer) -> Vec<Protection> {
-        let measured = |source: &str, detail: &str| {
-            self.missing.get(source).cloned().map_or(Ok(detail.to_owned()), Err)
-        };
-        let mut all = vec![
-            protection("memory", measured("memory", "batch is capped, reclaimed and killed first")),
-            protection("disk_latency", measured("disk", "disks that services use")),
-        ];
+        let mut all =
+            Vec::from_iter(enforcer.resources.iter().flat_map(|resource| resource.probe()));
         all.extend(self.sensor.surroundings.protections());
-        let failures = BTreeMap::from_iter(enforcer.fences.problems());
+        let mut failures = BTreeMap::from_iter(enforcer.fences.problems());
+        let quota = enforcer.failures.iter().find(|failure| failure.step == Step::Quota);
+        failures.extend(quota.map(|failure| (PROJECT_QUOTAS, failure.cause.clone())));
+        failures.extend(self.missing.get("disk").map(|why| ("disk_latency", why.clone())));
         for known in all.iter_mut().filter(|known| known.active) {
             let failure =
                 self.missing.get(&known.name).or(failures.get(known.name.as_str())).cloned();

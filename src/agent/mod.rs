@@ -27,6 +27,7 @@ use crate::config::Config;
 use crate::host::sched_ext;
 use crate::kernel::{Mount, View};
 use crate::model::Classes;
+use crate::resources;
 use crate::sched::Supervisor;
 use crate::sense::{Extent, Ledger, Probes, Scanner, Sources};
 use crate::serve::{Desk, Inbox, MetricsServer};
@@ -40,6 +41,9 @@ const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 const WINDOW: Duration = Duration::from_secs(10);
 /// Changes to cgroups are applied at once, but no more often than this, nor for over half the time.
 const APPLY_SPACING: Duration = Duration::from_millis(20);
+
+/// How long a stop waits for each slow write.
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Options {
     pub config: Option<PathBuf>,
@@ -97,10 +101,11 @@ impl Agent {
             .map_err(|error| anyhow!("{error:#}; `giveway doctor` may know why"))?;
         let watcher = Watcher::start(mount.clone())?;
         let control = Control::new(&config, &mount, options.record.as_deref())?;
-        let mut enforcer = Enforcer::new(options.reach(&config))?;
+        let mut enforcer =
+            Enforcer::new(options.reach(&config), config.clone(), resources::all(&probes)?)?;
         // What a copy in another container has in force is no crashed agent's.
         if sched_ext::occupant() != sched_ext::Occupant::Giveway {
-            enforcer.recover(view(&watcher, &Classes::default()), &config.storage.scratch);
+            enforcer.recover(view(&watcher, &Classes::default()));
         }
         let mut agent = Agent {
             own_config: config.clone(),
@@ -215,7 +220,6 @@ impl Agent {
     fn control(&mut self) {
         self.watcher.catch_up_fully();
         self.apply_changes();
-        self.probes.look_for_io();
         let sources = Sources {
             config: &self.config,
             mount: self.watcher.mount(),
@@ -226,11 +230,13 @@ impl Agent {
             throttled: self.supervisor.newly_throttled(),
             lanes: self.enforcer.fences.take_lanes(),
         };
-        self.control.think(&sources, self.enforcer.reach);
+        let mut plan = self.control.think(&sources, &mut self.enforcer);
         // A job may have stopped being batch meanwhile.
         self.watcher.catch_up();
         self.apply_changes();
-        self.enforcer.enforce(view(&self.watcher, &self.classes), &self.control.plan);
+        self.enforcer.enforce(view(&self.watcher, &self.classes), &plan);
+        plan.clear_actions();
+        self.control.plan = plan;
     }
 
     fn read_probes(&mut self, extent: Extent) {
@@ -258,7 +264,7 @@ impl Agent {
         }
         self.classes = classify(self.watcher.tree(), &self.config.rules);
         self.write_labels();
-        self.enforcer.follow(view(&self.watcher, &self.classes));
+        self.enforcer.follow(view(&self.watcher, &self.classes), &self.control.plan);
         self.write_labels();
     }
 
@@ -281,9 +287,9 @@ impl Agent {
     fn stop(mut self) -> Result<()> {
         tell_systemd(NotifyState::Stopping);
         let mut clean = self.dissolve_nests();
-        self.enforcer.reach = Reach::Nothing;
+        (self.enforcer.reach, self.enforcer.timeout) = (Reach::Nothing, STOP_TIMEOUT);
         self.watcher.catch_up_fully();
-        clean &= self.enforcer.follow(view(&self.watcher, &self.classes));
+        clean &= self.enforcer.follow(view(&self.watcher, &self.classes), &self.control.plan);
         // Last, or the fair class would give batch a debt at the idle weight, seconds long.
         drop(self.supervisor);
         self.control.stop();

@@ -30,7 +30,7 @@ pub fn run(recording: &Path, config: Option<&Path>, json: bool) -> Result<()> {
         let lines = if json {
             vec![as_json(&snapshot, &plan)]
         } else {
-            plan.decisions.iter().map(narrate::entry).collect()
+            plan.reasons.decisions.iter().map(narrate::entry).collect()
         };
         if let Err(error) = lines.iter().try_for_each(|line| writeln!(out, "{line}")) {
             return super::unless_reader_left(Err(error));
@@ -49,7 +49,7 @@ fn as_json(snapshot: &Snapshot, plan: &Plan) -> String {
         "admitting": plan.not_admitting_because.is_none(),
         "cpu": plan.cpu,
         "memory": plan.memory,
-        "decisions": plan.decisions,
+        "decisions": plan.reasons.decisions,
     });
     printable_json(&line.to_string())
 }
@@ -61,7 +61,7 @@ impl Totals {
         self.admitting_seconds += seconds * f64::from(plan.not_admitting_because.is_none());
         self.lent[0] += seconds * lent.cpu_millis as f64;
         self.lent[1] += seconds * lent.memory_bytes as f64;
-        self.decisions += plan.decisions.len();
+        self.decisions += plan.reasons.decisions.len();
     }
 
     fn summary(&self) -> String {

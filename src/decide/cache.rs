@@ -3,7 +3,7 @@
 
 use giveway_api::{ALL_BATCH, Action, CacheUse, Evidence, Signal};
 
-use crate::engine::{Harm, Scene};
+use crate::engine::{Context, Harm, Policy, Proposal, Reason};
 use crate::model::CacheLimit;
 use crate::{config, wire};
 
@@ -21,27 +21,42 @@ pub struct CacheGuard {
     evidence: Option<Evidence>,
 }
 
+impl Policy for CacheGuard {
+    fn plan(&mut self, context: &Context, harms: &[Harm]) -> Proposal {
+        let mut proposal = Proposal::default();
+        for harm in harms {
+            if self.absorb(harm, context, &mut proposal) {
+                proposal.treating.push(harm.evidence.clone());
+            }
+        }
+        self.impose(&context.config.cache, context, &mut proposal);
+        let trouble = self.trouble(context.now, context.config.controller.calm.ms());
+        proposal.refuse.extend(trouble.map(|evidence| (Reason::Harm, Some(evidence.clone()))));
+        proposal
+    }
+}
+
 impl CacheGuard {
     /// Why no more batch should come.
-    pub fn trouble(&self, now: u64, calm_ms: u64) -> Option<&Evidence> {
+    fn trouble(&self, now: u64, calm_ms: u64) -> Option<&Evidence> {
         self.evidence.as_ref().filter(|_| now < self.hurt_at + calm_ms)
     }
 
     /// Returns whether it has dealt with the harm, for now.
-    pub fn absorb(&mut self, harm: &Harm, scene: &mut Scene) -> bool {
+    fn absorb(&mut self, harm: &Harm, context: &Context, proposal: &mut Proposal) -> bool {
         if harm.evidence.signal != Signal::Cpi
-            || scene.snapshot.cache.is_none()
+            || context.snapshot.cache.is_none()
             || harm.culprits.is_empty()
         {
             return false;
         }
-        (self.hurt_at, self.evidence) = (scene.now, Some(harm.evidence.clone()));
-        if self.level > 0 && scene.now < self.changed_at + scene.config.step.ms() {
+        (self.hurt_at, self.evidence) = (context.now, Some(harm.evidence.clone()));
+        if self.level > 0 && context.now < self.changed_at + context.config.controller.step.ms() {
             return true;
         }
         let Some(percent) = PERCENTS.get(self.level + 1) else { return false };
-        (self.level, self.changed_at) = (self.level + 1, scene.now);
-        scene.plan.note(
+        (self.level, self.changed_at) = (self.level + 1, context.now);
+        proposal.reasons.note(
             Action::NarrowCache,
             None,
             format!("batch has {percent}% of the cache and of its memory bandwidth"),
@@ -50,33 +65,35 @@ impl CacheGuard {
         true
     }
 
-    pub fn impose(&mut self, config: &config::Cache, scene: &mut Scene) {
-        let Some(cache) = scene.snapshot.cache.as_ref().filter(|_| config.enabled) else {
+    fn impose(&mut self, config: &config::Cache, context: &Context, proposal: &mut Proposal) {
+        let Some(cache) = context.snapshot.cache.as_ref().filter(|_| config.enabled) else {
             return *self = CacheGuard::default();
         };
         let bandwidth_bytes =
-            cache.moved_bytes.map(|bytes| (bytes as f64 / scene.snapshot.seconds()) as u64);
+            cache.moved_bytes.map(|bytes| (bytes as f64 / context.snapshot.seconds()) as u64);
         if self.level == 0 {
             self.bandwidth_bytes = bandwidth_bytes;
-        } else if scene.now >= self.hurt_at.max(self.changed_at) + CALMS * scene.config.calm.ms() {
-            (self.level, self.changed_at) = (self.level - 1, scene.now);
+        } else if context.now
+            >= self.hurt_at.max(self.changed_at) + CALMS * context.config.controller.calm.ms()
+        {
+            (self.level, self.changed_at) = (self.level - 1, context.now);
             let detail = format!("batch has {}% of the cache again", PERCENTS[self.level]);
-            scene.plan.note(Action::WidenCache, None, detail, None);
+            proposal.reasons.note(Action::WidenCache, None, detail, None);
         }
         let (percent, path) = (PERCENTS[self.level], config.path.clone());
         if self.level > 0 {
-            scene.plan.show(
+            proposal.reasons.show(
                 Action::NarrowCache,
                 ALL_BATCH,
                 format!("held to {percent}% of the cache"),
             );
         }
-        scene.plan.limits.cache = Some(CacheLimit {
+        proposal.limits.cache = Some(CacheLimit {
             path,
             percent,
             bandwidth_bytes: self.bandwidth_bytes.filter(|_| self.level > 0),
         });
-        scene.plan.resources.cache = Some(wire!(CacheUse {
+        proposal.resources.cache = Some(wire!(CacheUse {
             allowed_percent: percent,
             occupancy_bytes: cache.occupancy_bytes,
             bandwidth_bytes: bandwidth_bytes

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use giveway_api::{ALL_BATCH, Action, Evidence, LinkUse, Signal};
 
-use crate::engine::{Scene, rank};
+use crate::engine::{Context, Harm, Policy, Proposal, rank};
 use crate::model::{Cap, LinkLimit, Shaping};
 use crate::text::rate;
 use crate::{config, wire};
@@ -17,9 +17,17 @@ const WAYS: [(&str, &str); 2] = [("sent", "sending"), ("received", "receiving")]
 #[derive(Default)]
 pub struct Links(BTreeMap<(String, usize), u64>);
 
+impl Policy for Links {
+    fn plan(&mut self, context: &Context, _: &[Harm]) -> Proposal {
+        let mut proposal = Proposal::default();
+        self.share(&context.config.network, context, &mut proposal);
+        proposal
+    }
+}
+
 impl Links {
-    pub fn share(&mut self, config: &config::Network, scene: &mut Scene) {
-        let (snapshot, mut yielding) = (scene.snapshot, BTreeMap::new());
+    fn share(&mut self, config: &config::Network, context: &Context, proposal: &mut Proposal) {
+        let (snapshot, mut yielding) = (context.snapshot, BTreeMap::new());
         let per_second = |bytes: u64| (bytes as f64 / snapshot.seconds()) as u64;
         for (link, way) in snapshot.links.iter().flat_map(|link| [(link, 0), (link, 1)]) {
             let (lane, key, (past, doing)) =
@@ -29,9 +37,9 @@ impl Links {
                 .allowance_bytes
                 .is_some_and(|allowance| 2 * per_second(lane.batch_bytes) >= allowance);
             let until = if is_held {
-                Some(scene.now + LINGER_MS)
+                Some(context.now + LINGER_MS)
             } else {
-                before.filter(|&until| scene.now < until)
+                before.filter(|&until| context.now < until)
             };
             if is_held && before.is_none() {
                 let culprits = rank(snapshot, |job| job.network_bytes[way] as f64).1;
@@ -41,14 +49,14 @@ impl Links {
                     measured: online as f64,
                     culprits: culprits
                 });
-                scene.plan.note(
+                proposal.reasons.note(
                     Action::YieldLink,
                     None,
                     format!("batch yields {} for {doing}", link.name),
                     Some(&evidence),
                 );
             } else if until.is_none() && before.is_some() {
-                scene.plan.note(
+                proposal.reasons.note(
                     Action::ReleaseLink,
                     None,
                     format!("batch is no longer held back on {} for {doing}", link.name),
@@ -56,14 +64,14 @@ impl Links {
                 );
             }
             if let Some(allowance) = lane.allowance_bytes.filter(|_| until.is_some()) {
-                scene.plan.show(
+                proposal.reasons.show(
                     Action::YieldLink,
                     ALL_BATCH,
                     format!("{doing} on {} held to {}", link.name, rate(allowance)),
                 );
             }
             yielding.extend(until.map(|until| (key, until)));
-            scene.plan.resources.links.push(wire!(LinkUse {
+            proposal.resources.links.push(wire!(LinkUse {
                 name: link.name.clone(),
                 direction: past.to_owned(),
                 rate_bytes: link.rate_bytes,
@@ -83,7 +91,7 @@ impl Links {
             rate: cap.rate.0,
         };
         let is_needed = config.enabled && !snapshot.links.is_empty() && !snapshot.pools.is_empty();
-        scene.plan.limits.network = is_needed.then(|| Shaping {
+        proposal.limits.network = is_needed.then(|| Shaping {
             links: snapshot.links.iter().map(limit).collect(),
             caps: config.caps.iter().map(cap).collect(),
         });

@@ -3,7 +3,7 @@
 use giveway_api::{ALL_BATCH, Action, Evidence, NodeUse, Signal};
 
 use crate::config::Config;
-use crate::engine::{Scene, rank};
+use crate::engine::{Context, Harm, Policy, Proposal, rank};
 use crate::model::snapshot::{Job, NumaNode};
 use crate::model::{IdMap, Migration};
 use crate::text::{bytes, cpu_list};
@@ -22,13 +22,21 @@ pub struct NumaGuard {
     cpus_for_batch: Option<String>,
 }
 
+impl Policy for NumaGuard {
+    fn plan(&mut self, context: &Context, _: &[Harm]) -> Proposal {
+        let mut proposal = Proposal::default();
+        self.guard(context.config, context, &mut proposal);
+        proposal
+    }
+}
+
 impl NumaGuard {
-    pub fn guard(&mut self, config: &Config, scene: &mut Scene) {
-        let (nodes, now) = (&scene.snapshot.nodes, scene.now);
+    fn guard(&mut self, config: &Config, context: &Context, proposal: &mut Proposal) {
+        let (nodes, now) = (&context.snapshot.nodes, context.now);
         let total = nodes.iter().map(|node| node.total).fold(0, u64::saturating_add);
         let reserve = |node: &NumaNode| node.share_of(config.lending.memory_reserve(total), total);
-        let lent = scene.plan.reclaimable().memory_bytes;
-        scene.plan.resources.nodes = Vec::from_iter(nodes.iter().map(|node| {
+        let lent = context.lent.memory_bytes;
+        proposal.resources.nodes = Vec::from_iter(nodes.iter().map(|node| {
             wire!(NodeUse {
                 node: node.id as u32,
                 total_bytes: node.total,
@@ -39,24 +47,24 @@ impl NumaGuard {
                     .saturating_add(node.batch)
                     .saturating_sub(reserve(node))
                     .min(lent),
-                spilled_bytes: (node.spilled_bytes as f64 / scene.snapshot.seconds()) as u64,
+                spilled_bytes: (node.spilled_bytes as f64 / context.snapshot.seconds()) as u64,
                 is_short: node.available < reserve(node),
             })
         }));
         self.moved_at.retain(|_, time| now < *time + REST_MS);
         let may_move = config.numa.migrate
-            && !scene.snapshot.services.is_empty()
+            && !context.snapshot.services.is_empty()
             && self.moved_at.values().all(|time| now >= time + PAUSE_MS);
         // The other node keeps twice its reserve, so that it is not the next to be short.
         let room = |node: &NumaNode| node.available.saturating_sub(reserve(node).saturating_mul(2));
         if let Some(to) = nodes.iter().max_by_key(|node| room(node)).filter(|_| may_move) {
             for from in nodes.iter().filter(|node| node.available < reserve(node)) {
-                if self.relieve(from, reserve(from), to, room(to), scene) {
+                if self.relieve(from, reserve(from), to, room(to), context, proposal) {
                     break;
                 }
             }
         }
-        self.avoid_cpus(scene);
+        self.avoid_cpus(context, proposal);
     }
 
     /// The smallest job that is enough, or else the largest that fits.
@@ -66,7 +74,8 @@ impl NumaGuard {
         reserve: u64,
         to: &NumaNode,
         room: u64,
-        scene: &mut Scene,
+        context: &Context,
+        proposal: &mut Proposal,
     ) -> bool {
         let (needed, size) = (reserve.saturating_mul(2) - from.available, |job: &Job| {
             *job.movable_bytes.get(&from.id).unwrap_or(&0)
@@ -75,7 +84,7 @@ impl NumaGuard {
             (1 + from.total / BLAMELESS_PARTS..=room).contains(&size(job))
                 && !self.moved_at.contains_key(&job.id)
         };
-        let best = scene
+        let best = context
             .snapshot
             .jobs
             .iter()
@@ -87,21 +96,21 @@ impl NumaGuard {
             device: Some(format!("node {}", from.id)),
             measured: from.available as f64,
             threshold: Some(reserve as f64),
-            culprits: rank(scene.snapshot, |job| size(job) as f64).1,
+            culprits: rank(context.snapshot, |job| size(job) as f64).1,
         });
-        scene.plan.note(
+        proposal.reasons.note(
             Action::Migrate,
             Some(&job.path),
             format!("{} moved to node {}", bytes(size(job)), to.id),
             Some(&evidence),
         );
-        scene.plan.migration = Some(Migration { job: job.id, from: from.id, to: to.id });
-        self.moved_at.insert(job.id, scene.now);
+        proposal.migration = Some(Migration { job: job.id, from: from.id, to: to.id });
+        self.moved_at.insert(job.id, context.now);
         true
     }
 
-    fn avoid_cpus(&mut self, scene: &mut Scene) {
-        let cpus = scene.snapshot.cpus_for_batch.as_ref();
+    fn avoid_cpus(&mut self, context: &Context, proposal: &mut Proposal) {
+        let cpus = context.snapshot.cpus_for_batch.as_ref();
         let list = cpus.map(|cpus| cpu_list(cpus));
         if std::mem::replace(&mut self.cpus_for_batch, list.clone()) != list {
             let (action, detail) = match &list {
@@ -113,17 +122,14 @@ impl NumaGuard {
                 ),
                 None => (Action::Release, "batch may use every CPU again".to_owned()),
             };
-            scene.plan.note(action, None, detail, None);
+            proposal.reasons.note(action, None, detail, None);
         }
         let Some((cpus, list)) = cpus.zip(list) else { return };
-        scene.plan.cpu.iter_mut().for_each(|budget| {
-            budget.reclaimable = budget.reclaimable.min(1000 * cpus.len() as u64)
-        });
-        scene
-            .plan
+        proposal.cpu_millis_max = Some(1000 * cpus.len() as u64);
+        proposal
             .limits
             .cpus
-            .extend(scene.snapshot.pools.iter().map(|pool| (pool.id, list.clone())));
-        scene.plan.show(Action::AvoidCpus, ALL_BATCH, format!("kept to CPUs {list}"));
+            .extend(context.snapshot.pools.iter().map(|pool| (pool.id, list.clone())));
+        proposal.reasons.show(Action::AvoidCpus, ALL_BATCH, format!("kept to CPUs {list}"));
     }
 }

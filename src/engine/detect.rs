@@ -3,11 +3,10 @@
 use giveway_api::{Evidence, Signal, Vitals};
 
 use super::baseline::Baseline;
-use super::{Harm, rank};
-use crate::config::{self, Config};
+use super::{Context, Harm, Policy, Proposal, rank};
 use crate::model::snapshot::{Counters, Job, Service, Usage};
-use crate::model::{Id, IdMap, Plan, Snapshot};
-use crate::wire;
+use crate::model::{Id, IdMap, Snapshot};
+use crate::{config, wire};
 
 const SIGNALS: [Signal; 4] = [Signal::RunqP99, Signal::ReclaimStall, Signal::Cpi, Signal::App];
 /// One bad second is noise.
@@ -53,18 +52,25 @@ pub struct Detector {
     sizes: IdMap<u64>,
 }
 
-impl Detector {
-    pub fn examine(
-        &mut self,
-        now: u64,
-        snapshot: &Snapshot,
-        config: &Config,
-        plan: &mut Plan,
-    ) -> Vec<Harm> {
+impl Policy for Detector {
+    fn plan(&mut self, _: &Context, _: &[Harm]) -> Proposal {
+        Proposal::default()
+    }
+
+    /// Batch was not the cause, so the present level is the usual one.
+    fn excuse(&mut self, now: u64, harm: &Harm) {
+        let (service, signal) = (harm.service, harm.evidence.signal);
+        let index = SIGNALS.iter().position(|&known| known == signal);
+        if let Some((patient, index)) = self.patients.get_mut(&service).zip(index) {
+            patient.tracks[index] = Track { excused_until: now + EXCUSED_MS, ..Track::default() };
+        }
+    }
+
+    fn detect(&mut self, context: &Context, vitals: &mut [Vitals]) -> Vec<Harm> {
+        let Context { now, snapshot, config, .. } = *context;
         let (mut harms, mut rankings) = (Vec::new(), [const { None }; SIGNALS.len()]);
         let appetites = self.appetites(snapshot);
-        plan.services.reserve(snapshot.services.len());
-        for service in &snapshot.services {
+        for (service, vitals) in snapshot.services.iter().zip(vitals) {
             let patient = self.patients.entry(service.id).or_default();
             patient.seen_at = now;
             let (targets, mut signals, mut is_well) =
@@ -93,20 +99,16 @@ impl Detector {
             if let Some(load) = load_of(service, snapshot.seconds()).filter(|_| is_well) {
                 patient.healthy_load.learn(load);
             }
-            plan.services.push(wire!(Vitals {
-                cgroup: service.path.clone(),
-                cpu_millis: service.usage.cpu_millis,
-                memory_bytes: service.usage.memory.as_ref().map(|memory| memory.current),
-                pressure: service.usage.pressure.clone(),
-                signals: signals,
-            }));
+            vitals.signals = signals;
         }
         if self.patients.len() > snapshot.services.len() {
             self.patients.retain(|_, patient| patient.seen_at == now);
         }
         harms
     }
+}
 
+impl Detector {
     /// What each job has taken from the free memory: its growth, and the cache that its IO fills.
     /// It is empty unless a service has stalled, and batch took a third of all that was taken.
     fn appetites(&mut self, snapshot: &Snapshot) -> IdMap<f64> {
@@ -140,14 +142,6 @@ impl Detector {
         self.sizes
             .extend(usages.filter_map(|(id, usage)| Some((id, usage.memory.as_ref()?.current))));
         appetites
-    }
-
-    /// Batch was not the cause, so the present level is the usual one.
-    pub fn excuse(&mut self, now: u64, service: Id, signal: Signal) {
-        let index = SIGNALS.iter().position(|&known| known == signal);
-        if let Some((patient, index)) = self.patients.get_mut(&service).zip(index) {
-            patient.tracks[index] = Track { excused_until: now + EXCUSED_MS, ..Track::default() };
-        }
     }
 }
 

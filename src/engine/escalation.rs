@@ -5,10 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use giveway_api::{Action, Evidence, Signal};
+use giveway_api::{Action, Evidence, Signal, Vitals};
 
-use super::eviction::Cause;
-use super::{Harm, Scene};
+use super::{Context, Harm, Proposal, Reason, Request};
+use crate::engine::Cause;
 use crate::model::Id;
 use crate::model::snapshot::Job;
 use crate::text::cpus;
@@ -55,19 +55,13 @@ pub struct Ladder {
 }
 
 impl Ladder {
-    /// Why no more batch should come.
-    pub fn trouble(&self) -> Option<&Evidence> {
-        self.episodes.values().next().map(|episode| &episode.evidence)
-    }
-
-    pub fn was_hurt_since(&self, time: u64) -> bool {
-        self.episodes.values().any(|episode| episode.hurt_at >= time)
-    }
-
     /// Returns false if batch has turned out not to be the cause.
-    pub fn climb(&mut self, harm: &Harm, scene: &mut Scene) -> bool {
-        let (now, step_ms, complaint) =
-            (scene.now, scene.config.step.ms(), (harm.service, harm.evidence.signal));
+    pub fn climb(&mut self, harm: &Harm, context: &Context, proposal: &mut Proposal) -> bool {
+        let (now, step_ms, complaint) = (
+            context.now,
+            context.config.controller.step.ms(),
+            (harm.service, harm.evidence.signal),
+        );
         let restrained = self.rungs.iter().filter(|(_, rung)| rung.complaints.contains(&complaint));
         let restrained: Vec<Id> = restrained.map(|(&id, _)| id).collect();
         if harm.culprits.is_empty() && restrained.is_empty() {
@@ -83,7 +77,7 @@ impl Ladder {
         episode.hurt_at = now;
         // While one job is on its way out, the harm that it still does is no evidence against others.
         if now < episode.next_step_at
-            || restrained.iter().any(|&id| scene.evictions.deadline(id).is_some())
+            || restrained.iter().any(|&id| context.evictions.deadline(id).is_some())
         {
             return true;
         }
@@ -94,15 +88,15 @@ impl Ladder {
             harm.culprits.iter().copied().chain(restrained.into_iter().map(|id| (id, 1.0)));
         let (mut covered, mut tried, mut frozen) = (0.0, BTreeSet::new(), Vec::new());
         for (id, share) in suspects {
-            if let Some(job) = scene.job(id).filter(|_| covered < 0.5 && tried.insert(id))
-                && self.step_against(job, harm, scene)
+            if let Some(job) = context.job(id).filter(|_| covered < 0.5 && tried.insert(id))
+                && self.step_against(job, harm, context, proposal)
             {
                 covered += share;
                 frozen.extend(self.rungs.get(&id).filter(|rung| rung.is_frozen).map(|_| id));
             }
         }
         if covered == 0.0 {
-            self.acquit(complaint, &harm.evidence, scene);
+            self.acquit(complaint, &harm.evidence, proposal);
             return false;
         }
         self.episodes.entry(complaint).and_modify(|episode| episode.last_frozen = frozen);
@@ -110,18 +104,24 @@ impl Ladder {
     }
 
     /// Returns false if there is no step left.
-    fn step_against(&mut self, job: &Job, harm: &Harm, scene: &mut Scene) -> bool {
+    fn step_against(
+        &mut self,
+        job: &Job,
+        harm: &Harm,
+        context: &Context,
+        proposal: &mut Proposal,
+    ) -> bool {
         let is_proven = self.rungs.get(&job.id).is_some_and(|rung| rung.cures >= CURES_TO_EVICT);
-        let must_go = is_proven && self.first_to_go(job, harm, scene) == job.id;
+        let must_go = is_proven && self.first_to_go(job, harm, context) == job.id;
         let (rung, signal) = (self.rungs.entry(job.id).or_default(), harm.evidence.signal);
         rung.complaints.insert((harm.service, signal));
         // Another service that suffers from the same job must not hurry it up the ladder.
         let is_too_soon = rung.cuts > 0
             && !rung.was_eased
-            && scene.now < rung.changed_at + scene.config.step.ms();
-        if scene.evictions.has(job.id) {
+            && context.now < rung.changed_at + context.config.controller.step.ms();
+        if context.evictions.has(job.id) {
             // One that is held is frozen already.
-            return scene.evictions.deadline(job.id).is_some();
+            return context.evictions.deadline(job.id).is_some();
         } else if is_too_soon {
             return true;
         }
@@ -131,7 +131,7 @@ impl Ladder {
                 if rung.cuts == 0 { job.usage.cpu_millis.unwrap_or(0) } else { rung.millis };
             (rung.cuts, rung.millis) = (rung.cuts + 1, (before / 2).max(MILLIS_MIN));
             rung.relapses += u32::from(rung.was_eased);
-            scene.plan.note(
+            proposal.reasons.note(
                 Action::Throttle,
                 path,
                 format!("throttled to {}", cpus(rung.millis)),
@@ -141,22 +141,22 @@ impl Ladder {
         } else if rung.is_frozen || signal == Signal::Cpi {
             return false;
         } else if must_go {
-            scene.evictions.request(
+            proposal.evict.push(Request::new(
                 job,
                 Cause::Harm,
-                scene.now + scene.config.grace.ms(),
+                context.after_grace(),
                 &harm.evidence,
-            );
+            ));
         } else {
             rung.is_frozen = true;
-            scene.plan.note(Action::Freeze, path, "frozen", evidence);
+            proposal.reasons.note(Action::Freeze, path, "frozen", evidence);
         }
-        (rung.changed_at, rung.was_eased) = (scene.now, false);
+        (rung.changed_at, rung.was_eased) = (context.now, false);
         true
     }
 
     /// Of the proven culprits, the one of lowest priority that has done the least work.
-    fn first_to_go(&self, job: &Job, harm: &Harm, scene: &Scene) -> Id {
+    fn first_to_go(&self, job: &Job, harm: &Harm, context: &Context) -> Id {
         let is_proven =
             |id: &Id| self.rungs.get(id).is_some_and(|rung| rung.cures >= CURES_TO_EVICT);
         let others = harm
@@ -164,40 +164,40 @@ impl Ladder {
             .iter()
             .map(|&(id, _)| id)
             .filter(is_proven)
-            .filter_map(|id| scene.job(id));
+            .filter_map(|id| context.job(id));
         others
             .chain([job])
             .min_by_key(|job| (job.priority, job.work_ms))
             .map_or(job.id, |first| first.id)
     }
 
-    fn acquit(&mut self, complaint: Complaint, evidence: &Evidence, scene: &mut Scene) {
+    fn acquit(&mut self, complaint: Complaint, evidence: &Evidence, proposal: &mut Proposal) {
         self.episodes.remove(&complaint);
         self.rungs
             .retain(|_, rung| !(rung.complaints.remove(&complaint) && rung.complaints.is_empty()));
         let detail = "holding batch back did not help, so it is let go";
-        scene.plan.note(Action::Acquit, None, detail, Some(evidence));
+        proposal.reasons.note(Action::Acquit, None, detail, Some(evidence));
     }
 
     /// Takes a step back for each job whose services have been well for long enough.
-    pub fn descend(&mut self, scene: &mut Scene) {
-        let (now, calm_ms) = (scene.now, scene.config.calm.ms().max(1));
+    pub fn descend(&mut self, context: &Context, vitals: &[Vitals], proposal: &mut Proposal) {
+        let (now, calm_ms) = (context.now, context.config.controller.calm.ms().max(1));
         let Ladder { rungs, episodes } = self;
         rungs.retain(|&id, rung| {
-            let Some(job) = scene.job(id) else { return false };
+            let Some(job) = context.job(id) else { return false };
             let spells = || rung.complaints.iter().filter_map(|complaint| episodes.get(complaint));
             let quiet_ms =
                 now - spells().map(|episode| episode.hurt_at).fold(rung.changed_at, u64::max);
             let was_cure = rung.is_frozen
                 && spells().any(|episode| {
                     episode.last_frozen.contains(&id)
-                        && is_seen_to_be_well(&episode.evidence, scene)
+                        && is_seen_to_be_well(&episode.evidence, vitals)
                 });
             if rung.cuts == 0 {
                 return quiet_ms < MEMORY_MS;
-            } else if scene.evictions.has(id) {
+            } else if context.evictions.has(id) {
                 if quiet_ms >= calm_ms {
-                    scene.evictions.withdraw_one(id, Cause::Harm);
+                    proposal.withdraw.push((Cause::Harm, Some(id)));
                     rung.cures = 0;
                 }
             } else if quiet_ms
@@ -206,7 +206,7 @@ impl Ladder {
                 (rung.cures, rung.changed_at, rung.was_eased) =
                     (rung.cures + u32::from(was_cure), now, true);
                 let (action, what) = rung.ease();
-                scene.plan.note(
+                proposal.reasons.note(
                     action,
                     Some(&job.path),
                     format!("{what}, after {} s without harm", quiet_ms / 1000),
@@ -222,15 +222,19 @@ impl Ladder {
     }
 
     /// A job that is asked to leave is thawed, or it could not.
-    pub fn impose(&self, scene: &mut Scene) {
+    pub fn impose(&self, context: &Context, proposal: &mut Proposal) {
+        let first = self.episodes.values().next();
+        proposal.refuse.extend(first.map(|episode| (Reason::Harm, Some(episode.evidence.clone()))));
+        let since = context.now.saturating_sub(context.config.controller.calm.ms());
+        proposal.is_suffering = self.episodes.values().any(|episode| episode.hurt_at >= since);
         for (&id, rung) in self.rungs.iter().filter(|(_, rung)| rung.cuts > 0) {
-            let Some(job) = scene.job(id) else { continue };
-            scene.plan.limits.cpu_max.insert(id, rung.millis);
-            if rung.is_frozen && !scene.evictions.has(id) {
-                scene.plan.limits.freeze.insert(id);
-                scene.plan.show(Action::Freeze, &job.path, "frozen");
+            let Some(job) = context.job(id) else { continue };
+            proposal.cpu_max.insert(id, rung.millis);
+            if rung.is_frozen && !context.evictions.has(id) {
+                proposal.freeze.push(id);
+                proposal.reasons.show(Action::Freeze, &job.path, "frozen");
             } else {
-                scene.plan.show(
+                proposal.reasons.show(
                     Action::Throttle,
                     &job.path,
                     format!("throttled to {}", cpus(rung.millis)),
@@ -255,10 +259,10 @@ impl Rung {
 }
 
 /// Harm also ends when a service's own signal can no longer be fetched, which is no cure.
-fn is_seen_to_be_well(harm: &Evidence, scene: &Scene) -> bool {
+fn is_seen_to_be_well(harm: &Evidence, vitals: &[Vitals]) -> bool {
     let is_on_target =
         |now: &Evidence| now.signal == Signal::App && Some(now.measured) <= now.threshold;
     let mut services =
-        scene.plan.services.iter().filter(|service| harm.service.as_ref() == Some(&service.cgroup));
+        vitals.iter().filter(|service| harm.service.as_ref() == Some(&service.cgroup));
     harm.signal != Signal::App || services.any(|service| service.signals.iter().any(is_on_target))
 }

@@ -32,7 +32,10 @@ enum Stage {
     Killed,
 }
 
-struct Request {
+/// That a job be gone by a deadline.
+pub struct Request {
+    job: Id,
+    is_spared: bool,
     cause: Cause,
     deadline: u64,
     evidence: Evidence,
@@ -42,9 +45,22 @@ struct Request {
 }
 
 impl Request {
+    pub fn new(job: &Job, cause: Cause, deadline: u64, evidence: &Evidence) -> Request {
+        let (evidence, &Job { id, is_spared, .. }) = (evidence.clone(), job);
+        Request {
+            job: id,
+            is_spared,
+            cause,
+            deadline,
+            evidence,
+            stage: Stage::New,
+            was_held: false,
+        }
+    }
+
     /// Freezing ends any harm but a shortage of memory.
-    fn may_hold(&self, job: &Job) -> bool {
-        job.is_spared && self.cause != Cause::Memory && self.stage != Stage::Killed
+    fn may_hold(&self, is_spared: bool) -> bool {
+        is_spared && self.cause != Cause::Memory && self.stage != Stage::Killed
     }
 }
 
@@ -64,43 +80,33 @@ impl Evictions {
 
     /// By when its memory will be free.
     pub fn gone_by(&self, job: &Job) -> Option<u64> {
-        self.deadline(job.id).filter(|_| !self.0[&job.id].may_hold(job))
+        self.deadline(job.id).filter(|_| !self.0[&job.id].may_hold(job.is_spared))
     }
 
     /// The earlier of two deadlines stands, and only a shortage of memory ends or prevents a hold.
-    pub fn request(&mut self, job: &Job, cause: Cause, deadline: u64, evidence: &Evidence) {
+    pub fn request(&mut self, new: Request) {
+        let is_for_memory = new.cause == Cause::Memory;
         let replaces = |standing: &Request| match standing.stage {
             Stage::Withdrawn => true,
-            Stage::Held => cause == Cause::Memory,
-            _ => deadline < standing.deadline || cause == Cause::Memory && standing.may_hold(job),
+            Stage::Held => is_for_memory,
+            _ => {
+                new.deadline < standing.deadline
+                    || is_for_memory && standing.may_hold(new.is_spared)
+            }
         };
-        if self.0.get(&job.id).is_none_or(replaces) {
-            self.0.insert(
-                job.id,
-                Request {
-                    cause,
-                    deadline,
-                    evidence: evidence.clone(),
-                    stage: Stage::New,
-                    was_held: false,
-                },
-            );
+        if self.0.get(&new.job).is_none_or(replaces) {
+            self.0.insert(new.job, new);
         }
     }
 
-    pub fn withdraw(&mut self, cause: Cause) {
-        let standing = self
-            .0
-            .values_mut()
-            .filter(|r| r.cause == cause && matches!(r.stage, Stage::Asked | Stage::Held));
+    /// For one job or for all. One job's calm may have been the doing of a hold, and then counts for nothing.
+    pub fn withdraw(&mut self, cause: Cause, job: Option<Id>) {
+        let may_end = |request: &&mut Request| match job {
+            Some(job) => request.job == job && request.stage == Stage::Asked && !request.was_held,
+            None => matches!(request.stage, Stage::Asked | Stage::Held),
+        };
+        let standing = self.0.values_mut().filter(|request| request.cause == cause).filter(may_end);
         standing.for_each(|request| request.stage = Stage::Withdrawn);
-    }
-
-    pub fn withdraw_one(&mut self, job: Id, cause: Cause) {
-        let may_end = |r: &Request| r.cause == cause && r.stage == Stage::Asked && !r.was_held;
-        if let Some(request) = self.0.get_mut(&job).filter(|request| may_end(request)) {
-            request.stage = Stage::Withdrawn;
-        }
     }
 
     pub fn impose(
@@ -114,7 +120,7 @@ impl Evictions {
         self.0.retain(|&id, request| {
             let Some(job) = jobs.get(&id) else { return false };
             let (path, evidence) = (Some(job.path.as_str()), Some(&request.evidence));
-            let may_hold = request.may_hold(job);
+            let may_hold = request.may_hold(job.is_spared);
             if request.stage == Stage::Held && !may_hold {
                 (request.stage, request.deadline) = (Stage::New, now + grace_ms);
             } else if (request.stage, request.cause) == (Stage::Held, Cause::Harm)
@@ -126,7 +132,7 @@ impl Evictions {
             match request.stage {
                 Stage::Killed => return now < request.deadline + DYING_MS,
                 Stage::Withdrawn => {
-                    plan.note(
+                    plan.reasons.note(
                         Action::WithdrawEviction,
                         path,
                         "may stay, as the need has passed",
@@ -136,7 +142,7 @@ impl Evictions {
                 }
                 Stage::Held => {}
                 _ if left_ms == 0 && may_hold => {
-                    plan.note(Action::Freeze, path, HELD, evidence);
+                    plan.reasons.note(Action::Freeze, path, HELD, evidence);
                     (request.stage, request.was_held) = (Stage::Held, true);
                 }
                 _ if left_ms == 0 => {
@@ -145,25 +151,25 @@ impl Evictions {
                     } else {
                         "at its deadline"
                     };
-                    plan.note(Action::Kill, path, format!("killed, {why}"), evidence);
-                    plan.kill.insert(id);
+                    plan.reasons.note(Action::Kill, path, format!("killed, {why}"), evidence);
+                    plan.jobs.kill.insert(id);
                     (request.stage, request.deadline) = (Stage::Killed, now);
                     return true;
                 }
                 Stage::New => {
                     let detail = format!("asked to leave within {} s", left_ms.div_ceil(1000));
-                    plan.note(Action::RequestEviction, path, detail, evidence);
+                    plan.reasons.note(Action::RequestEviction, path, detail, evidence);
                     request.stage = Stage::Asked;
                 }
                 Stage::Asked => {}
             }
             if request.stage == Stage::Held {
-                plan.limits.freeze.insert(id);
-                plan.show(Action::Freeze, &job.path, HELD);
+                plan.jobs.freeze.insert(id);
+                plan.reasons.show(Action::Freeze, &job.path, HELD);
             } else {
                 let fate = if may_hold { "frozen" } else { "killed" };
                 let detail = format!("to be {fate} in {} s", left_ms.div_ceil(1000));
-                plan.show(Action::RequestEviction, &job.path, detail);
+                plan.reasons.show(Action::RequestEviction, &job.path, detail);
             }
             plan.evictions.push(wire!(Eviction {
                 cgroup: job.path.clone(),

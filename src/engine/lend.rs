@@ -23,13 +23,7 @@ pub struct History {
 }
 
 impl History {
-    pub fn lend(
-        &mut self,
-        snapshot: &Snapshot,
-        config: &Lending,
-        online_memory: u64,
-        plan: &mut Plan,
-    ) {
+    pub fn lend(&mut self, snapshot: &Snapshot, config: &Lending, plan: &mut Plan) {
         let [cpu_offered, memory_offered] = &mut self.offered;
         let budget = |predictor: &mut Predictor,
                       offered: &mut f64,
@@ -55,7 +49,11 @@ impl History {
         });
         plan.memory = snapshot.memory.as_ref().map(|memory| {
             let reserve = config.memory_reserve(memory.total);
-            budget(&mut self.memory, memory_offered, [memory.total, online_memory, reserve])
+            budget(
+                &mut self.memory,
+                memory_offered,
+                [memory.total, snapshot.online_memory(memory), reserve],
+            )
         });
     }
 }

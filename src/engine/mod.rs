@@ -1,15 +1,23 @@
-//! What resources share: prediction, blame, escalation, eviction and admission. Nothing here reads or
-//! writes the kernel, or asks for the time.
+//! What resources share: the two traits, prediction, blame, escalation, eviction and admission.
+//! Nothing here reads or writes the kernel, or asks for the time.
 
+mod admission;
 pub mod baseline;
-mod context;
+mod blame;
 pub mod detect;
 mod escalation;
 pub mod eviction;
 mod lend;
+mod policy;
 mod predict;
+mod resource;
 mod round;
+mod window;
 
-pub use context::{Harm, Scene, rank};
+pub use admission::Reason;
+pub use blame::{Harm, rank};
+pub use eviction::{Cause, Request};
 pub use lend::History;
+pub use policy::{Context, Policy, Proposal};
+pub use resource::{Change, Host, Resource};
 pub use round::Controller;

@@ -1,17 +1,16 @@
-//! From a snapshot to a plan.
+//! One round of the controller: from a snapshot to a plan.
 
-use giveway_api::{Action, Evidence, Signal};
+use giveway_api::Vitals;
 
+use super::admission::{Admission, Refusal};
 use super::detect::Detector;
 use super::escalation::Ladder;
-use super::eviction::{Cause, Evictions};
-use super::{History, Scene};
-use crate::config::{Config, Opening, WhenClosed};
-use crate::decide::{CacheGuard, Links, NumaGuard};
+use super::eviction::Evictions;
+use super::window::WindowPolicy;
+use super::{Context, History, Policy, Proposal};
+use crate::config::Config;
+use crate::model::snapshot::Service;
 use crate::model::{Plan, Snapshot};
-use crate::resources::disk_io::policy::Disks;
-use crate::resources::disk_space::policy::SpaceGuard;
-use crate::resources::memory::policy::{MemoryGuard, online_demand};
 use crate::wire;
 
 /// A longer gap between snapshots, such as a stopped agent's, counts as this. Nobody could see a
@@ -19,63 +18,65 @@ use crate::wire;
 const INTERVAL_MS_MAX: u64 = 10_000;
 
 /// The same snapshots and config always give the same plans.
-#[derive(Default)]
 pub struct Controller {
-    /// Milliseconds of snapshots so far. Deadlines go by this, which nobody can set.
     now: u64,
     history: History,
-    detector: Detector,
-    disks: Disks,
-    ladder: Ladder,
-    memory: MemoryGuard,
-    links: Links,
-    space: SpaceGuard,
-    cache: CacheGuard,
-    numa: NumaGuard,
+    policies: Vec<Box<dyn Policy>>,
+    escalation: Ladder,
     evictions: Evictions,
-    /// Why admission is stopped, and until when at least.
-    stopped: Option<(&'static str, u64)>,
-    was_closed: bool,
+    admission: Admission,
 }
 
 impl Controller {
-    pub fn new(history: History) -> Controller {
-        Controller { history, ..Controller::default() }
+    pub fn new(history: History, mut policies: Vec<Box<dyn Policy>>) -> Controller {
+        policies.insert(0, Box::<Detector>::default());
+        policies.push(Box::<WindowPolicy>::default());
+        let (now, escalation, evictions, admission) = Default::default();
+        Controller { now, history, policies, escalation, evictions, admission }
     }
 
     pub fn history(&self) -> &History {
         &self.history
     }
 
+    /// Proposals are merged so that the strictest wins, whatever their order. A job is frozen if any
+    /// wants that, and gets the lowest CPU limit and the earliest deadline. The node lends the least
+    /// that any allows, and admits nothing if any refuses.
     pub fn decide(&mut self, snapshot: &Snapshot, config: &Config) -> Plan {
         self.now += snapshot.interval_ms.min(INTERVAL_MS_MAX);
         let (now, mut plan) = (self.now, Plan::default());
-        self.history.lend(snapshot, &config.lending, online_demand(snapshot), &mut plan);
-        let mut harms = self.detector.examine(now, snapshot, config, &mut plan);
-        harms.extend(self.disks.steer(now, snapshot, config, &mut plan));
+        self.history.lend(snapshot, &config.lending, &mut plan);
+        plan.services = snapshot.services.iter().map(vitals_of).collect();
+        let (jobs, lent) =
+            (&snapshot.jobs.iter().map(|job| (job.id, job)).collect(), &plan.reclaimable());
+        let context = &Context { now, snapshot, config, jobs, lent, evictions: &self.evictions };
 
-        let (evictions, jobs) =
-            (&mut self.evictions, &snapshot.jobs.iter().map(|job| (job.id, job)).collect());
-        let mut scene =
-            Scene { now, snapshot, jobs, config: &config.controller, evictions, plan: &mut plan };
+        let mut harms = Vec::new();
+        for policy in &mut self.policies {
+            policy.feedback(&snapshot.failures);
+            harms.extend(policy.detect(context, &mut plan.services));
+        }
+        let mut proposals =
+            Vec::from_iter(self.policies.iter_mut().map(|policy| policy.plan(context, &harms)));
+        let mut steps = Proposal::default();
         for harm in &harms {
-            if !self.cache.absorb(harm, &mut scene) && !self.ladder.climb(harm, &mut scene) {
-                self.detector.excuse(now, harm.service, harm.evidence.signal);
-                self.disks.excuse(now, harm);
+            let is_treated = proposals.iter().any(|other| other.treating.contains(&harm.evidence));
+            if !is_treated && !self.escalation.climb(harm, context, &mut steps) {
+                self.policies.iter_mut().for_each(|policy| policy.excuse(now, harm));
             }
         }
-        self.ladder.descend(&mut scene);
-        let reserve =
-            config.lending.memory_reserve(snapshot.memory.as_ref().map_or(0, |m| m.total));
-        let memory = self.memory.guard(reserve, &mut scene).map(|why| ("memory is short", why));
-        let space = self.space.guard(&config.storage, &mut scene);
-        let shortage = memory.or(space.map(|why| ("a file system is nearly full", why)));
-        self.links.share(&config.network, &mut scene);
-        self.cache.impose(&config.cache, &mut scene);
-        self.numa.guard(config, &mut scene);
-        let opening = config.windows.at(snapshot.at_unix_ms);
-        keep_window(opening == Opening::Closed, &mut self.was_closed, config, &mut scene);
-        self.ladder.impose(&mut scene);
+        self.escalation.descend(context, &plan.services, &mut steps);
+        self.escalation.impose(context, &mut steps);
+        proposals.insert(0, steps);
+
+        // Withdrawals come first, so that none undoes another policy's new request.
+        for &(cause, job) in proposals.iter().flat_map(|proposal| &proposal.withdraw) {
+            self.evictions.withdraw(cause, job);
+        }
+        let mut refusals = Vec::new();
+        for proposal in proposals {
+            self.merge(proposal, &mut refusals, &mut plan);
+        }
         self.evictions.impose(
             now,
             snapshot.at_unix_ms,
@@ -83,93 +84,46 @@ impl Controller {
             jobs,
             &mut plan,
         );
-
-        self.admit(opening, shortage, config, &mut plan);
-        plan.decisions.iter_mut().for_each(|decision| decision.at_unix_ms = snapshot.at_unix_ms);
+        plan.is_suffering |=
+            !plan.evictions.is_empty() && refusals.iter().any(|(reason, _)| reason.is_shortage());
+        self.admission.decide(now, config.controller.calm.ms(), refusals, &mut plan);
+        plan.reasons.decisions.iter_mut().for_each(|step| step.at_unix_ms = snapshot.at_unix_ms);
         plan
     }
 
-    fn admit(
-        &mut self,
-        opening: Opening,
-        shortage: Option<(&'static str, Evidence)>,
-        config: &Config,
-        plan: &mut Plan,
-    ) {
-        let crowding = self.cache.trouble(self.now, config.controller.calm.ms());
-        let harm = self.ladder.trouble().or(self.disks.trouble()).or(crowding).cloned();
-        plan.is_suffering =
-            self.ladder.was_hurt_since(self.now.saturating_sub(config.controller.calm.ms()))
-                || self.disks.trouble().is_some()
-                || shortage.is_some() && !plan.evictions.is_empty();
-        // Each reason, its evidence, and for how long it counts after it has ended.
-        let reason = match (opening, shortage, harm) {
-            (Opening::Closed, ..) => Some(("no time window is open", None, 0)),
-            (Opening::Closing, ..) => Some(("the time window is about to close", None, 0)),
-            (_, Some((why, evidence)), _) => {
-                Some((why, Some(evidence), config.controller.calm.ms()))
+    fn merge(&mut self, proposal: Proposal, refusals: &mut Vec<Refusal>, plan: &mut Plan) {
+        plan.limits.merge(proposal.limits);
+        plan.reclaim.extend(proposal.reclaim);
+        plan.migration = plan.migration.or(proposal.migration);
+        plan.jobs.cpu_max.extend(proposal.cpu_max);
+        plan.jobs.freeze.extend(proposal.freeze);
+        proposal.evict.into_iter().for_each(|request| self.evictions.request(request));
+        refusals.extend(proposal.refuse);
+        let budgets = [&mut plan.cpu, &mut plan.memory];
+        for (budget, most) in
+            budgets.into_iter().zip([proposal.cpu_millis_max, proposal.memory_bytes_max])
+        {
+            if let Some((budget, most)) = budget.as_mut().zip(most) {
+                budget.reclaimable = budget.reclaimable.min(most);
             }
-            (.., Some(evidence)) => Some(("batch has harmed a service", Some(evidence), 0)),
-            _ => None,
-        };
-        if let Some((why, evidence, linger_ms)) = reason {
-            if self
-                .stopped
-                .replace((why, self.now + linger_ms))
-                .is_none_or(|(before, _)| before != why)
-            {
-                plan.note(
-                    Action::StopAdmitting,
-                    None,
-                    format!("no new batch work: {why}"),
-                    evidence.as_ref(),
-                );
-            }
-        } else if self.stopped.take_if(|(_, until)| self.now >= *until).is_some() {
-            plan.note(Action::Admit, None, "batch work is admitted again", None);
         }
-        let unmeasured =
-            (plan.cpu.is_none() || plan.memory.is_none()).then_some("the host's use is not known");
-        plan.not_admitting_because =
-            self.stopped.map(|(why, _)| why).or(unmeasured).map(str::to_owned);
+        plan.is_suffering |= proposal.is_suffering;
+
+        let (all, own) = (&mut plan.resources, proposal.resources);
+        all.links.extend(own.links);
+        all.file_systems.extend(own.file_systems);
+        all.nodes.extend(own.nodes);
+        all.cache = all.cache.take().or(own.cache);
+        plan.reasons.decisions.extend(proposal.reasons.decisions);
+        plan.reasons.restraints.extend(proposal.reasons.restraints);
     }
 }
 
-fn keep_window(is_closed: bool, was_closed: &mut bool, config: &Config, scene: &mut Scene) {
-    let evidence = wire!(Evidence {
-        signal: Signal::Window,
-        measured: f64::from(!is_closed),
-        threshold: Some(1.0)
-    });
-    let freezes = config.windows.when_closed == WhenClosed::Freeze;
-    if std::mem::replace(was_closed, is_closed) != is_closed && freezes {
-        let (action, detail) = match is_closed {
-            true => (Action::Freeze, "all batch is frozen until a time window opens"),
-            false => (Action::Release, "batch is thawed, as a time window has opened"),
-        };
-        scene.plan.note(action, None, detail, Some(&evidence));
-    }
-    if !is_closed || freezes {
-        scene.evictions.withdraw(Cause::Window);
-    }
-    if !is_closed {
-        return;
-    }
-    [&mut scene.plan.cpu, &mut scene.plan.memory]
-        .into_iter()
-        .flatten()
-        .for_each(|budget| budget.reclaimable = 0);
-    for job in &scene.snapshot.jobs {
-        if !freezes {
-            scene.evictions.request(
-                job,
-                Cause::Window,
-                scene.now + scene.config.grace.ms(),
-                &evidence,
-            );
-        } else if !scene.evictions.has(job.id) {
-            scene.plan.limits.freeze.insert(job.id);
-            scene.plan.show(Action::Freeze, &job.path, "frozen until a time window opens");
-        }
-    }
+fn vitals_of(service: &Service) -> Vitals {
+    wire!(Vitals {
+        cgroup: service.path.clone(),
+        cpu_millis: service.usage.cpu_millis,
+        memory_bytes: service.usage.memory.as_ref().map(|memory| memory.current),
+        pressure: service.usage.pressure.clone(),
+    })
 }

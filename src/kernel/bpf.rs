@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
+use giveway_api::Direction;
 use libbpf_rs::{MapCore, MapFlags, OpenObject, PrintLevel};
 
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, dead_code, missing_docs)]
@@ -129,4 +130,12 @@ pub fn route_libbpf_log() {
             tracing::debug!(target: "libbpf", "{line}");
         }
     })));
+}
+
+pub fn direction_of(key: &intf::io_key) -> Direction {
+    match key.direction {
+        intf::io_direction_IO_READ => Direction::Read,
+        intf::io_direction_IO_WRITE => Direction::Write,
+        _ => Direction::Writeback,
+    }
 }

@@ -58,6 +58,7 @@ impl Dir {
     pub fn write(&self, file: &str, value: &str) -> Result<()> {
         fs::OpenOptions::new()
             .write(true)
+            .truncate(true)
             .custom_flags(libc::O_NONBLOCK)
             .open(self.0.join(file))
             .and_then(|mut open| open.write_all(value.as_bytes()))

@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use tracing::info;
 
-use super::undo::Mark;
-use super::{Dir, View, undo};
+use super::undo::{self, Mark};
+use super::{Dir, View};
 use crate::model::{Id, IdMap, IdSet, is_nest};
 
 const SUBTREE_CONTROL: &str = "cgroup.subtree_control";

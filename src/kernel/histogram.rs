@@ -70,6 +70,52 @@ fn lower_bound(index: u32) -> u64 {
     u64::from(index - (doublings << SUB_BITS)) << (doublings + UNIT_SHIFT)
 }
 
+/// A plain array, which the compiler adds many buckets at a time. It serves what is read each second.
+#[derive(Clone)]
+pub struct Buckets {
+    buckets: [u32; intf::histogram_shape_HIST_BUCKETS as usize],
+    pub total_ns: u64,
+    /// Time behind batch, or bytes.
+    pub amount: u64,
+}
+
+impl Default for Buckets {
+    fn default() -> Self {
+        Buckets { buckets: [0; _], total_ns: 0, amount: 0 }
+    }
+}
+
+impl Buckets {
+    /// Catches up with the sum of the kernel's histograms, and adds the gain to another.
+    pub fn advance<const N: usize>(
+        &mut self,
+        kernel: [&intf::histogram; N],
+        amount: u64,
+        gain: &mut Buckets,
+    ) {
+        let total_ns = kernel.iter().fold(0u64, |sum, part| sum.wrapping_add(part.total_ns));
+        gain.total_ns += total_ns.saturating_sub(std::mem::replace(&mut self.total_ns, total_ns));
+        gain.amount += amount.saturating_sub(std::mem::replace(&mut self.amount, amount));
+        for (i, (own, gain)) in self.buckets.iter_mut().zip(&mut gain.buckets).enumerate() {
+            let now = kernel.iter().fold(0u32, |sum, part| sum.wrapping_add(part.buckets[i]));
+            *gain = gain.wrapping_add(now.wrapping_sub(std::mem::replace(own, now)));
+        }
+    }
+
+    pub fn count(&self) -> u64 {
+        self.buckets.iter().fold(0u32, |sum, &count| sum.wrapping_add(count)).into()
+    }
+
+    pub fn p99_ns(&self) -> u64 {
+        longest_but(&self.buckets, self.count() / 100)
+    }
+
+    pub fn tail_ns(&self) -> u64 {
+        let count = self.count();
+        longest_but(&self.buckets, (count / 100).max((count / 10).min(4)))
+    }
+}
+
 impl AddAssign<&Histogram> for Histogram {
     fn add_assign(&mut self, other: &Histogram) {
         self.total_ns = self.total_ns.wrapping_add(other.total_ns);

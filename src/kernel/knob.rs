@@ -3,9 +3,15 @@
 use anyhow::{Context, Result};
 
 use super::controllers::Controller;
+use crate::model::Step;
 
 /// A file's fields, in its own order. Those that it lacks are 0.
 pub type Value = [u64; 4];
+
+/// The value of a file that holds one number.
+pub fn single(number: u64) -> Value {
+    [number, 0, 0, 0]
+}
 
 const UNLIMITED: u64 = u64::MAX;
 const IO_FIELDS: [&str; 4] = ["rbps", "wbps", "riops", "wiops"];
@@ -45,6 +51,15 @@ impl Knob {
         let io = name.strip_prefix("io.max.").map(|device| Knob::IoMax(device.to_owned()));
         let others = [Knob::Freeze, Knob::CpuMax, Knob::MemoryHigh, Knob::MemoryLow];
         io.or_else(|| others.into_iter().find(|knob| knob.file() == name))
+    }
+
+    pub fn step(&self) -> Step {
+        match self {
+            Knob::Freeze => Step::Freeze,
+            Knob::CpuMax => Step::CpuMax,
+            Knob::MemoryHigh | Knob::MemoryLow => Step::Memory,
+            Knob::IoMax(_) => Step::IoMax,
+        }
     }
 
     pub fn controller(&self) -> Option<Controller> {

@@ -4,14 +4,18 @@
 pub mod bpf;
 mod cgroup;
 pub mod controllers;
+#[cfg(test)]
+pub mod fake;
 pub mod histogram;
+mod journal;
 pub mod knob;
 mod mount;
-pub mod settings;
+mod settings;
 pub mod undo;
 mod view;
 pub mod worker;
 
 pub use cgroup::{Dir, is_gone};
+pub use journal::Journal;
 pub use mount::Mount;
 pub use view::{View, next_few};

@@ -32,6 +32,11 @@ impl Mount {
             .context("cgroup v2 is not mounted: run `mount -t cgroup2 none /sys/fs/cgroup`")
     }
 
+    #[cfg(test)]
+    pub fn at(root: &Path) -> Mount {
+        Mount { root: Dir::new(root) }
+    }
+
     pub fn root(&self) -> &Dir {
         &self.root
     }

@@ -7,12 +7,11 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use tracing::warn;
 
 use super::controllers::{Controller, Controllers};
 use super::knob::{Knob, Value};
 use super::{Dir, View, next_few, undo};
-use crate::model::Id;
+use crate::model::{Failure, Id};
 
 pub type Key = (Id, Knob);
 
@@ -34,18 +33,8 @@ struct Setting {
 pub struct Settings {
     all: BTreeMap<Key, Setting>,
     patrolled: Option<Key>,
-}
-
-/// Undoes each recorded freeze and throttle.
-pub fn free_jobs(view: View) {
-    let mut settings = Settings::default();
-    for node in view.tree.iter() {
-        let dir = view.mount.dir(&node.path);
-        for record in undo::names(&dir).iter().filter(|name| !name.starts_with("memory.")) {
-            let _ = settings.adopt(node.id, &dir, record);
-        }
-    }
-    settings.hold(view, BTreeMap::new(), &mut Controllers::default());
+    /// How many have been undone for good.
+    pub ended: u64,
 }
 
 impl Settings {
@@ -59,18 +48,23 @@ impl Settings {
         Ok(())
     }
 
-    /// Puts these in force, and undoes all others. Returns whether all that had to be undone was.
+    /// Puts these in force, and undoes all others of the caller's own knobs.
     pub fn hold(
         &mut self,
         view: View,
+        is_own: fn(&Knob) -> bool,
         mut wanted: BTreeMap<Key, Value>,
         controllers: &mut Controllers,
-    ) -> bool {
+    ) -> Vec<Failure> {
         self.all.retain(|key, setting| {
+            if !is_own(&key.1) {
+                return true;
+            }
             let now = wanted.remove(key);
             if std::mem::replace(&mut setting.wanted, now) != now || now.is_none() {
                 setting.settle(view, key, controllers);
             }
+            self.ended += u64::from(setting.is_undone());
             !setting.is_undone()
         });
         for (key, value) in wanted {
@@ -78,7 +72,11 @@ impl Settings {
             setting.settle(view, &key, controllers);
             self.all.insert(key, setting);
         }
-        self.all.values().all(|setting| setting.wanted.is_some())
+        let failure = |((id, knob), setting): (&Key, &Setting)| {
+            let cause = setting.problem.clone().filter(|_| is_own(knob))?;
+            Some(Failure { step: knob.step(), cgroup: Some(*id), disk: None, cause })
+        };
+        self.all.iter().filter_map(failure).collect()
     }
 
     /// Restores what another manager has overwritten in a cgroup.
@@ -104,10 +102,6 @@ impl Settings {
             .filter(|((_, knob), setting)| *knob != Knob::MemoryLow || setting.change.is_some());
         in_use.filter_map(|((id, knob), _)| Some((*id, knob.controller()?)))
     }
-
-    pub fn problems(&self) -> impl Iterator<Item = &String> {
-        self.all.values().filter_map(|setting| setting.problem.as_ref())
-    }
 }
 
 impl Setting {
@@ -127,11 +121,7 @@ impl Setting {
             (self.change, self.problem) = (None, None);
             return;
         };
-        let problem = error.map(|error| format!("{error:#}"));
-        if let Some(new) = problem.as_ref().filter(|_| self.problem.is_none()) {
-            warn!("{new}");
-        }
-        self.problem = problem;
+        self.problem = error.map(|error| format!("{error:#}"));
     }
 
     fn write(

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::Dir;
 
 const FORMAT_VERSION: u32 = 1;
-const PREFIX: &str = "trusted.giveway.undo.";
+/// Only root may set a trusted attribute, and anyone may run the tests on the fake kernel.
+const PREFIX: &str = if cfg!(test) { "user.giveway.undo." } else { "trusted.giveway.undo." };
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {

@@ -20,6 +20,11 @@ impl View<'_> {
         self.mount.living(self.tree, id)
     }
 
+    /// Whether a cgroup holds only batch. A plan is from a snapshot, and a label may have changed since.
+    pub fn may_restrain(&self, id: Id) -> bool {
+        self.classes.is_all_batch(self.tree, id)
+    }
+
     /// Undoes something in a cgroup, unless it has gone. Returns false, with a warning, on failure.
     pub fn undo(&self, id: Id, undo: impl FnOnce(&Dir) -> Result<()>) -> bool {
         let error = self.living(id).and_then(|dir| undo(&dir).err());

@@ -1,12 +1,16 @@
 //! Plain data: the cgroup tree, classes, what was measured, and what should be in force.
 
 mod classes;
+mod failure;
 mod plan;
 pub mod snapshot;
 mod tree;
 
 pub use classes::{Assignment, Classes};
-pub use plan::{CacheLimit, Cap, IoLimit, Limits, LinkLimit, Migration, Plan, Shaping};
+pub use failure::{Failure, Step};
+pub use plan::{
+    CacheLimit, Cap, IoLimit, JobPlan, Limits, LinkLimit, Migration, Plan, Reasons, Shaping,
+};
 pub use snapshot::Snapshot;
 pub use tree::{NEST_PREFIX, Node, Tree, is_nest};
 

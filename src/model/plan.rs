@@ -10,12 +10,9 @@ use ipnet::IpNet;
 
 use super::Id;
 
-/// All that should be in force. Whatever it leaves out is to be undone.
+/// The resources' own settings. Whatever it leaves out is to be undone.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Limits {
-    /// By job, in thousandths of a CPU.
-    pub cpu_max: BTreeMap<Id, u64>,
-    pub freeze: BTreeSet<Id>,
     /// By pool and disk.
     pub io_max: BTreeMap<(Id, String), IoLimit>,
     /// By pool.
@@ -28,6 +25,29 @@ pub struct Limits {
     pub cache: Option<CacheLimit>,
     /// A list of CPUs, by pool.
     pub cpus: BTreeMap<Id, String>,
+}
+
+impl Limits {
+    /// Each field belongs to one resource, so nothing is overwritten.
+    pub fn merge(&mut self, other: Limits) {
+        let Limits { io_max, memory_high, memory_low, network, quotas, cache, cpus } = other;
+        self.io_max.extend(io_max);
+        self.memory_high.extend(memory_high);
+        self.memory_low.extend(memory_low);
+        self.network = self.network.take().or(network);
+        self.quotas.extend(quotas);
+        self.cache = self.cache.take().or(cache);
+        self.cpus.extend(cpus);
+    }
+}
+
+/// What only the engine may do to jobs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JobPlan {
+    /// In thousandths of a CPU.
+    pub cpu_max: BTreeMap<Id, u64>,
+    pub freeze: BTreeSet<Id>,
+    pub kill: BTreeSet<Id>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -69,9 +89,9 @@ pub struct Migration {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     pub limits: Limits,
-    /// These three are done once.
+    pub jobs: JobPlan,
+    /// Bytes, by pool. Like a kill and a migration, this is done once.
     pub reclaim: BTreeMap<Id, u64>,
-    pub kill: BTreeSet<Id>,
     pub migration: Option<Migration>,
 
     pub cpu: Option<Budget>,
@@ -79,11 +99,18 @@ pub struct Plan {
     pub not_admitting_because: Option<String>,
     pub is_suffering: bool,
     pub evictions: Vec<Eviction>,
-    pub restraints: Vec<Restraint>,
     pub services: Vec<Vitals>,
     pub resources: Resources,
-    /// The steps that are new in this plan.
+    pub reasons: Reasons,
+}
+
+/// A plan in words.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reasons {
+    /// The steps that are new.
     pub decisions: Vec<Decision>,
+    /// All that holds batch back.
+    pub restraints: Vec<Restraint>,
 }
 
 /// For each second: reads, then writes.
@@ -99,6 +126,15 @@ impl Plan {
         wire!(Reclaimable { cpu_millis: lent(&self.cpu), memory_bytes: lent(&self.memory) })
     }
 
+    /// Leaves what should stay in force.
+    pub fn clear_actions(&mut self) {
+        self.jobs.kill.clear();
+        self.reclaim.clear();
+        self.migration = None;
+    }
+}
+
+impl Reasons {
     /// Notes a step. The controller gives it its time.
     pub fn note(
         &mut self,

@@ -1,4 +1,4 @@
-//! All that `decide` knows of one second. It is also the format of a recording.
+//! All that the controller knows of one second. It is also the format of a recording.
 //!
 //! Counts and times are those since the snapshot before. What could not be measured is `None`.
 
@@ -7,7 +7,11 @@ use std::collections::BTreeMap;
 use giveway_api::{Mode, Pressure};
 use serde::{Deserialize, Serialize};
 
-use super::Id;
+use super::{Failure, Id};
+
+/// Services' cache counts as their demand up to one part in this of the host. Stale cache can look
+/// active for ever, and protecting all of it would squeeze the rest of the host.
+const CACHE_PARTS: u64 = 4;
 
 macro_rules! recorded {
     ($($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty,)* })*) => {$(
@@ -52,6 +56,8 @@ recorded! {
         cpus_for_batch: Option<Vec<usize>>,
         /// Each source that could not be read, and why.
         missing: BTreeMap<String, String>,
+        /// The steps of the last plan that did not work.
+        failures: Vec<Failure>,
     }
 
     /// In thousandths of a CPU.
@@ -241,5 +247,27 @@ impl Snapshot {
     pub fn held_by_batch(&self) -> u64 {
         let footprints = self.pools.iter().filter_map(|pool| pool.memory.as_ref());
         footprints.map(Footprint::held).fold(0, u64::saturating_add)
+    }
+
+    /// Notes why a source could not be read, if so.
+    pub fn unless_missing<T>(&mut self, source: &str, reading: anyhow::Result<T>) -> Option<T> {
+        reading.map_err(|why| self.missing.insert(source.to_owned(), format!("{why:#}"))).ok()
+    }
+
+    /// One kind of services' cache: all that there is, and the part that counts.
+    pub fn service_cache(&self, memory: &Memory, kind: fn(&Footprint) -> u64) -> (u64, u64) {
+        let footprints = self.services.iter().filter_map(|service| service.usage.memory.as_ref());
+        let all = footprints.map(kind).fold(0, u64::saturating_add);
+        (all, all.min(memory.total / CACHE_PARTS))
+    }
+
+    pub fn active_cache(&self, memory: &Memory) -> u64 {
+        self.service_cache(memory, |footprint| footprint.active_cache).1
+    }
+
+    /// What everything but batch needs.
+    pub fn online_memory(&self, memory: &Memory) -> u64 {
+        let in_use = memory.total.saturating_sub(memory.available);
+        in_use.saturating_sub(self.held_by_batch()).saturating_add(self.active_cache(memory))
     }
 }

@@ -109,7 +109,7 @@ impl Digest {
         self.timeline.add(at, seconds, values);
         self.blame_for_cpus(snapshot);
         self.blame_for_disks(snapshot);
-        for decision in plan.decisions {
+        for decision in plan.reasons.decisions {
             *self.actions.entry(decision.action.name()).or_default() += 1;
             let named = decision
                 .evidence

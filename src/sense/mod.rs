@@ -17,7 +17,7 @@ mod surroundings;
 mod traffic;
 
 pub use ledger::{Account, Ledger, Series};
-pub use probes::{Extent, Probes, direction_of};
+pub use probes::{Extent, Probes};
 pub use processes::{Match, Scanner};
 pub use sensor::{Sensor, Sources};
 pub use traffic::Flows;

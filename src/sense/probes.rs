@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail};
-use giveway_api::Direction;
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{MapCore, MapHandle};
 use scx_utils::compat::ksym_exists;
@@ -40,7 +39,6 @@ pub struct Probes {
     traffic: Option<Result<Traffic>>,
     /// Lineages outlast their cgroup by one reading, for the sake of IO that is in flight.
     orphaned: HashSet<Id>,
-    disks_were_used: bool,
 }
 
 impl Probes {
@@ -58,13 +56,7 @@ impl Probes {
         if let Some(reason) = &disk_missing {
             warn!("disk latency is not measured: {reason}");
         }
-        Ok(Probes {
-            skel,
-            disk_missing,
-            traffic: None,
-            orphaned: HashSet::new(),
-            disks_were_used: true,
-        })
+        Ok(Probes { skel, disk_missing, traffic: None, orphaned: HashSet::new() })
     }
 
     /// Returns whether that is a change.
@@ -121,17 +113,8 @@ impl Probes {
         bpf::for_each(&self.skel.maps.runq_by_cgroup, visit)
     }
 
-    /// Call it before each `for_each_io`, which then skips its walk if there has been no IO.
-    pub fn look_for_io(&mut self) {
-        let touched = self.skel.maps.bss_data.as_mut().map(|globals| &mut globals.disk_touched);
-        self.disks_were_used = touched.is_none_or(|touched| std::mem::take(touched) != 0);
-    }
-
-    pub fn for_each_io(&self, visit: impl FnMut(&intf::io_key, &intf::io_stats)) -> Result<()> {
-        if !self.disks_were_used {
-            return Ok(());
-        }
-        bpf::for_each(&self.skel.maps.disk_by_cgroup, visit)
+    pub fn disk_stats(&self) -> Result<MapHandle> {
+        Ok(MapHandle::try_from(&self.skel.maps.disk_by_cgroup)?)
     }
 
     /// Whether the next `read` has something to free.
@@ -165,7 +148,7 @@ impl Probes {
         for key in io_keys.into_iter().filter(|key| is_wanted(key.cgroup_id)) {
             let id = key.cgroup_id;
             if let Some(stats) = fetch(&maps.disk_by_cgroup, &key, tree.contains(id))? {
-                let device = (text::from_c(&key.device), direction_of(&key));
+                let device = (text::from_c(&key.device), bpf::direction_of(&key));
                 ledger.post_io(id, &device, &stats, &self.heirs(watcher, id)?);
             }
         }
@@ -216,12 +199,4 @@ fn attach(disk: Disk) -> Result<ProbesSkel<'static>> {
 
 fn fetch<K: Plain, V: Plain>(map: &impl MapCore, key: &K, living: bool) -> Result<Option<V>> {
     if living { bpf::get(map, key) } else { bpf::take(map, key) }
-}
-
-pub fn direction_of(key: &intf::io_key) -> Direction {
-    match key.direction {
-        intf::io_direction_IO_READ => Direction::Read,
-        intf::io_direction_IO_WRITE => Direction::Write,
-        _ => Direction::Writeback,
-    }
 }

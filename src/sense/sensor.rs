@@ -15,6 +15,7 @@ use super::meter::Meter;
 use super::pulse::Pulse;
 use super::surroundings::Surroundings;
 use crate::config::Config;
+use crate::engine::Resource;
 use crate::host::process;
 use crate::kernel::Mount;
 use crate::model::snapshot::{Cpu, Job, Lane, Pool, Service};
@@ -100,7 +101,7 @@ impl Sensor {
         }))
     }
 
-    pub fn snapshot(&mut self, sources: &Sources) -> Snapshot {
+    pub fn snapshot(&mut self, sources: &Sources, resources: &mut [Box<dyn Resource>]) -> Snapshot {
         let Sources { config, mount, tree, classes, probes, .. } = *sources;
         let now = Instant::now();
         let interval =
@@ -139,7 +140,6 @@ impl Sensor {
             _ => Contents::OnlyCgroups,
         });
         let mut waits = missing.unless("runq", self.pulse.waits(probes, &roster));
-        let disks = missing.unless("disk", self.pulse.disks(probes, &roster)).unwrap_or_default();
         missing.0.extend(probes.disk_missing().map(|why| ("disk".to_owned(), why.to_owned())));
         missing.note("reclaim", census.and_then(Census::reclaim_missing));
         missing.note("counters", census.and_then(Census::counters_missing));
@@ -198,10 +198,10 @@ impl Sensor {
             services: services.collect(),
             pools: pools.collect(),
             jobs: jobs.collect(),
-            disks,
             missing: missing.0,
             ..Snapshot::default()
         };
+        resources.iter_mut().for_each(|resource| resource.collect(&roster, &mut snapshot));
         self.surroundings.add_to(&mut snapshot, &cpus, &roster, sources);
         snapshot
     }

@@ -1,4 +1,4 @@
-//! The part of a snapshot that is about links, file systems, the cache and NUMA nodes.
+//! The part of a snapshot that is about links, the cache and NUMA nodes.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -7,14 +7,13 @@ use anyhow::Result;
 use giveway_api::Protection;
 use giveway_common::lock;
 
-use super::{Probes, Sources, exclusive, numa, traffic};
+use super::{Sources, exclusive, numa, traffic};
 use crate::config::Config;
-use crate::host::protections::{CACHE, DISK_SPACE, NETWORK, Survey};
+use crate::host::protections::{CACHE, NETWORK, Survey};
 use crate::host::resctrl;
 use crate::kernel::worker::Worker;
 use crate::model::snapshot::{Cache, Link};
 use crate::model::{IdMap, Snapshot};
-use crate::resources::disk_space::collect::Space;
 use crate::workloads::Roster;
 
 const SURVEY_PERIOD: Duration = Duration::from_secs(5);
@@ -24,8 +23,6 @@ pub struct Surroundings {
     surveyed_at: Option<Instant>,
     /// Asking a driver for its speed can wait on a lock of the whole network stack.
     surveyor: Worker,
-    /// `None` while it is turned off.
-    space: Option<Result<Space>>,
     nodes: numa::Nodes,
     cpus_for_batch: Option<Vec<usize>>,
     /// What the kernel had counted at the last snapshot.
@@ -41,7 +38,6 @@ impl Surroundings {
             survey: Arc::new(Survey::take(config).into()),
             surveyed_at: None,
             surveyor: Worker::start("giveway-survey", 1)?,
-            space: None,
             nodes: numa::Nodes::default(),
             cpus_for_batch: None,
             traffic: IdMap::default(),
@@ -58,13 +54,8 @@ impl Surroundings {
         self.survey().protections
     }
 
-    /// Loading a probe stalls the agent, so it is not put off until batch arrives and needs watching.
-    pub fn configure(&mut self, config: &Config, probes: &Probes) {
+    pub fn survey_again(&mut self) {
         self.surveyed_at = None;
-        if self.space.is_some() != config.storage.enabled {
-            let attach = || probes.labels().and_then(|labels| Space::attach(&labels));
-            self.space = config.storage.enabled.then(attach);
-        }
     }
 
     pub fn add_to(
@@ -84,13 +75,8 @@ impl Surroundings {
             (self.surveyed_at, self.cpus_for_batch) =
                 (Some(Instant::now()), exclusive::cpus_for_batch(cpus, roster, sources));
         }
-        let outcomes = [
-            (NETWORK, self.add_network(snapshot, roster, sources)),
-            (DISK_SPACE, self.add_space(snapshot, roster, sources)),
-        ];
-        snapshot.missing.extend(outcomes.into_iter().filter_map(|(name, outcome)| {
-            Some((name.to_owned(), format!("{:#}", outcome.err()?)))
-        }));
+        let network = self.add_network(snapshot, roster, sources);
+        snapshot.unless_missing(NETWORK, network);
 
         let has_cache = config.cache.enabled
             && self.protections().iter().any(|known| known.name == CACHE && known.active);
@@ -154,19 +140,6 @@ impl Surroundings {
             })
         });
         snapshot.links = links.collect();
-        Ok(())
-    }
-
-    fn add_space(
-        &mut self,
-        snapshot: &mut Snapshot,
-        roster: &Roster,
-        sources: &Sources,
-    ) -> Result<()> {
-        let config = &sources.config.storage;
-        let Some(space) = &mut self.space else { return Ok(()) };
-        snapshot.file_systems =
-            space.as_mut().map_err(|error| anyhow::anyhow!("{error:#}"))?.read(config, roster)?;
         Ok(())
     }
 }

@@ -23,13 +23,18 @@ impl<'a> Replay<'a> {
     pub fn open(path: &Path, config: &'a Config) -> Result<Replay<'a>> {
         let reader =
             Reader::new(BufReader::new(File::open(path).with_context(|| printable(path))?));
-        Ok(Replay { path: path.to_owned(), reader, controller: Controller::default(), config })
+        Ok(Replay {
+            path: path.to_owned(),
+            reader,
+            controller: crate::resources::controller(Default::default()),
+            config,
+        })
     }
 
     pub fn next(&mut self) -> Result<Option<(Box<Snapshot>, Plan)>> {
         while let Some(entry) = self.reader.next().with_context(|| printable(&self.path))? {
             match entry {
-                Entry::Start(history) => self.controller = Controller::new(*history),
+                Entry::Start(history) => self.controller = crate::resources::controller(*history),
                 Entry::Snapshot(snapshot) => {
                     let plan = self.controller.decide(&snapshot, self.config);
                     return Ok(Some((snapshot, plan)));

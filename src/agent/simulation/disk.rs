@@ -76,7 +76,7 @@ fn a_job_that_io_max_does_not_hold_goes_to_the_ladder() {
     let mut trial = Trial::new("");
     trial.run(5, |host, _| host.disks = disk(50, 0));
     trial.run(60, |host, plan| {
-        host.disks = disk(50, if plan.limits.freeze.contains(&BIG) { 0 } else { 500 })
+        host.disks = disk(50, if plan.jobs.freeze.contains(&BIG) { 0 } else { 500 })
     });
     assert!(trial.story().iter().any(|step| step.ends_with("freeze /big")), "{:?}", trial.story());
 }

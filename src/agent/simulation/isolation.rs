@@ -19,7 +19,7 @@ fn file_system(available_gib: u64, [big, small]: [u64; 2]) -> Vec<FileSystem> {
 fn a_filling_job_stops_admission_and_is_frozen_and_evicted_short_of_the_reserve() {
     let (mut trial, mut written) = (Trial::new(""), 0);
     trial.run(100, |host, plan| {
-        written += u64::from(!plan.limits.freeze.contains(&SMALL) && host.jobs.len() == 2);
+        written += u64::from(!plan.jobs.freeze.contains(&SMALL) && host.jobs.len() == 2);
         host.file_systems = file_system(50 - written, [1, written]);
     });
     assert_eq!(
@@ -52,7 +52,7 @@ fn one_allocation_that_fits_and_a_sparse_file_cost_nothing() {
 fn a_shortage_ends_with_the_job_that_caused_it() {
     let (mut trial, mut written) = (Trial::new(""), 0);
     let plan = trial.run(100, |host, plan| {
-        written += 5 * u64::from(!plan.limits.freeze.contains(&SMALL));
+        written += 5 * u64::from(!plan.jobs.freeze.contains(&SMALL));
         let held = if host.jobs.len() == 2 { written } else { 0 };
         host.file_systems = file_system(50 - held, [1, held]);
     });

@@ -23,7 +23,7 @@ fn a_job_that_harms_whenever_it_runs_goes_up_every_step_and_no_other_does() {
     let plan = trial.run(90, |host, _| {
         host.services[0].app = Some(if millis_of(host, BIG) > 0 { 2.0 } else { 0.5 })
     });
-    assert!(plan.limits.freeze.is_empty() && plan.not_admitting_because.is_none());
+    assert!(plan.jobs.freeze.is_empty() && plan.not_admitting_because.is_none());
     let expected = [
         "2 stop_admitting",
         "5 throttle /big",
@@ -64,7 +64,7 @@ fn throttling_that_is_enough_goes_no_further_and_is_eased_in_steps() {
 fn harm_that_outlasts_every_step_acquits_batch() {
     let mut trial = Trial::new(WITH_SIGNAL);
     let plan = trial.run(500, |host, _| host.services[0].app = Some(2.0));
-    assert!(plan.limits.cpu_max.is_empty() && plan.limits.freeze.is_empty());
+    assert!(plan.jobs.cpu_max.is_empty() && plan.jobs.freeze.is_empty());
     assert!(trial.took(Action::Acquit) && !trial.took(Action::RequestEviction));
     assert!(trial.steps.iter().all(|step| step.0 < 40), "{:?}", trial.story());
 }
@@ -159,7 +159,7 @@ fn a_spared_job_is_frozen_at_its_deadline_and_gets_its_grace_once_it_is_evicted(
             host.services[0].app = Some(if millis_of(host, BIG) > 0 { 2.0 } else { 0.5 });
             host.jobs[0].is_spared = is_spared;
         });
-        (plan.limits.freeze.contains(&BIG), plan.evictions.len())
+        (plan.jobs.freeze.contains(&BIG), plan.evictions.len())
     };
     assert_eq!(
         [run(67, true), run(1, true), run(200, true), run(1, false)],
@@ -181,7 +181,7 @@ fn a_shortage_of_memory_kills_a_job_that_is_spared_and_held() {
             host.jobs.iter_mut().for_each(|job| job.is_spared = true);
             host.memory.iter_mut().for_each(|memory| memory.available = available);
         });
-        (trial.plan.limits.freeze.len(), trial.killed.is_empty())
+        (trial.plan.jobs.freeze.len(), trial.killed.is_empty())
     };
     assert_eq!(run(48 * GIB), (2, true));
     assert!(!run(4 * GIB).1);
@@ -207,7 +207,7 @@ fn a_held_job_shields_no_other_and_gets_another_chance() {
             host.services[0].app = Some(if millis_of(host, culprit) > 0 { 2.0 } else { 0.5 });
             host.jobs[0].is_spared = true;
         });
-        (Vec::from_iter(plan.limits.freeze.iter().copied()), plan.is_suffering)
+        (Vec::from_iter(plan.jobs.freeze.iter().copied()), plan.is_suffering)
     };
     assert_eq!(run(100, BIG), (vec![BIG], false));
     assert_eq!(run(15, SMALL), (vec![BIG, SMALL], true));

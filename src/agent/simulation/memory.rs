@@ -43,7 +43,7 @@ fn a_shortage_asks_for_the_least_that_will_do_and_takes_that_back_when_it_ends()
 #[test]
 fn an_emergency_kills_at_once_and_waits_for_the_memory_before_it_kills_again() {
     let mut trial = Trial::new("");
-    assert_eq!(trial.run(1, with_available(1)).kill, [BIG].into());
+    assert_eq!(trial.run(1, with_available(1)).jobs.kill, [BIG].into());
     trial.killed.clear();
     trial.run(3, with_available(1));
     assert_eq!(trial.killed, [0; 0]);

@@ -70,7 +70,8 @@ struct Trial {
 
 impl Trial {
     fn new(config: &str) -> Trial {
-        let (config, controller) = (Config::of(config), Controller::default());
+        let (config, controller) =
+            (Config::of(config), crate::resources::controller(Default::default()));
         Trial {
             config,
             controller,
@@ -86,7 +87,7 @@ impl Trial {
         for _ in 0..seconds {
             self.second += 1;
             let (mut snapshot, limits) =
-                (Snapshot { at_unix_ms: self.second * 1000, ..quiet_host() }, &self.plan.limits);
+                (Snapshot { at_unix_ms: self.second * 1000, ..quiet_host() }, &self.plan.jobs);
             snapshot.jobs.retain(|job| !self.killed.contains(&job.id));
             for job in &mut snapshot.jobs {
                 let limit = if limits.freeze.contains(&job.id) {
@@ -98,8 +99,8 @@ impl Trial {
             }
             change(&mut snapshot, &self.plan);
             self.plan = self.controller.decide(&snapshot, &self.config);
-            self.killed.extend(&self.plan.kill);
-            let steps = self.plan.decisions.iter();
+            self.killed.extend(&self.plan.jobs.kill);
+            let steps = self.plan.reasons.decisions.iter();
             self.steps.extend(
                 steps.map(|step| {
                     (self.second, step.action, step.cgroup.clone().unwrap_or_default())
@@ -152,8 +153,8 @@ fn a_window_stops_admission_ahead_of_time_and_then_freezes_or_evicts() {
     let windows =
         "[windows]\ntime_zone = 'UTC'\nlead = '20s'\nopen = ['00:00-00:01', '00:02-01:00']\n";
     let mut freezing = Trial::new(windows);
-    assert_eq!(freezing.run(70, |_, _| ()).limits.freeze, [BIG, SMALL].into());
-    assert!(freezing.run(60, |_, _| ()).limits.freeze.is_empty());
+    assert_eq!(freezing.run(70, |_, _| ()).jobs.freeze, [BIG, SMALL].into());
+    assert!(freezing.run(60, |_, _| ()).jobs.freeze.is_empty());
     assert_eq!(
         freezing.story(),
         ["40 stop_admitting", "60 freeze", "60 stop_admitting", "120 release", "120 admit"]
@@ -161,5 +162,5 @@ fn a_window_stops_admission_ahead_of_time_and_then_freezes_or_evicts() {
 
     let mut evicting = Trial::new(&format!("{windows}when_closed = 'evict'"));
     assert_eq!(evicting.run(89, |_, _| ()).evictions.len(), 2);
-    assert_eq!(evicting.run(1, |_, _| ()).kill, [BIG, SMALL].into());
+    assert_eq!(evicting.run(1, |_, _| ()).jobs.kill, [BIG, SMALL].into());
 }

@@ -108,7 +108,7 @@ proptest! {
         config in prop::sample::select(vec!["", "[controller]\nstep = '0'\ncalm = '0'\ngrace = '0'", "[windows]\nopen = ['00:00-12:00']"]),
     ) {
         let paths = ["/a", "/a/a", "/a/a/a", "/a/b", "/b", "/b/a", "/c", "/d"];
-        let (config, mut controller, mut dice) = (Config::of(config), Controller::default(), Dice(numbers.iter().cycle()));
+        let (config, mut controller, mut dice) = (Config::of(config), crate::resources::controller(Default::default()), Dice(numbers.iter().cycle()));
         // Labels change on the way, while the controller has jobs on its books.
         for labels in labellings {
             let lines: Vec<_> = paths.iter().zip(labels).map(|(path, label)| format!("{path} {label}")).collect();
@@ -122,8 +122,8 @@ proptest! {
                 }
                 let plan = controller.decide(&snapshot, &config);
                 let limits = &plan.limits;
-                let restrained = (plan.kill.iter().chain(&limits.freeze).chain(plan.evictions.iter().map(|e| &e.id)))
-                    .chain(limits.cpu_max.keys().chain(limits.memory_high.keys()).chain(plan.reclaim.keys()))
+                let restrained = (plan.jobs.kill.iter().chain(&plan.jobs.freeze).chain(plan.evictions.iter().map(|e| &e.id)))
+                    .chain(plan.jobs.cpu_max.keys().chain(limits.memory_high.keys()).chain(plan.reclaim.keys()))
                     .chain(limits.io_max.keys().map(|(id, _)| id));
                 for inside in restrained.flat_map(|&id| tree.subtree(id)) {
                     prop_assert_eq!(classes.of(inside.id).class, Class::Batch);

@@ -5,16 +5,15 @@
 
 use std::collections::BTreeMap;
 
-use giveway_api::{Action, Evidence};
+use giveway_api::{Action, Evidence, Vitals};
 
 use super::limit::{Allowance, Rate, total};
 use super::moment::{HARMLESS_SECONDS, IN_FLIGHT_MIN, Moment, User, is_over};
-use crate::config::Config;
-use crate::engine::Harm;
 use crate::engine::baseline::Baseline;
 use crate::engine::detect::BAD_SECONDS;
+use crate::engine::{Context, Harm, Policy, Proposal, Reason};
 use crate::model::snapshot::{BatchIo, Disk, ServiceIo};
-use crate::model::{IdMap, Plan, Snapshot};
+use crate::model::IdMap;
 use crate::text::bytes;
 
 /// Fewer IOs in a second may all have been lucky.
@@ -58,17 +57,20 @@ pub struct Disks {
     loops: BTreeMap<String, Loop>,
     /// The last harm, and when it was.
     trouble: Option<(u64, Evidence)>,
+    proposal: Proposal,
 }
 
-impl Disks {
+impl Policy for Disks {
+    fn plan(&mut self, _: &Context, _: &[Harm]) -> Proposal {
+        let mut proposal = std::mem::take(&mut self.proposal);
+        proposal.is_suffering = self.trouble.is_some();
+        proposal.refuse.extend(self.trouble.clone().map(|(_, why)| (Reason::Harm, Some(why))));
+        proposal
+    }
+
     /// Returns the harm that limits have not ended.
-    pub fn steer(
-        &mut self,
-        now: u64,
-        snapshot: &Snapshot,
-        config: &Config,
-        plan: &mut Plan,
-    ) -> Vec<Harm> {
+    fn detect(&mut self, context: &Context, vitals: &mut [Vitals]) -> Vec<Harm> {
+        let (Context { now, snapshot, config, .. }, proposal) = (*context, &mut self.proposal);
         for disk in snapshot.disks.iter().filter(|disk| !disk.services.is_empty()) {
             self.loops.entry(disk.name.clone()).or_default();
         }
@@ -80,19 +82,20 @@ impl Disks {
             let idle = Disk { name: name.clone(), ..Disk::default() };
             let disk = snapshot.disks.iter().find(|disk| &disk.name == name).unwrap_or(&idle);
             let moment = Moment { now, disk, snapshot, config, services };
-            if let Some(harm) = disk_loop.steer(&moment, plan) {
+            disk_loop.observe(&moment, vitals);
+            if let Some(harm) = disk_loop.steer(&moment, proposal) {
                 self.trouble = Some((now, harm.evidence.clone()));
                 let lasted = disk_loop.users.get(&harm.service).map_or(0, |user| user.bad_seconds);
                 hopeless.extend((lasted >= HOPELESS_SECONDS).then_some(harm));
             }
-            disk_loop.impose(&moment, plan);
+            disk_loop.impose(&moment, proposal);
             !disk_loop.users.is_empty() || disk_loop.allowance.is_some()
         });
         hopeless
     }
 
     /// The ladder has found that batch was not the cause, so the present latency is the usual one.
-    pub fn excuse(&mut self, now: u64, harm: &Harm) {
+    fn excuse(&mut self, now: u64, harm: &Harm) {
         let disk_loop = harm.evidence.device.as_ref().and_then(|name| self.loops.get_mut(name));
         if let Some(user) = disk_loop.and_then(|disk_loop| disk_loop.users.get_mut(&harm.service)) {
             *user = User {
@@ -103,22 +106,17 @@ impl Disks {
             };
         }
     }
-
-    pub fn trouble(&self) -> Option<&Evidence> {
-        self.trouble.as_ref().map(|(_, evidence)| evidence)
-    }
 }
 
 impl Loop {
-    fn steer(&mut self, moment: &Moment, plan: &mut Plan) -> Option<Harm> {
+    fn steer(&mut self, moment: &Moment, proposal: &mut Proposal) -> Option<Harm> {
         let Moment { now, disk, .. } = *moment;
-        self.observe(moment, plan);
         let rate = total(&disk.batch, moment.snapshot.seconds());
         // The flood may have begun within the last second.
         let last_rate = std::mem::replace(&mut self.last_rate, rate);
         let rate = [0, 1].map(|unit| rate[unit].max(last_rate[unit]));
         if let Some(sounding) = self.sounding.take() {
-            return self.listen(sounding, moment, plan);
+            return self.listen(sounding, moment, proposal);
         }
         if std::mem::take(&mut self.is_settling) {
             return None;
@@ -138,7 +136,12 @@ impl Loop {
         let may_sound = self.busy_seconds >= BAD_SECONDS && now >= self.may_sound_at;
         if let Some((io, user)) = users().find(is_in_doubt).filter(|_| may_sound) {
             let detail = "batch is held off the disk for a moment, to learn its speed without";
-            plan.note(Action::SoundDisk, None, detail, Some(&moment.harm(disk, io, user).evidence));
+            proposal.reasons.note(
+                Action::SoundDisk,
+                None,
+                detail,
+                Some(&moment.harm(disk, io, user).evidence),
+            );
             self.is_settling = true;
             self.sounding =
                 Some(Sounding { until: now + SOUNDING_MS_MAX, rate, before: disk.clone() });
@@ -148,7 +151,7 @@ impl Loop {
         }
         let Some((io, user)) = hurt else {
             self.cuts_in_a_row = 0;
-            self.consider_release(moment, plan);
+            self.consider_release(moment, proposal);
             return None;
         };
         let harm = moment.harm(disk, io, user);
@@ -160,13 +163,13 @@ impl Loop {
             <= rate[0] / 2.0
         {
             let allowed = self.allowance.as_ref().map_or(rate, |allowance| allowance.at(now));
-            self.cut(now, [0, 1].map(|unit| rate[unit].min(allowed[unit])), &harm, plan);
+            self.cut(now, [0, 1].map(|unit| rate[unit].min(allowed[unit])), &harm, proposal);
         }
         self.is_settling = true;
         Some(harm)
     }
 
-    fn observe(&mut self, moment: &Moment, plan: &mut Plan) {
+    fn observe(&mut self, moment: &Moment, vitals: &mut [Vitals]) {
         let matters = moment.batch_matters(&self.users);
         let is_batch_busy = moment.batch_in_flight() >= IN_FLIGHT_MIN;
         self.busy_seconds = if matters { self.busy_seconds.saturating_add(1) } else { 0 };
@@ -192,13 +195,18 @@ impl Loop {
             if evidence.threshold.is_some() && !is_over(&evidence) {
                 user.usual_count.learn(io.count as f64 / moment.snapshot.seconds());
             }
-            plan.services[index].signals.push(evidence);
+            vitals[index].signals.push(evidence);
         }
         self.users.retain(|id, _| moment.services.contains_key(id));
     }
 
     /// Ends a sounding, once services have used the disk while batch did not.
-    fn listen(&mut self, sounding: Sounding, moment: &Moment, plan: &mut Plan) -> Option<Harm> {
+    fn listen(
+        &mut self,
+        sounding: Sounding,
+        moment: &Moment,
+        proposal: &mut Proposal,
+    ) -> Option<Harm> {
         // Its first second still holds the end of the flood.
         let is_clear = !std::mem::take(&mut self.is_settling)
             && moment.batch_in_flight() < IN_FLIGHT_MIN
@@ -226,10 +234,10 @@ impl Loop {
             } else {
                 "its speed without batch could not be learned"
             };
-            self.release(why, worst.as_ref().map(|harm| &harm.evidence), moment, plan);
+            self.release(why, worst.as_ref().map(|harm| &harm.evidence), moment, proposal);
             return None;
         };
-        self.cut(moment.now, sounding.rate, harm, plan);
+        self.cut(moment.now, sounding.rate, harm, proposal);
         // What batch did in the sounding says nothing of what it wants.
         self.allowance.as_mut()?.share_out(
             moment.now,
@@ -241,7 +249,7 @@ impl Loop {
         Some(harm.clone())
     }
 
-    fn cut(&mut self, now: u64, harmful: Rate, harm: &Harm, plan: &mut Plan) {
+    fn cut(&mut self, now: u64, harmful: Rate, harm: &Harm, proposal: &mut Proposal) {
         let allowance = Allowance::cut(
             now,
             harmful,
@@ -251,13 +259,13 @@ impl Loop {
         if self.allowance.as_ref().is_none_or(|old| old.at(now)[0] as u64 != count as u64) {
             let detail =
                 format!("batch is held to {count:.0} IOs and {} a second", bytes(size as u64));
-            plan.note(Action::LimitDisk, None, detail, Some(&harm.evidence));
+            proposal.reasons.note(Action::LimitDisk, None, detail, Some(&harm.evidence));
         }
         (self.allowance, self.allowance_used_at) = (Some(allowance), now);
         self.cuts_in_a_row = self.cuts_in_a_row.saturating_add(1);
     }
 
-    fn consider_release(&mut self, moment: &Moment, plan: &mut Plan) {
+    fn consider_release(&mut self, moment: &Moment, proposal: &mut Proposal) {
         let Some(allowed) = self.allowance.as_ref().map(|allowance| allowance.at(moment.now))
         else {
             return;
@@ -266,9 +274,14 @@ impl Loop {
             self.allowance_used_at = moment.now;
         }
         if self.users.values().all(|user| moment.now >= user.used_at + QUIET_MS) {
-            self.release("no service has used it for 5 s", None, moment, plan);
+            self.release("no service has used it for 5 s", None, moment, proposal);
         } else if moment.now >= self.allowance_used_at + UNUSED_MS {
-            self.release("batch has used under half of its allowance for 30 s", None, moment, plan);
+            self.release(
+                "batch has used under half of its allowance for 30 s",
+                None,
+                moment,
+                proposal,
+            );
         }
     }
 
@@ -277,10 +290,10 @@ impl Loop {
         why: &str,
         evidence: Option<&Evidence>,
         moment: &Moment,
-        plan: &mut Plan,
+        proposal: &mut Proposal,
     ) {
         (self.allowance, self.cuts_in_a_row) = (None, 0);
-        plan.note(
+        proposal.reasons.note(
             Action::ReleaseDisk,
             None,
             format!("batch may have all of {}: {why}", moment.disk.name),
@@ -288,7 +301,7 @@ impl Loop {
         );
     }
 
-    fn impose(&mut self, moment: &Moment, plan: &mut Plan) {
+    fn impose(&mut self, moment: &Moment, proposal: &mut Proposal) {
         let Some(allowance) = &mut self.allowance else { return };
         let pools: IdMap<_> = moment.snapshot.pools.iter().map(|pool| (pool.id, pool)).collect();
         let (name, pool_of) = (&moment.disk.name, |id| pools.get(&id));
@@ -301,12 +314,12 @@ impl Loop {
             allowance.limits.iter().filter_map(|(&id, limit)| Some((pool_of(id)?, limit)))
         {
             let [reads, writes] = limit.count;
-            plan.show(
+            proposal.reasons.show(
                 Action::LimitDisk,
                 &pool.path,
                 format!("{reads} reads and {writes} writes a second on {name}"),
             );
-            plan.limits.io_max.insert((pool.id, name.clone()), *limit);
+            proposal.limits.io_max.insert((pool.id, name.clone()), *limit);
         }
     }
 }

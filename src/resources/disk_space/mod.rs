@@ -1,5 +1,60 @@
 //! Disk space and inodes.
 
-pub mod collect;
-pub mod enforce;
+mod collect;
+mod enforce;
 pub mod policy;
+
+use anyhow::{Result, anyhow};
+use libbpf_rs::MapHandle;
+use tracing::warn;
+
+use crate::config::{Config, Storage};
+use crate::engine::{Host, Resource};
+use crate::host::protections::DISK_SPACE;
+use crate::model::{Failure, Plan, Snapshot, Step};
+use crate::workloads::Roster;
+use collect::Space;
+pub use enforce::Quotas;
+
+pub struct DiskSpace {
+    labels: MapHandle,
+    config: Storage,
+    /// `None` while it is turned off.
+    probe: Option<Result<Space>>,
+    quotas: Quotas,
+}
+
+impl DiskSpace {
+    /// Takes the map of classes.
+    pub fn new(labels: MapHandle) -> Result<DiskSpace> {
+        Ok(DiskSpace { labels, config: Storage::default(), probe: None, quotas: Quotas::new()? })
+    }
+}
+
+impl Resource for DiskSpace {
+    /// Loading a probe stalls the agent, so it is not put off until batch arrives and needs watching.
+    fn configure(&mut self, config: &Config) {
+        self.config = config.storage.clone();
+        if self.probe.is_some() != self.config.enabled {
+            self.probe = self.config.enabled.then(|| Space::attach(&self.labels));
+        }
+    }
+
+    fn collect(&mut self, workloads: &Roster, snapshot: &mut Snapshot) {
+        let Some(probe) = &mut self.probe else { return };
+        let probe = probe.as_mut().map_err(|error| anyhow!("{error:#}"));
+        let reading = probe.and_then(|probe| probe.read(&self.config, workloads));
+        snapshot.file_systems = snapshot.unless_missing(DISK_SPACE, reading).unwrap_or_default();
+    }
+
+    fn recover(&mut self, host: &mut Host) {
+        let adopted = self.quotas.adopt(host.view.mount.root(), &host.config.storage.scratch);
+        adopted.unwrap_or_else(|error| warn!("{error:#}"));
+    }
+
+    fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
+        let outcome = self.quotas.hold(host.view.mount.root(), &plan.limits.quotas);
+        let error = outcome.err().map(|error| error.context("cannot set quotas"));
+        Vec::from_iter(error.map(|error| Failure::new(Step::Quota, &error)))
+    }
+}

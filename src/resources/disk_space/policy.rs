@@ -7,8 +7,7 @@ use std::path::Path;
 use giveway_api::{Action, Evidence, FileSystemUse, Signal};
 
 use crate::config::Storage;
-use crate::engine::eviction::Cause;
-use crate::engine::{Scene, rank};
+use crate::engine::{Cause, Context, Harm, Policy, Proposal, Reason, Request, rank};
 use crate::model::snapshot::FileSystem;
 use crate::model::{Id, IdMap};
 use crate::wire;
@@ -48,9 +47,23 @@ pub struct SpaceGuard {
     quotas: BTreeMap<String, [u64; 2]>,
 }
 
+impl Policy for SpaceGuard {
+    fn plan(&mut self, context: &Context, _: &[Harm]) -> Proposal {
+        let mut proposal = Proposal::default();
+        let shortage = self.guard(&context.config.storage, context, &mut proposal);
+        proposal.refuse.extend(shortage.map(|evidence| (Reason::DiskSpace, Some(evidence))));
+        proposal
+    }
+}
+
 impl SpaceGuard {
     /// Returns the evidence, if there is no room for more batch.
-    pub fn guard(&mut self, config: &Storage, scene: &mut Scene) -> Option<Evidence> {
+    pub fn guard(
+        &mut self,
+        config: &Storage,
+        context: &Context,
+        proposal: &mut Proposal,
+    ) -> Option<Evidence> {
         let (mut watches, old_quotas) =
             (std::mem::take(&mut self.watches), std::mem::take(&mut self.quotas));
         let mut low = None;
@@ -58,13 +71,13 @@ impl SpaceGuard {
             config.enabled
                 && !config.ignore.iter().any(|top| Path::new(&system.path).starts_with(top))
         };
-        for system in scene.snapshot.file_systems.iter().filter(is_guarded) {
+        for system in context.snapshot.file_systems.iter().filter(is_guarded) {
             let reserves = config.reserves(system.total);
             // Btrfs has no count of inodes.
             for kind in (0..2).filter(|&kind| reserves[kind] > 0) {
                 let key = (system.path.clone(), kind);
                 let mut watch = watches.remove(&key).unwrap_or_default();
-                low = low.or(watch.guard(system, kind, reserves[kind], scene));
+                low = low.or(watch.guard(system, kind, reserves[kind], context, proposal));
                 self.watches.insert(key, watch);
             }
             for scratch in &system.scratch {
@@ -84,7 +97,7 @@ impl SpaceGuard {
                 };
                 self.quotas.insert(scratch.path.clone(), [0, 1].map(limit));
             }
-            scene.plan.resources.file_systems.push(wire!(FileSystemUse {
+            proposal.resources.file_systems.push(wire!(FileSystemUse {
                 path: system.path.clone(),
                 available_bytes: system.available[0],
                 reserve_bytes: reserves[0],
@@ -97,9 +110,9 @@ impl SpaceGuard {
             }));
         }
         if self.watches.values().all(|watch| watch.shortage.is_none()) {
-            scene.evictions.withdraw(Cause::Space);
+            proposal.withdraw.push((Cause::Space, None));
         }
-        scene.plan.limits.quotas.clone_from(&self.quotas);
+        proposal.limits.quotas.clone_from(&self.quotas);
         low
     }
 }
@@ -110,7 +123,8 @@ impl Watch {
         system: &FileSystem,
         kind: usize,
         reserve: u64,
-        scene: &mut Scene,
+        context: &Context,
+        proposal: &mut Proposal,
     ) -> Option<Evidence> {
         let (available, added) = (
             system.available[kind],
@@ -127,7 +141,7 @@ impl Watch {
         // A sparse file takes nothing, and one large allocation is not a rate.
         let growth =
             growth.min(self.last.map_or(u64::MAX, |(then, _)| then.saturating_sub(available)));
-        let rate = growth as f64 / scene.snapshot.seconds();
+        let rate = growth as f64 / context.snapshot.seconds();
         let is_steady =
             self.last.replace((available, rate)).is_some_and(|(_, before)| before * 8.0 >= rate);
         let margin = if is_steady { (rate * LOOKAHEAD_SECONDS) as u64 } else { growth };
@@ -150,8 +164,9 @@ impl Watch {
         } else if let Some(ended) =
             self.shortage.take_if(|shortage| available >= shortage.needed.saturating_add(reserve))
         {
-            for job in ended.frozen.into_iter().filter_map(|id| scene.job(id)).collect::<Vec<_>>() {
-                scene.plan.note(
+            for job in ended.frozen.into_iter().filter_map(|id| context.job(id)).collect::<Vec<_>>()
+            {
+                proposal.reasons.note(
                     Action::Release,
                     Some(&job.path),
                     format!("thawed, as {} has room again", system.path),
@@ -170,11 +185,18 @@ impl Watch {
             device: Some(system.path.clone()),
             measured: available as f64,
             threshold: Some(threshold as f64),
-            culprits: rank(scene.snapshot, |job| *self.added.get(&job.id).unwrap_or(&0) as f64).1,
+            culprits: rank(context.snapshot, |job| *self.added.get(&job.id).unwrap_or(&0) as f64).1,
         });
         if let Some(shortage) = &mut self.shortage {
-            shortage.freeze_growers(&self.added, reserve, &evidence, scene);
-            shortage.evict(&self.added, available, [reserve, system.total[kind]], &evidence, scene);
+            shortage.freeze_growers(&self.added, reserve, &evidence, context, proposal);
+            shortage.evict(
+                &self.added,
+                available,
+                [reserve, system.total[kind]],
+                &evidence,
+                context,
+                proposal,
+            );
         }
         Some(evidence)
     }
@@ -187,20 +209,21 @@ impl Shortage {
         added: &IdMap<u64>,
         reserve: u64,
         evidence: &Evidence,
-        scene: &mut Scene,
+        context: &Context,
+        proposal: &mut Proposal,
     ) {
         let detail =
             format!("frozen, as it is filling {}", evidence.device.as_deref().unwrap_or_default());
-        self.frozen.retain(|&id| scene.job(id).is_some());
-        for job in &scene.snapshot.jobs {
+        self.frozen.retain(|&id| context.job(id).is_some());
+        for job in &context.snapshot.jobs {
             let [now, before] =
                 [added, &self.before].map(|amounts| *amounts.get(&job.id).unwrap_or(&0));
             if now.saturating_sub(before) > reserve / GROWTH_PARTS && self.frozen.insert(job.id) {
-                scene.plan.note(Action::Freeze, Some(&job.path), &detail, Some(evidence));
+                proposal.reasons.note(Action::Freeze, Some(&job.path), &detail, Some(evidence));
             }
             if self.frozen.contains(&job.id) {
-                scene.plan.limits.freeze.insert(job.id);
-                scene.plan.show(Action::Freeze, &job.path, &detail);
+                proposal.freeze.push(job.id);
+                proposal.reasons.show(Action::Freeze, &job.path, &detail);
             }
         }
     }
@@ -212,10 +235,11 @@ impl Shortage {
         available: u64,
         [reserve, total]: [u64; 2],
         evidence: &Evidence,
-        scene: &mut Scene,
+        context: &Context,
+        proposal: &mut Proposal,
     ) {
         if self.asked.is_some_and(|(id, _)| {
-            scene.job(id).is_some() && scene.evictions.deadline(id).is_some()
+            context.job(id).is_some() && context.evictions.deadline(id).is_some()
         }) {
             return;
         }
@@ -223,18 +247,13 @@ impl Shortage {
             && self
                 .asked
                 .is_none_or(|(_, then)| available > then.saturating_add(reserve / GROWTH_PARTS));
-        let jobs = scene.snapshot.jobs.iter().map(|job| (*added.get(&job.id).unwrap_or(&0), job));
+        let jobs = context.snapshot.jobs.iter().map(|job| (*added.get(&job.id).unwrap_or(&0), job));
         let must_go = |&(amount, job): &(u64, &crate::model::snapshot::Job)| {
-            !scene.evictions.has(job.id)
+            !context.evictions.has(job.id)
                 && (self.frozen.contains(&job.id) || is_of_use && amount >= total / BLAMELESS_PARTS)
         };
         if let Some((_, job)) = jobs.filter(must_go).max_by_key(|(amount, _)| *amount) {
-            scene.evictions.request(
-                job,
-                Cause::Space,
-                scene.now + scene.config.grace.ms(),
-                evidence,
-            );
+            proposal.evict.push(Request::new(job, Cause::Space, context.after_grace(), evidence));
             self.asked = Some((job.id, available));
         }
     }

@@ -1,4 +1,63 @@
-//! Memory.
+//! Memory: batch is capped, reclaimed and killed first.
 
-pub mod oom_order;
+mod enforce;
+mod oom_order;
 pub mod policy;
+
+use anyhow::Result;
+use giveway_api::Protection;
+use tracing::warn;
+
+use crate::engine::{Change, Host, Resource};
+use crate::host::protections::protection;
+use crate::kernel::worker::Worker;
+use crate::model::{Failure, Plan, Step};
+use oom_order::{Look, OomOrder};
+
+pub struct Memory {
+    oom_order: OomOrder,
+    is_order_undone: bool,
+    /// Reclaiming takes as long as writing pages out does.
+    reclaimer: Worker,
+}
+
+impl Memory {
+    pub fn new() -> Result<Memory> {
+        // A pool that is still over its cap is asked again, so a backlog would take too much.
+        let reclaimer = Worker::start("giveway-reclaim", 0)?;
+        Ok(Memory { oom_order: OomOrder::default(), is_order_undone: true, reclaimer })
+    }
+}
+
+impl Resource for Memory {
+    fn probe(&self) -> Vec<Protection> {
+        vec![protection("memory", Ok("batch is capped, reclaimed and killed first".into()))]
+    }
+
+    fn recover(&mut self, host: &mut Host) {
+        for node in host.view.tree.iter() {
+            let adopted = self.oom_order.adopt(node.id, &host.view.mount.dir(&node.path));
+            adopted.unwrap_or_else(|error| warn!("{error:#}"));
+        }
+    }
+
+    fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
+        let mut failures = enforce::reconcile(host, plan, &self.reclaimer);
+        let unrestored = (!self.is_order_undone).then(|| "cannot restore oom_score_adj".to_owned());
+        let cause = unrestored.or(self.oom_order.problem.clone().filter(|_| host.is_enforcing));
+        failures.extend(cause.map(|cause| Failure::new(Step::Memory, &anyhow::anyhow!(cause))));
+        failures
+    }
+
+    fn resync(&mut self, host: &mut Host, change: Change) {
+        match change {
+            Change::Classes => {
+                self.is_order_undone = self.oom_order.follow(host.view, host.is_enforcing)
+            }
+            Change::Arrivals(cgroups) => {
+                cgroups.iter().for_each(|&id| self.oom_order.visit(host.view, id, Look::Newcomers))
+            }
+            Change::Unknown => self.oom_order.patrol(host.view),
+        }
+    }
+}

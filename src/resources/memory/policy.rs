@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use giveway_api::{Action, Evidence, Signal};
 
-use crate::engine::eviction::{self, Cause};
-use crate::engine::{Scene, rank};
+use crate::engine::{Cause, Context, Harm, Policy, Proposal, Reason, Request, eviction, rank};
 use crate::model::snapshot::{Footprint, Job, Memory};
 use crate::model::{Id, IdMap, Snapshot};
 use crate::text::bytes;
@@ -14,9 +13,6 @@ use crate::wire;
 const MIB: u64 = 1 << 20;
 /// What a pool may always have beyond what it holds, or it could not even keep its own code.
 const ROOM_MIN: u64 = 16 * MIB;
-/// Services' cache counts as their demand up to one part in this of the host. Stale cache can look
-/// active for ever, and protecting all of it would squeeze the rest of the host.
-const CACHE_PARTS: u64 = 4;
 /// Batch that holds less than one part in this of the host is not why memory is short.
 const BLAMELESS_PARTS: u64 = 100;
 /// Reclaim gets this long to end a shortage.
@@ -33,61 +29,58 @@ pub struct MemoryGuard {
     short_since: Option<u64>,
 }
 
-/// One kind of services' cache: all that there is, and the part that counts.
-fn service_cache(snapshot: &Snapshot, memory: &Memory, kind: fn(&Footprint) -> u64) -> (u64, u64) {
-    let footprints = snapshot.services.iter().filter_map(|service| service.usage.memory.as_ref());
-    let all = footprints.map(kind).fold(0, u64::saturating_add);
-    (all, all.min(memory.total / CACHE_PARTS))
-}
-
-fn active_cache(snapshot: &Snapshot, memory: &Memory) -> u64 {
-    service_cache(snapshot, memory, |footprint| footprint.active_cache).1
-}
-
-/// What everything but batch needs.
-pub fn online_demand(snapshot: &Snapshot) -> u64 {
-    let Some(memory) = &snapshot.memory else { return 0 };
-    let in_use = memory.total.saturating_sub(memory.available);
-    in_use.saturating_sub(snapshot.held_by_batch()).saturating_add(active_cache(snapshot, memory))
+impl Policy for MemoryGuard {
+    fn plan(&mut self, context: &Context, _: &[Harm]) -> Proposal {
+        let mut proposal = Proposal::default();
+        let total = context.snapshot.memory.as_ref().map_or(0, |memory| memory.total);
+        let shortage =
+            self.guard(context.config.lending.memory_reserve(total), context, &mut proposal);
+        proposal.refuse.extend(shortage.map(|evidence| (Reason::Memory, Some(evidence))));
+        proposal
+    }
 }
 
 impl MemoryGuard {
     /// Returns the evidence, if there is no memory for more batch.
-    pub fn guard(&mut self, reserve: u64, scene: &mut Scene) -> Option<Evidence> {
+    pub fn guard(
+        &mut self,
+        reserve: u64,
+        context: &Context,
+        proposal: &mut Proposal,
+    ) -> Option<Evidence> {
         // Without a reading, what is in force stays.
-        let shortage = scene.snapshot.memory.as_ref().and_then(|memory| {
-            let snapshot = scene.snapshot;
+        let shortage = context.snapshot.memory.as_ref().and_then(|memory| {
+            let snapshot = context.snapshot;
             // Cache can be stale, so it never takes more than half of what batch could have.
             let lendable =
                 memory.available.saturating_add(snapshot.held_by_batch()).saturating_sub(reserve);
-            let kept_back =
-                reserve.saturating_add(active_cache(snapshot, memory).min(lendable / 2));
-            self.cap(memory, kept_back, scene);
+            let kept_back = reserve.saturating_add(snapshot.active_cache(memory).min(lendable / 2));
+            self.cap(memory, kept_back, context, proposal);
             self.protect(memory, snapshot);
             if memory.available >= reserve.saturating_add(reserve / 4) {
-                scene.evictions.withdraw(Cause::Memory);
+                proposal.withdraw.push((Cause::Memory, None));
             }
             if memory.available < reserve {
-                return Some(self.relieve(memory, reserve, scene));
+                return Some(self.relieve(memory, reserve, context, proposal));
             }
             self.short_since = None;
             (memory.available < kept_back).then(|| evidence(memory, kept_back))
         });
-        let snapshot = scene.snapshot;
+        let snapshot = context.snapshot;
         if snapshot.memory.is_none() {
             self.high.retain(|&id, _| snapshot.pools.iter().any(|pool| pool.id == id));
             self.low.retain(|&id, _| snapshot.services.iter().any(|service| service.id == id));
         }
-        (scene.plan.limits.memory_high, scene.plan.limits.memory_low) =
+        (proposal.limits.memory_high, proposal.limits.memory_low) =
             (self.high.clone(), self.low.clone());
         shortage
     }
 
     /// Half of the room is shared out evenly, and half by size, so a growing job gets more and more.
-    fn cap(&mut self, memory: &Memory, kept_back: u64, scene: &mut Scene) {
+    fn cap(&mut self, memory: &Memory, kept_back: u64, context: &Context, proposal: &mut Proposal) {
         let room = memory.available.saturating_sub(kept_back);
         let pools =
-            || scene.snapshot.pools.iter().filter_map(|pool| Some((pool, pool.memory.as_ref()?)));
+            || context.snapshot.pools.iter().filter_map(|pool| Some((pool, pool.memory.as_ref()?)));
         let (count, size) = pools()
             .fold((0.0, 0.0), |(count, size), (_, f)| (count + 1.0, size + f.current as f64 + 1.0));
         let (before, were_full) = (std::mem::take(&mut self.high), std::mem::take(&mut self.full));
@@ -106,7 +99,7 @@ impl MemoryGuard {
             };
             self.high.insert(pool.id, high);
             if high > cap && footprint.current > cap.saturating_add(share / 8) {
-                scene.plan.reclaim.insert(pool.id, footprint.current - cap);
+                proposal.reclaim.insert(pool.id, footprint.current - cap);
             }
             let slack = if were_full.contains(&pool.id) { 4 * ROOM_MIN } else { 2 * ROOM_MIN };
             if room < slack && footprint.held() > ROOM_MIN {
@@ -114,9 +107,14 @@ impl MemoryGuard {
                 let detail = format!("memory held to {}", bytes(high));
                 if !were_full.contains(&pool.id) {
                     let evidence = evidence(memory, kept_back.saturating_add(slack));
-                    scene.plan.note(Action::CapMemory, Some(&pool.path), &detail, Some(&evidence));
+                    proposal.reasons.note(
+                        Action::CapMemory,
+                        Some(&pool.path),
+                        &detail,
+                        Some(&evidence),
+                    );
                 }
-                scene.plan.show(Action::CapMemory, &pool.path, detail);
+                proposal.reasons.show(Action::CapMemory, &pool.path, detail);
             }
         }
     }
@@ -126,7 +124,7 @@ impl MemoryGuard {
     fn protect(&mut self, memory: &Memory, snapshot: &Snapshot) {
         let (before, (all, protected)) = (
             std::mem::take(&mut self.low),
-            service_cache(snapshot, memory, |footprint| footprint.cache),
+            snapshot.service_cache(memory, |footprint| footprint.cache),
         );
         for service in snapshot.services.iter().filter(|_| !snapshot.pools.is_empty()) {
             let Some(footprint) = &service.usage.memory else { continue };
@@ -144,8 +142,14 @@ impl MemoryGuard {
     }
 
     /// Memory is short. Returns the evidence of that.
-    fn relieve(&mut self, memory: &Memory, reserve: u64, scene: &mut Scene) -> Evidence {
-        let (now, snapshot, frees) = (scene.now, scene.snapshot, frees(scene.snapshot));
+    fn relieve(
+        &mut self,
+        memory: &Memory,
+        reserve: u64,
+        context: &Context,
+        proposal: &mut Proposal,
+    ) -> Evidence {
+        let (now, snapshot, frees) = (context.now, context.snapshot, frees(context.snapshot));
         let mut evidence = evidence(memory, reserve);
         evidence.culprits = rank(snapshot, |job| frees[&job.id] as f64).1;
         let is_stalled = |pressure: &giveway_api::Pressure| pressure.memory > EMERGENCY_PRESSURE;
@@ -163,16 +167,16 @@ impl MemoryGuard {
         // An emergency kills only what ends it. The rest can be asked for.
         let (goal, deadline) = match is_emergency {
             true => (reserve, now),
-            false => (reserve.saturating_add(reserve / 4), now + scene.config.grace.ms()),
+            false => (reserve.saturating_add(reserve / 4), context.after_grace()),
         };
         let is_going =
-            |(job, _): &(&Job, u64)| scene.evictions.gone_by(job).is_some_and(|d| d <= deadline);
+            |(job, _): &(&Job, u64)| context.evictions.gone_by(job).is_some_and(|d| d <= deadline);
         let (going, staying): (Vec<_>, Vec<_>) =
             snapshot.jobs.iter().map(|job| (job, frees[&job.id])).partition(is_going);
         let expected =
             going.iter().fold(memory.available, |sum, (_, frees)| sum.saturating_add(*frees));
         for job in eviction::choose(&staying, goal.saturating_sub(expected)) {
-            scene.evictions.request(job, Cause::Memory, deadline, &evidence);
+            proposal.evict.push(Request::new(job, Cause::Memory, deadline, &evidence));
         }
         evidence
     }

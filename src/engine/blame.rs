@@ -1,30 +1,12 @@
-//! What a step of the round works with.
+//! Harm, and the jobs that could be its cause.
 
 use giveway_api::{Culprit, Evidence};
 
-use super::eviction::Evictions;
-use crate::config::Controller;
 use crate::model::snapshot::Job;
-use crate::model::{Id, IdMap, Plan, Snapshot};
+use crate::model::{Id, Snapshot};
 use crate::wire;
 
 const CULPRITS_NAMED: usize = 5;
-
-/// What a step needs to know and may change.
-pub struct Scene<'a> {
-    pub now: u64,
-    pub snapshot: &'a Snapshot,
-    pub jobs: &'a IdMap<&'a Job>,
-    pub config: &'a Controller,
-    pub evictions: &'a mut Evictions,
-    pub plan: &'a mut Plan,
-}
-
-impl<'a> Scene<'a> {
-    pub fn job(&self, id: Id) -> Option<&'a Job> {
-        self.jobs.get(&id).copied()
-    }
-}
 
 /// A service is past a threshold, and not through its own doing.
 #[derive(Clone, Debug)]
