@@ -7,13 +7,13 @@ use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
 /// `RUST_LOG` replaces the default filter.
-pub fn start_logging(default: &str) {
+pub fn start_logging<W: Write + 'static>(default: &str, writer: fn() -> W) {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into());
     tracing_subscriber::fmt()
         .with_env_filter(
             filter.parse_lossy(std::env::var("RUST_LOG").as_deref().unwrap_or(default)),
         )
-        .with_writer(io::stderr)
+        .with_writer(writer)
         .with_ansi(io::stderr().is_terminal())
         .with_target(false)
         .log_internal_errors(false)

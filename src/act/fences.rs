@@ -14,7 +14,7 @@ use super::shaper::{self, Shaper};
 use crate::host::protections::{CACHE, EXCLUSIVE_CPUS, NETWORK, NUMA};
 use crate::kernel::View;
 use crate::kernel::controllers::Controllers;
-use crate::kernel::worker::Worker;
+use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::model::snapshot::Lane;
 use crate::model::{Limits, Migration, Shaping};
 use crate::sense::Flows;
@@ -50,7 +50,7 @@ impl Fences {
             has_detour: false,
             cache: CacheGroup::default(),
             cpusets: Cpusets::default(),
-            mover: Worker::start("giveway-numa", 1)?,
+            mover: Worker::start("giveway-numa", 1, DISK_TIMEOUT)?,
             troubles: tasks.map(|(name, task)| (name, Trouble::with(task))).into(),
         })
     }

@@ -18,6 +18,7 @@ pub use labels::Labels;
 pub use net::Net;
 pub use units::UnitLabels;
 
+use crate::kernel::worker::DISK_TIMEOUT;
 use crate::kernel::{Journal, View, undo};
 use crate::model::Step;
 use crate::resources::disk_space::Quotas;
@@ -36,5 +37,5 @@ pub fn free_jobs(view: View) -> Result<()> {
     fences.hold(view, &Default::default(), &mut journal.controllers);
     let mut quotas = Quotas::new()?;
     quotas.adopt(view.mount.root(), &[])?;
-    quotas.hold(view.mount.root(), &Default::default())
+    quotas.reconcile(view.mount.root(), &Default::default(), DISK_TIMEOUT)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use giveway_common::lock;
@@ -10,27 +10,53 @@ use giveway_common::trouble::Trouble;
 use tracing::warn;
 
 use crate::kernel::Mount;
-use crate::kernel::worker::Worker;
+use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::model::{IdMap, Node, Tree};
 use crate::store::units::{Label, Unit};
 
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
 
-type Unsaved = BTreeMap<Unit, Option<Label>>;
+/// The store as the loop sees it, so that the loop never reads a file.
+#[derive(Default)]
+struct Mirror {
+    saved: BTreeMap<Unit, Label>,
+    changed_at: Option<SystemTime>,
+    unsaved: BTreeMap<Unit, Option<Label>>,
+}
+
+/// Writes what is unsaved, and reads what `giveway label` has written.
+fn sync(mirror: &Mutex<Mirror>, saving: &Trouble) {
+    let mut written = lock(mirror).unsaved.clone();
+    written.retain(|unit, label| saving.check(unit.keep(*label)).is_some());
+    let changed_at = Unit::changed_at();
+    // Two changes within one tick of the clock leave the same time.
+    let is_recent =
+        changed_at.is_some_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() < 2));
+    if is_recent || !written.is_empty() || changed_at != lock(mirror).changed_at {
+        let saved = Unit::all();
+        let mut mirror = lock(mirror);
+        (mirror.saved, mirror.changed_at) = (saved, changed_at);
+        mirror.unsaved.retain(|unit, newest| written.get(unit) != Some(newest));
+    }
+}
 
 pub struct UnitLabels {
     /// Each cgroup's label, when it was last seen.
     seen: IdMap<Option<Label>>,
-    unsaved: Arc<Mutex<Unsaved>>,
+    mirror: Arc<Mutex<Mirror>>,
     writer: Worker,
     saving: Trouble,
 }
 
 impl UnitLabels {
     pub fn new() -> Result<UnitLabels> {
-        let (writer, saving) =
-            (Worker::start("giveway-units", 2)?, Trouble::with("keep a unit's label"));
-        Ok(UnitLabels { seen: IdMap::default(), unsaved: Arc::default(), writer, saving })
+        let (writer, saving) = (
+            Worker::start("giveway-units", 2, DISK_TIMEOUT)?,
+            Trouble::with("keep a unit's label"),
+        );
+        let mirror = Arc::default();
+        sync(&mirror, &saving);
+        Ok(UnitLabels { seen: IdMap::default(), mirror, writer, saving })
     }
 
     /// Returns whether it has labelled any.
@@ -45,7 +71,9 @@ impl UnitLabels {
                 has_labelled |= outcome.inspect_err(|error| warn!("{error:#}")).unwrap_or(false);
             }
         }
-        self.save();
+        if !lock(&self.mirror).unsaved.is_empty() {
+            self.sync();
+        }
         has_labelled
     }
 
@@ -58,8 +86,8 @@ impl UnitLabels {
         mount: &Mount,
         tree: &Tree,
     ) -> Result<bool> {
-        let (dir, unsaved) = (mount.dir(&node.path), lock(&self.unsaved).get(&unit).copied());
-        let kept = unsaved.map_or_else(|| unit.label(), Ok)?;
+        let (dir, mut mirror) = (mount.dir(&node.path), lock(&self.mirror));
+        let kept = mirror.unsaved.get(&unit).copied().unwrap_or(mirror.saved.get(&unit).copied());
         // The watcher has warned of a bad value, which counts as none.
         let label = dir
             .label()
@@ -76,26 +104,16 @@ impl UnitLabels {
                 return dir.set_label(Some(kept.class)).map(|()| true);
             }
             // Each pod may be a slice, so only `giveway label` starts to keep a slice's.
-            _ if unit.is_service() || kept.is_some() => _ = lock(&self.unsaved).insert(unit, label),
+            _ if unit.is_service() || kept.is_some() => _ = mirror.unsaved.insert(unit, label),
             _ => {}
         }
         Ok(false)
     }
 
     /// Call it each second, so that what has failed is tried again.
-    pub fn save(&self) {
-        if lock(&self.unsaved).is_empty() {
-            return;
-        }
-        let (unsaved, saving) = (Arc::clone(&self.unsaved), self.saving.clone());
-        self.writer.offer(move || {
-            let due = lock(&unsaved).clone();
-            for (unit, label) in due {
-                if saving.check(unit.keep(label)).is_some() {
-                    lock(&unsaved).retain(|other, newest| (other, *newest) != (&unit, label));
-                }
-            }
-        });
+    pub fn sync(&self) {
+        let (mirror, saving) = (Arc::clone(&self.mirror), self.saving.clone());
+        self.writer.offer(move || sync(&mirror, &saving));
     }
 }
 

@@ -27,7 +27,8 @@ impl Agent {
                 self.apply_changes();
                 Response::Done
             }
-            Errand::Reload => {
+            Errand::Reload => return self.start_reload(Some(reply)),
+            Errand::Configure => {
                 self.reload();
                 self.config_error.clone().map_or(Response::Done, Response::Error)
             }

@@ -1,19 +1,40 @@
 //! Puts a config in force: at the start, on a reload, and under a cluster's policy.
 
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
 use anyhow::Result;
 use giveway_api::{Policy, Response};
+use giveway_common::lock;
 use tracing::{error, info, warn};
 
 use super::Agent;
 use crate::config::{Config, Listen, Rule};
 use crate::sense::Scanner;
-use crate::serve::MetricsServer;
+use crate::serve::{Errand, MetricsServer};
 
 impl Agent {
+    /// The file is read on another thread, which then asks the loop to `reload`.
+    pub(super) fn start_reload(&self, reply: Option<Sender<Response>>) {
+        let (path, slot, desk) =
+            (self.options.config.clone(), Arc::clone(&self.read_config), Arc::clone(&self.desk));
+        let waiting = reply.clone();
+        let read = move || {
+            let config = Config::load(path.as_deref());
+            *lock(&slot) = Some(config);
+            let response = desk.ask(Errand::Configure);
+            waiting.map(|reply| reply.send(response));
+        };
+        if !self.config_reader.offer(read) {
+            let refusal = "earlier reloads are still waiting for the config's file system";
+            warn!("{refusal}");
+            reply.map(|reply| reply.send(Response::Error(refusal.into())));
+        }
+    }
+
     pub(super) fn reload(&mut self) {
-        let loaded = Config::load(self.options.config.as_deref()).and_then(|own| {
+        let Some(read) = lock(&self.read_config).take() else { return };
+        let loaded = read.and_then(|own| {
             let config = own.under(&self.cluster.policy)?;
             self.listen(own.metrics.listen).map(|()| (own, config))
         });

@@ -16,7 +16,7 @@ use crate::config::Config;
 use crate::engine::Controller;
 use crate::host::protections::{PROJECT_QUOTAS, protection};
 use crate::kernel::Mount;
-use crate::kernel::worker::Worker;
+use crate::kernel::worker::{self, DISK_TIMEOUT, Worker};
 use crate::model::{Plan, Snapshot, Step};
 use crate::sense::{Sensor, Sources};
 use crate::store::history;
@@ -43,6 +43,8 @@ pub struct Control {
     writer: Worker,
     saving: Trouble,
     recording: Trouble,
+    /// What is wrong with any worker thread.
+    workers: Vec<String>,
 }
 
 impl Control {
@@ -62,7 +64,8 @@ impl Control {
             actions: BTreeMap::new(),
             state_dir,
             saved_at: Instant::now(),
-            writer: Worker::start("giveway-files", BACKLOG)?,
+            writer: Worker::start("giveway-files", BACKLOG, DISK_TIMEOUT)?,
+            workers: Vec::new(),
             saving: Trouble::with("save the history"),
             recording: Trouble::with("record"),
         })
@@ -95,6 +98,11 @@ impl Control {
             self.save();
         }
         plan
+    }
+
+    pub fn supervise_workers(&mut self) {
+        let before = std::mem::replace(&mut self.workers, worker::supervise());
+        self.workers.iter().filter(|new| !before.contains(new)).for_each(|new| warn!("{new}"));
     }
 
     fn record(&self, snapshot: &Snapshot) {
@@ -136,7 +144,7 @@ impl Control {
             restraints: self.plan.reasons.restraints.clone(),
             evictions: self.plan.evictions.clone(),
             missing: self.missing.clone(),
-            problems: own_problems.chain(enforcer.problems()).collect(),
+            problems: own_problems.chain(self.workers.clone()).chain(enforcer.problems()).collect(),
             actions: self.actions.clone(),
         })
     }

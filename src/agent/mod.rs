@@ -10,7 +10,7 @@ mod start;
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -25,6 +25,7 @@ use tracing::{info, warn};
 use crate::act::{Enforcer, Labels, Reach, UnitLabels};
 use crate::config::Config;
 use crate::host::sched_ext;
+use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::kernel::{Mount, View};
 use crate::model::Classes;
 use crate::resources;
@@ -44,6 +45,7 @@ const APPLY_SPACING: Duration = Duration::from_millis(20);
 
 /// How long a stop waits for each slow write.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const RELOADS_WAITING_MAX: usize = 8;
 
 pub struct Options {
     pub config: Option<PathBuf>,
@@ -78,6 +80,9 @@ struct Agent {
     config: Config,
     cluster: Cluster,
     config_error: Option<String>,
+    config_reader: Worker,
+    /// What it has read, until the loop takes it.
+    read_config: Arc<Mutex<Option<Result<Config>>>>,
     started: Instant,
     window_started: Instant,
     watcher: Watcher,
@@ -111,6 +116,8 @@ impl Agent {
             own_config: config.clone(),
             cluster: Cluster::default(),
             config_error: None,
+            config_reader: Worker::start("giveway-config", RELOADS_WAITING_MAX, DISK_TIMEOUT)?,
+            read_config: Arc::default(),
             started: Instant::now(),
             window_started: Instant::now(),
             ledger: Ledger::default(),
@@ -168,7 +175,7 @@ impl Agent {
                 if signal.ssi_signo != Signal::SIGHUP as u32 {
                     return Ok(());
                 }
-                self.reload();
+                self.start_reload(None);
             }
             self.supervisor.tend(&self.labels, self.watcher.mount());
             for (errand, reply) in inbox.take() {
@@ -190,6 +197,7 @@ impl Agent {
 
     fn each_second(&mut self) {
         tell_systemd(NotifyState::Watchdog);
+        self.control.supervise_workers();
         self.control();
         if !self.cluster.waiting.is_empty() {
             let dry_run = self.enforcer.reach != Reach::Everything;
@@ -198,7 +206,7 @@ impl Agent {
         }
         let view = view(&self.watcher, &self.classes);
         self.enforcer.patrol(view);
-        self.unit_labels.save();
+        self.unit_labels.sync();
         if let Some(scanner) = &self.scanner {
             self.enforcer.nest(view, scanner.matches());
         }

@@ -27,7 +27,7 @@ pub fn set(cgroup: &OsStr, class: Option<Class>, priority: Option<i32>) -> Resul
     };
     privilege::require("changing a cgroup's label")?;
     ensure!(
-        !(class == Some(Class::Batch) && mount.is_whole() && dir == *mount.root()),
+        !(class == Some(Class::Batch) && mount.is_whole() && dir.path() == mount.root().path()),
         "the root cgroup cannot be batch, as that would make the whole host batch"
     );
     if let Some(unit) = Unit::of(&mount.path_of(&dir)) {

@@ -5,6 +5,7 @@ mod doctor;
 mod exec;
 mod explain;
 mod label;
+mod log;
 mod replay;
 mod status;
 
@@ -20,6 +21,7 @@ use giveway_common::terminal::{self, note, print, print_json, table, unless_read
 
 use crate::kernel::bpf;
 use crate::{agent, report, top, trace};
+use log::Log;
 
 /// Makes batch cgroups give way to latency-sensitive ones.
 #[derive(Parser)]
@@ -132,8 +134,12 @@ enum Command {
 pub fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run { config, observe, dry_run, record } => {
-            start_logging();
-            agent::run(agent::Options { config, observe, dry_run, record })
+            start_logging(|| Log);
+            let outcome = agent::run(agent::Options { config, observe, dry_run, record });
+            let failure = outcome.err().map(|error| format!("error: {error:#}\n"));
+            let _ =
+                Log.write_all(failure.as_deref().unwrap_or_default().as_bytes()).and(Log.flush());
+            return if failure.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
         Command::Label { class: Class::Latency | Class::Normal, priority: Some(_), .. }
         | Command::Exec { class: Class::Latency | Class::Normal, priority: Some(_), .. } => {
@@ -151,7 +157,7 @@ pub fn main() -> ExitCode {
         }
         Command::Top(options) => top::run(&options),
         Command::Trace(options) => {
-            start_logging();
+            start_logging(io::stderr);
             trace::run(&options)
         }
         Command::Report(options) => report::run(&options),
@@ -164,8 +170,8 @@ pub fn main() -> ExitCode {
     error.downcast_ref().map_or(ExitCode::FAILURE, exec::NotRun::exit_code)
 }
 
-fn start_logging() {
+fn start_logging<W: Write + 'static>(writer: fn() -> W) {
     // The loader's remarks on what each kernel lacks are of no use to an operator.
-    terminal::start_logging("info,scx_utils=error,giveway::sched::load=error");
+    terminal::start_logging("info,scx_utils=error,giveway::sched::load=error", writer);
     bpf::route_libbpf_log();
 }

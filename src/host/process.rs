@@ -1,22 +1,17 @@
 //! Other processes. None of this waits for their memory.
 
-use std::time::Duration;
-
-use nix::time::ClockId;
 use procfs::process::Process;
 
 pub fn exists(pid: i32) -> bool {
     std::fs::exists(format!("/proc/{pid}")).unwrap_or(false)
 }
 
+/// From `status`, because reading `stat` waits while the process is in an exec.
 pub fn parent(pid: i32) -> Option<i32> {
-    Some(Process::new(pid).ok()?.stat().ok()?.ppid).filter(|&parent| parent != 0)
-}
-
-pub fn is_younger(pid: i32, age: Duration) -> bool {
-    let ticks = Process::new(pid).and_then(|process| process.stat()).map(|stat| stat.starttime);
-    let started = Duration::from_millis(ticks.unwrap_or(0) * 1000 / procfs::ticks_per_second());
-    ClockId::CLOCK_BOOTTIME.now().is_ok_and(|now| Duration::from(now) < started + age)
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
+    parent.trim().parse().ok().filter(|&parent| parent != 0)
 }
 
 /// Its resident memory that no file backs.

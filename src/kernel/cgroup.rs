@@ -3,40 +3,63 @@
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use giveway_api::{CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SPARE_ATTRIBUTE};
+use nix::errno::Errno;
 
 use crate::model::Id;
 use crate::text::printable;
 
 /// A cgroup's directory.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Dir(PathBuf);
+#[derive(Clone, Debug)]
+pub struct Dir {
+    path: PathBuf,
+    /// What the path goes through, if the cgroup is too deep for a path of its own.
+    anchor: Option<Arc<OwnedFd>>,
+}
 
 impl Dir {
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Dir(path.into())
+        Dir { path: path.into(), anchor: None }
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     pub fn child(&self, name: impl AsRef<Path>) -> Dir {
-        Dir(self.0.join(name))
+        Dir { path: self.path.join(name), anchor: self.anchor.clone() }
+    }
+
+    /// Any cgroup of the same hierarchy. Its id is its file handle.
+    pub(super) fn relative_with_id(&self, id: Id) -> io::Result<Dir> {
+        const FILEID_KERNFS: libc::c_int = 0xfe;
+        #[repr(C)]
+        struct FileHandle(libc::c_uint, libc::c_int, Id);
+        let (mount, handle) = (fs::File::open(&self.path)?, FileHandle(8, FILEID_KERNFS, id));
+        let flags = libc::O_DIRECTORY | libc::O_CLOEXEC;
+        // SAFETY: the handle has the kernel's layout, and states its own length.
+        let fd = Errno::result(unsafe {
+            libc::syscall(libc::SYS_open_by_handle_at, mount.as_raw_fd(), &raw const handle, flags)
+        })?;
+        // SAFETY: it is a new descriptor, which nothing else owns.
+        let anchor = Some(Arc::new(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }));
+        Ok(Dir { path: format!("/proc/self/fd/{fd}/.").into(), anchor })
     }
 
     pub fn id(&self) -> io::Result<Id> {
-        Ok(fs::metadata(&self.0)?.ino())
+        Ok(fs::metadata(&self.path)?.ino())
     }
 
     pub fn children(&self) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
-        for entry in fs::read_dir(&self.0)? {
+        for entry in fs::read_dir(&self.path)? {
             let entry = entry?;
             if entry.file_type()?.is_dir() {
                 names.push(entry.file_name());
@@ -47,7 +70,7 @@ impl Dir {
 
     /// A file's text without its last newline, or `None` if its controller is off here.
     pub fn read(&self, file: &str) -> Result<Option<String>> {
-        match fs::read_to_string(self.0.join(file)) {
+        match fs::read_to_string(self.path.join(file)) {
             Ok(text) => Ok(Some(text.trim_end().to_owned())),
             Err(error) if is_gone(&error) => Ok(None),
             Err(error) => Err(error).with_context(|| format!("cannot read {}", self.show(file))),
@@ -60,7 +83,7 @@ impl Dir {
             .write(true)
             .truncate(true)
             .custom_flags(libc::O_NONBLOCK)
-            .open(self.0.join(file))
+            .open(self.path.join(file))
             .and_then(|mut open| open.write_all(value.as_bytes()))
             .with_context(|| format!("cannot write {value:?} to {}", self.show(file)))
     }
@@ -71,18 +94,18 @@ impl Dir {
     }
 
     pub fn attribute(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        match xattr::get(&self.0, name) {
+        match xattr::get(&self.path, name) {
             Err(error) if is_gone(&error) => Ok(None),
             other => other.with_context(|| format!("cannot read {name} of {self}")),
         }
     }
 
     pub fn set_attribute(&self, name: &str, value: &[u8]) -> Result<()> {
-        xattr::set(&self.0, name, value).with_context(|| format!("cannot set {name} on {self}"))
+        xattr::set(&self.path, name, value).with_context(|| format!("cannot set {name} on {self}"))
     }
 
     pub fn remove_attribute(&self, name: &str) -> Result<()> {
-        match xattr::remove(&self.0, name) {
+        match xattr::remove(&self.path, name) {
             Err(error) if is_gone(&error) || error.raw_os_error() == Some(libc::ENODATA) => Ok(()),
             other => other.with_context(|| format!("cannot remove {name} from {self}")),
         }
@@ -137,13 +160,13 @@ impl Dir {
     }
 
     fn show(&self, file: &str) -> String {
-        printable(self.0.join(file))
+        printable(self.path.join(file))
     }
 }
 
 impl std::fmt::Display for Dir {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&printable(&self.0))
+        f.write_str(&printable(&self.path))
     }
 }
 

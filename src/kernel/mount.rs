@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::Dir;
-use crate::model::{Id, Tree};
+use crate::model::{Id, Tree, id_in_path};
 use crate::text::printable;
 
 /// The id of the kernel's root cgroup.
@@ -48,6 +48,9 @@ impl Mount {
 
     /// The directory of a cgroup path such as `/system.slice/db.service`.
     pub fn dir(&self, path: &Path) -> Dir {
+        if let Some(dir) = id_in_path(path).and_then(|id| self.root.relative_with_id(id).ok()) {
+            return dir;
+        }
         match path.strip_prefix("/").unwrap_or(path) {
             relative if relative.as_os_str().is_empty() => self.root.clone(),
             relative => self.root.child(relative),

@@ -1,68 +1,209 @@
-//! A thread for chores that can block, such as writing to a disk that batch has flooded.
+//! Threads for whatever can block, such as a file system or another process's memory. The agent's
+//! loop hands them tasks and never waits. One that is stuck is reported and replaced.
 
-use std::sync::mpsc::{self, SyncSender, TrySendError};
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-type Chore = Box<dyn FnOnce() + Send>;
+use giveway_common::lock;
+use nix::sys::signal::SigSet;
 
-const RETRY: Duration = Duration::from_millis(10);
+type Task = Box<dyn FnOnce() + Send>;
 
-pub struct Worker(SyncSender<Chore>);
+/// For a task that waits on a disk, which batch may have flooded.
+pub const DISK_TIMEOUT: Duration = Duration::from_secs(30);
+/// A stuck thread cannot be ended, so each worker leaves only this many behind.
+const STUCK_MAX: usize = 64;
+
+static WORKERS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
+/// Its thread ends when it is dropped, after the tasks that wait.
+pub struct Worker {
+    shared: Arc<Shared>,
+    backlog: usize,
+}
+
+struct Shared {
+    name: &'static str,
+    timeout: Duration,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    queue: VecDeque<Task>,
+    busy_since: Option<Instant>,
+    /// Counts the threads so far. Only the newest takes tasks.
+    generation: u64,
+    stuck: usize,
+    has_panicked: bool,
+    is_closed: bool,
+}
 
 impl Worker {
-    pub fn start(name: &str, backlog: usize) -> io::Result<Worker> {
-        let (sender, chores) = mpsc::sync_channel::<Chore>(backlog);
-        thread::Builder::new()
-            .name(name.into())
-            .spawn(|| chores.into_iter().for_each(|chore| chore()))?;
-        Ok(Worker(sender))
+    /// Up to `backlog` tasks may wait. One that runs for longer than `timeout` counts as stuck.
+    pub fn start(name: &'static str, backlog: usize, timeout: Duration) -> io::Result<Worker> {
+        let shared =
+            Arc::new(Shared { name, timeout, state: Mutex::default(), changed: Condvar::new() });
+        shared.spawn(0)?;
+        lock(&WORKERS).push(Arc::downgrade(&shared));
+        Ok(Worker { shared, backlog })
     }
 
-    /// Returns false, and drops the chore, if too many are waiting.
-    pub fn offer(&self, chore: impl FnOnce() + Send + 'static) -> bool {
-        self.0.try_send(Box::new(chore)).is_ok()
-    }
-
-    /// Returns its result, if that comes in time. Otherwise it is done later, or dropped if it
-    /// found no place among those that wait.
-    pub fn within<T: Send + 'static>(
-        &self,
-        patience: Duration,
-        chore: impl FnOnce() -> T + Send + 'static,
-    ) -> Option<T> {
-        let (start, (done, result)) = (Instant::now(), mpsc::channel());
-        let mut chore: Chore = Box::new(move || _ = done.send(chore()));
-        while let Err(TrySendError::Full(refused)) = self.0.try_send(chore) {
-            thread::sleep(patience.checked_sub(start.elapsed())?.min(RETRY));
-            chore = refused;
+    /// Returns false, and drops the task, if too many are waiting.
+    pub fn offer(&self, task: impl FnOnce() + Send + 'static) -> bool {
+        let mut state = lock(&self.shared.state);
+        let has_room = state.queue.len() < self.backlog + usize::from(state.busy_since.is_none());
+        if has_room {
+            state.queue.push_back(Box::new(task));
+            self.shared.changed.notify_all();
         }
-        result.recv_timeout(patience.saturating_sub(start.elapsed())).ok()
+        has_room
     }
 
-    /// Returns whether all chores so far were done in time.
-    pub fn finish(&self, patience: Duration) -> bool {
-        self.within(patience, || ()).is_some()
+    /// Returns whether all tasks so far were done in time.
+    pub fn finish(&self, timeout: Duration) -> bool {
+        let has_work = |state: &mut State| state.busy_since.is_some() || !state.queue.is_empty();
+        let waited =
+            self.shared.changed.wait_timeout_while(lock(&self.shared.state), timeout, has_work);
+        !has_work(&mut waited.unwrap_or_else(PoisonError::into_inner).0)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        lock(&self.shared.state).is_closed = true;
+        self.shared.changed.notify_all();
+    }
+}
+
+impl Shared {
+    fn spawn(self: &Arc<Self>, generation: u64) -> io::Result<()> {
+        let shared = Arc::clone(self);
+        thread::Builder::new()
+            .name(self.name.into())
+            .spawn(move || shared.work(generation))
+            .map(drop)
+    }
+
+    fn work(&self, generation: u64) {
+        // Signals are the loop's.
+        let _ = SigSet::all().thread_block();
+        let is_idle = |state: &mut State| state.queue.is_empty() && !state.is_closed;
+        loop {
+            let waited = self.changed.wait_while(lock(&self.state), is_idle);
+            let mut state = waited.unwrap_or_else(PoisonError::into_inner);
+            let Some(task) = state.queue.pop_front() else { return };
+            state.busy_since = Some(Instant::now());
+            drop(state);
+            let has_panicked = catch_unwind(AssertUnwindSafe(task)).is_err();
+            let mut state = lock(&self.state);
+            if state.generation != generation {
+                state.stuck -= 1;
+                return;
+            }
+            (state.busy_since, state.has_panicked) = (None, has_panicked);
+            self.changed.notify_all();
+        }
+    }
+
+    fn supervise(self: &Arc<Self>) -> Option<String> {
+        let (mut state, name) = (lock(&self.state), self.name);
+        let is_overdue = state.busy_since.is_some_and(|since| since.elapsed() > self.timeout);
+        if is_overdue && (state.stuck == STUCK_MAX || self.spawn(state.generation + 1).is_err()) {
+            return Some(format!("the thread {name} is stuck, and cannot be replaced again"));
+        } else if is_overdue {
+            (state.generation, state.stuck, state.busy_since) =
+                (state.generation + 1, state.stuck + 1, None);
+        }
+        match (state.stuck, state.has_panicked) {
+            (0, false) => None,
+            (0, true) => Some(format!("the thread {name} has met a bug, and has started again")),
+            _ => Some(format!("the thread {name} is stuck, and another has taken its place")),
+        }
+    }
+}
+
+/// Replaces each thread that is stuck. Returns what is wrong with any worker.
+pub fn supervise() -> Vec<String> {
+    let mut workers = lock(&WORKERS);
+    workers.retain(|worker| worker.strong_count() > 0);
+    workers.iter().filter_map(|worker| worker.upgrade()?.supervise()).collect()
+}
+
+/// A worker that is given the same kind of task again and again, and its latest result.
+pub struct Latest<T> {
+    worker: Worker,
+    result: Arc<Mutex<Option<T>>>,
+}
+
+impl<T: Clone + Send + 'static> Latest<T> {
+    pub fn start(name: &'static str) -> io::Result<Latest<T>> {
+        Ok(Latest { worker: Worker::start(name, 0, DISK_TIMEOUT)?, result: Arc::default() })
+    }
+
+    /// Starts the task, unless an earlier one still runs. With no `timeout`, it returns the latest
+    /// result, however late that came. With one, it returns this task's, if that comes in time.
+    pub fn refresh(
+        &self,
+        timeout: Duration,
+        task: impl FnOnce() -> T + Send + 'static,
+    ) -> Option<T> {
+        let slot = Arc::clone(&self.result);
+        let store = move || {
+            let result = task();
+            *lock(&slot) = Some(result);
+        };
+        let is_fresh =
+            self.worker.finish(timeout) && self.worker.offer(store) && self.worker.finish(timeout);
+        lock(&self.result).clone().filter(|_| is_fresh || timeout.is_zero())
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::mpsc;
+
     use super::*;
 
+    const LONG: Duration = Duration::from_secs(60);
+
     #[test]
-    fn patience_covers_the_wait_for_a_place() {
-        let (worker, (release, blocked)) =
-            (Worker::start("test", 1).unwrap(), mpsc::channel::<()>());
-        let (begin, begun) = mpsc::channel();
+    fn a_stuck_thread_is_reported_and_replaced_until_it_comes_back() {
+        let worker = Worker::start("test", 1, Duration::ZERO).unwrap();
+        let ((release, blocked), (begin, begun)) = (mpsc::channel::<()>(), mpsc::channel());
         worker.offer(move || _ = (begin.send(()), blocked.recv()));
         begun.recv().unwrap();
-        assert!(worker.offer(|| ()) && !worker.offer(|| ()));
-        assert_eq!(worker.within(RETRY, || 1), None);
-        thread::spawn(move || {
-            thread::sleep(5 * RETRY);
-            drop(release);
-        });
-        assert_eq!(worker.within(Duration::from_secs(60), || 2), Some(2));
+        assert!(worker.offer(|| ()) && !worker.offer(|| ()) && !worker.finish(Duration::ZERO));
+        assert!(worker.shared.supervise().unwrap().contains("another has taken its place"));
+        assert!(worker.finish(LONG), "the task that waited is done");
+        drop(release);
+        while worker.shared.supervise().is_some() {
+            thread::yield_now();
+        }
+    }
+
+    #[test]
+    fn a_panic_is_reported_and_the_next_task_runs() {
+        let worker = Worker::start("test", 1, LONG).unwrap();
+        assert!(worker.offer(|| panic!("on purpose")) && worker.finish(LONG));
+        assert!(worker.shared.supervise().unwrap().contains("has met a bug"));
+        assert!(worker.offer(|| ()) && worker.finish(LONG));
+        assert_eq!(worker.shared.supervise(), None);
+    }
+
+    #[test]
+    fn a_result_that_comes_late_is_not_lost() {
+        let (latest, (release, blocked)) = (Latest::start("test").unwrap(), mpsc::channel());
+        assert_eq!(latest.refresh(Duration::ZERO, move || blocked.recv().unwrap()), None);
+        assert_eq!(latest.refresh(Duration::from_millis(1), || "dropped"), None);
+        release.send("slow failure").unwrap();
+        assert!(latest.worker.finish(LONG));
+        let (_release, blocked) = mpsc::channel();
+        let next = move || blocked.recv().unwrap_or("");
+        assert_eq!(latest.refresh(Duration::ZERO, next), Some("slow failure"));
     }
 }

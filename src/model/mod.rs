@@ -12,7 +12,7 @@ pub use plan::{
     CacheLimit, Cap, IoLimit, JobPlan, Limits, LinkLimit, Migration, Plan, Reasons, Shaping,
 };
 pub use snapshot::Snapshot;
-pub use tree::{NEST_PREFIX, Node, Tree, is_nest};
+pub use tree::{NEST_PREFIX, Node, Tree, id_in_path, is_nest};
 
 /// The kernel's id for a cgroup. It is the directory's inode number, and is never reused.
 pub type Id = u64;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use giveway_api::Class;
 
@@ -11,7 +11,7 @@ use super::{Id, IdMap};
 #[derive(Clone, Debug, Default)]
 pub struct Node {
     pub id: Id,
-    /// As in /proc/PID/cgroup.
+    /// As in /proc/PID/cgroup, but for a very long one: see `id_in_path`.
     pub path: PathBuf,
     pub parent: Option<Id>,
     pub children: BTreeMap<OsString, Id>,
@@ -30,6 +30,17 @@ pub const NEST_PREFIX: &str = "giveway-matched-";
 
 pub fn is_nest(name: &OsStr) -> bool {
     name.as_encoded_bytes().starts_with(NEST_PREFIX.as_bytes())
+}
+
+/// It leaves room, within PATH_MAX, for the mount point, a child's name and a file's.
+const PATH_BYTES_MAX: usize = 3072;
+/// No cgroup's own name can have a newline.
+const ID_PREFIX: &str = "...\nid-";
+
+/// The kernel lets cgroups nest deeper than a path can name. The path of such a cgroup ends in its
+/// id, which stands for all the names from there down.
+pub fn id_in_path(path: &Path) -> Option<Id> {
+    path.file_name()?.to_str()?.strip_prefix(ID_PREFIX)?.parse().ok()
 }
 
 #[derive(Clone, Debug)]
@@ -82,7 +93,12 @@ impl Tree {
     pub fn add(&mut self, parent: Id, name: &OsStr, id: Id) {
         let Some(above) = self.nodes.get_mut(&parent) else { return };
         above.children.insert(name.to_owned(), id);
-        let path = above.path.join(name);
+        let by_id = format!("{ID_PREFIX}{id}");
+        let path = match above.path.join(name) {
+            _ if id_in_path(&above.path).is_some() => above.path.with_file_name(by_id),
+            path if path.as_os_str().len() > PATH_BYTES_MAX => above.path.join(by_id),
+            path => path,
+        };
         let node = Node { id, path, parent: Some(parent), ..Node::default() };
         self.nodes.insert(id, node);
     }

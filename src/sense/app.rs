@@ -14,26 +14,41 @@ const PERIOD: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(2);
 const PAGE_BYTES_MAX: u64 = 8 << 20;
 
-/// `None` for a histogram that has had no new samples.
+/// `None` if there is no new sample.
 type Reading = Result<Option<f64>, String>;
 
+struct Source {
+    signal: AppSignal,
+    /// Its thread writes here.
+    slot: Arc<Mutex<Reading>>,
+    taken: Reading,
+}
+
 #[derive(Default)]
-pub struct AppSignals(Vec<(AppSignal, Arc<Mutex<Reading>>)>);
+pub struct AppSignals(Vec<Source>);
 
 impl AppSignals {
-    /// Starts and stops threads, so that just these signals are fetched.
-    pub fn follow(&mut self, signals: &[&AppSignal]) {
-        self.0.retain(|(signal, _)| signals.contains(&signal));
+    /// Takes each signal's new sample. Starts and stops threads, so that just these are fetched.
+    pub fn take_samples(&mut self, signals: &[&AppSignal]) {
+        let is_alive = |source: &Source| Arc::weak_count(&source.slot) > 0;
+        self.0.retain(|source| signals.contains(&&source.signal) && is_alive(source));
         for &signal in signals {
-            if self.0.iter().all(|(known, _)| known != signal) {
-                self.0.push((signal.clone(), start(signal.clone())));
+            if self.0.iter().all(|source| source.signal != *signal) {
+                self.0.push(Source {
+                    signal: signal.clone(),
+                    slot: start(signal.clone()),
+                    taken: Ok(None),
+                });
             }
+        }
+        for source in &mut self.0 {
+            source.taken = lock(&source.slot).as_mut().map(Option::take).map_err(|why| why.clone());
         }
     }
 
     pub fn reading(&self, signal: &AppSignal) -> Reading {
-        let found = self.0.iter().find(|(known, _)| known == signal);
-        found.map_or(Ok(None), |(_, slot)| lock(slot).clone())
+        let found = self.0.iter().find(|source| source.signal == *signal);
+        found.map_or(Ok(None), |source| source.taken.clone())
     }
 }
 
@@ -127,6 +142,21 @@ mod tests {
             series: series.to_owned().try_into().unwrap(),
             quantile,
             target: 1.0,
+        }
+    }
+
+    #[test]
+    fn a_sample_counts_once() {
+        let (signal, slot) = (signal("lag", None), Arc::new(Mutex::new(Ok(Some(2.0)))));
+        let _thread = Arc::downgrade(&slot);
+        let mut signals =
+            AppSignals(vec![Source { signal: signal.clone(), slot, taken: Ok(None) }]);
+        for expected in [Some(2.0), None] {
+            signals.take_samples(&[&signal]);
+            assert_eq!(
+                [signals.reading(&signal), signals.reading(&signal)],
+                [Ok(expected), Ok(expected)]
+            );
         }
     }
 

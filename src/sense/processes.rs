@@ -5,16 +5,18 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::mpsc::{self, Receiver};
-use std::time::Duration;
-use std::{fs, io, thread};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use giveway_api::Class;
-use rustc_hash::FxHashMap;
+use giveway_common::lock;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::config::CommandRule;
+use crate::kernel::worker::Worker;
 
-const PERIOD: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_millis(1500);
 /// A process that has just started may yet exec, or set its title.
 const YOUNG_SCANS: u32 = 3;
 const OLD_SPACING: u32 = 30;
@@ -26,37 +28,70 @@ pub struct Match {
     pub class: Class,
 }
 
-/// Its thread ends when it is dropped.
 pub struct Scanner {
     pub rules: Vec<CommandRule>,
-    matches: Receiver<Vec<Match>>,
+    worker: Worker,
+    scan: Arc<Mutex<Scan>>,
+}
+
+/// A thread that replaces a stuck one carries on from here.
+#[derive(Default)]
+struct Scan {
+    ages: FxHashMap<i32, u32>,
+    due: Vec<i32>,
+    /// Those that some thread is reading, or is stuck on.
+    reading: FxHashSet<i32>,
+    matches: Vec<Match>,
 }
 
 impl Scanner {
     pub fn start(rules: Vec<CommandRule>) -> io::Result<Scanner> {
-        let ((sender, matches), own_rules) = (mpsc::sync_channel(0), rules.clone());
-        thread::Builder::new().name("giveway-scan".into()).spawn(move || {
-            let mut ages = FxHashMap::default();
-            while sender.send(scan(&own_rules, &mut ages)).is_ok() {
-                thread::sleep(PERIOD.mul_f32(0.9));
-            }
-        })?;
-        Ok(Scanner { rules, matches })
+        let worker = Worker::start("giveway-scan", 0, TIMEOUT)?;
+        let scanner = Scanner { rules, worker, scan: Arc::default() };
+        scanner.matches();
+        Ok(scanner)
     }
 
+    /// Returns those that have been found since the last call, and starts the next scan.
     pub fn matches(&self) -> Vec<Match> {
-        self.matches.try_recv().unwrap_or_default()
+        let (rules, scan) = (self.rules.clone(), Arc::clone(&self.scan));
+        let found = std::mem::take(&mut lock(&scan).matches);
+        self.worker.offer(move || carry_on(&rules, &scan));
+        found
     }
 }
 
-fn scan(rules: &[CommandRule], ages: &mut FxHashMap<i32, u32>) -> Vec<Match> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    *ages = pids.map(|pid| (pid, ages.get(&pid).map_or(0, |age| age.wrapping_add(1)))).collect();
-    let is_due =
-        |pid: i32, age: u32| age < YOUNG_SCANS || age % OLD_SPACING == pid as u32 % OLD_SPACING;
-    let due = ages.iter().filter(|&(&pid, &age)| is_due(pid, age));
-    due.filter_map(|(&pid, _)| examine(rules, pid)).collect()
+fn carry_on(rules: &[CommandRule], scan: &Mutex<Scan>) {
+    let start = Instant::now();
+    if lock(scan).due.is_empty() {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids =
+            Vec::from_iter(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()));
+        lock(scan).begin(pids);
+    }
+    // On a crowded host, a slow scan must not pass for a stuck one.
+    while start.elapsed() < TIMEOUT / 2 {
+        let Some(pid) = lock(scan).next() else { return };
+        let found = examine(rules, pid);
+        let mut scan = lock(scan);
+        scan.reading.remove(&pid);
+        scan.matches.extend(found);
+    }
+}
+
+impl Scan {
+    fn begin(&mut self, pids: Vec<i32>) {
+        let age = |pid| self.ages.get(&pid).map_or(0, |age| age.wrapping_add(1));
+        self.ages = pids.into_iter().map(|pid| (pid, age(pid))).collect();
+        let is_due =
+            |pid: i32, age: u32| age < YOUNG_SCANS || age % OLD_SPACING == pid as u32 % OLD_SPACING;
+        let due = self.ages.iter().filter(|&(&pid, &age)| is_due(pid, age));
+        self.due = due.map(|(&pid, _)| pid).collect();
+    }
+
+    fn next(&mut self) -> Option<i32> {
+        std::iter::from_fn(|| self.due.pop()).find(|&pid| self.reading.insert(pid))
+    }
 }
 
 fn examine(rules: &[CommandRule], pid: i32) -> Option<Match> {

@@ -149,8 +149,9 @@ impl Sensor {
         let usage = |id| meter.as_ref().map(|meter| meter.usage(id)).unwrap_or_default();
         let limited = limited_services(sources, census, &roster);
         let signal_of = |node: &Node| config.service(&node.path)?.signal.as_ref();
-        self.apps
-            .follow(&roster.services.iter().filter_map(|node| signal_of(node)).collect::<Vec<_>>());
+        self.apps.take_samples(
+            &roster.services.iter().filter_map(|node| signal_of(node)).collect::<Vec<_>>(),
+        );
 
         let services = roster.services.iter().map(|node| {
             let path = unicode(&node.path);

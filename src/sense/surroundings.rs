@@ -11,7 +11,7 @@ use super::{Sources, exclusive, numa, traffic};
 use crate::config::Config;
 use crate::host::protections::{CACHE, NETWORK, Survey};
 use crate::host::resctrl;
-use crate::kernel::worker::Worker;
+use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::model::snapshot::{Cache, Link};
 use crate::model::{IdMap, Snapshot};
 use crate::workloads::Roster;
@@ -37,7 +37,7 @@ impl Surroundings {
         Ok(Surroundings {
             survey: Arc::new(Survey::take(config).into()),
             surveyed_at: None,
-            surveyor: Worker::start("giveway-survey", 1)?,
+            surveyor: Worker::start("giveway-survey", 1, DISK_TIMEOUT)?,
             nodes: numa::Nodes::default(),
             cpus_for_batch: None,
             traffic: IdMap::default(),

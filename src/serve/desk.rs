@@ -21,6 +21,8 @@ pub enum Errand {
     Explain,
     Sync,
     Reload,
+    /// The config file has been read.
+    Configure,
     Report,
     Policy(Policy),
 }

@@ -1,7 +1,6 @@
 //! The HTTP server behind `/metrics`.
 
 use std::convert::Infallible;
-use std::future::ready;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread;
@@ -16,13 +15,17 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{Semaphore, oneshot};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
-use super::{Desk, Detail, metrics};
+use super::{Desk, Detail, Errand, metrics};
 
 const CONNECTIONS_MAX: usize = 256;
 const HEAD_TIME_MAX: Duration = Duration::from_secs(2);
 const HEAD_BYTES_MAX: usize = 16 * 1024;
 const CONNECTION_TIME_MAX: Duration = Duration::from_secs(10);
+/// For the agent's loop to answer.
+const ANSWER_TIME_MAX: Duration = Duration::from_secs(8);
 const PLAIN_TEXT: &str = "text/plain; charset=utf-8";
 
 /// Listens until it is dropped.
@@ -33,7 +36,10 @@ pub struct MetricsServer {
 
 impl MetricsServer {
     pub fn start(address: SocketAddr, desk: Arc<Desk>) -> Result<MetricsServer> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .max_blocking_threads(1)
+            .enable_all()
+            .build()?;
         let listener = runtime
             .block_on(async { listen(address) })
             .with_context(|| format!("cannot serve metrics on {address}"))?;
@@ -62,8 +68,7 @@ async fn accept(listener: TcpListener, desk: Arc<Desk>) {
             continue;
         };
         let desk = Arc::clone(&desk);
-        let service =
-            service_fn(move |request| ready(Ok::<_, Infallible>(respond(&request, &desk))));
+        let service = service_fn(move |request| respond(request, Arc::clone(&desk)));
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(HEAD_TIME_MAX)
@@ -71,26 +76,57 @@ async fn accept(listener: TcpListener, desk: Arc<Desk>) {
             .max_buf_size(HEAD_BYTES_MAX)
             .serve_connection(TokioIo::new(stream), service);
         tokio::spawn(async move {
-            let _ = tokio::time::timeout(CONNECTION_TIME_MAX, connection).await;
+            let _ = timeout(CONNECTION_TIME_MAX, connection).await;
             drop(seat);
         });
     }
 }
 
-fn respond<B>(request: &Request<B>, desk: &Desk) -> Response<String> {
+async fn page(desk: Arc<Desk>) -> Option<String> {
+    let asking = spawn_blocking(move || desk.ask_shared(Errand::Status(Detail::Metrics)));
+    match &*timeout(ANSWER_TIME_MAX, asking).await.ok()?.ok()? {
+        Answer::Status(status) => Some(metrics::render(status)),
+        _ => None,
+    }
+}
+
+async fn respond<B>(request: Request<B>, desk: Arc<Desk>) -> Result<Response<String>, Infallible> {
     let refuse = |status, why: &str| (status, PLAIN_TEXT, format!("{why}\n"));
     let (status, kind, body) = if request.uri().path() != "/metrics" {
         refuse(StatusCode::NOT_FOUND, "only /metrics is served here")
     } else if ![Method::GET, Method::HEAD].contains(request.method()) {
         refuse(StatusCode::METHOD_NOT_ALLOWED, "use GET")
-    } else if let Answer::Status(status) = &*desk.ask_shared(super::Errand::Status(Detail::Metrics))
-    {
-        (StatusCode::OK, giveway_common::metrics::CONTENT_TYPE, metrics::render(status))
+    } else if let Some(page) = page(desk).await {
+        (StatusCode::OK, giveway_common::metrics::CONTENT_TYPE, page)
     } else {
-        refuse(StatusCode::SERVICE_UNAVAILABLE, "giveway is stopping")
+        refuse(StatusCode::SERVICE_UNAVAILABLE, "giveway is stopping, or its loop does not answer")
     };
     let mut response = Response::new(body);
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
-    response
+    Ok(response)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::TcpStream;
+
+    use super::*;
+
+    #[test]
+    fn a_loop_that_does_not_answer_holds_up_no_other_request_and_is_named() -> Result<()> {
+        let (desk, _unread) = Desk::open()?;
+        let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+        let _server = MetricsServer::start(address, desk)?;
+        let get = |path: &str| {
+            let mut stream = TcpStream::connect(address)?;
+            stream.set_read_timeout(Some(Duration::from_secs(60)))?;
+            write!(stream, "GET {path} HTTP/1.1\r\n\r\n").map(|()| stream)
+        };
+        let stalled = get("/metrics")?;
+        assert!(std::io::read_to_string(get("/other")?)?.starts_with("HTTP/1.1 404"));
+        assert!(std::io::read_to_string(stalled)?.ends_with("its loop does not answer\n"));
+        Ok(())
+    }
 }

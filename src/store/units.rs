@@ -1,13 +1,16 @@
 //! The labels of systemd's services and slices, whose cgroups are made anew at each start.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use giveway_api::Class;
 use giveway_common::syntax;
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
 use crate::model::unit_of;
 use crate::text::printable;
@@ -39,6 +42,21 @@ impl Unit {
             (name.ends_with(".service") || name.ends_with(".slice")) && !name.starts_with("run-")
         };
         unit_of(cgroup)?.to_str().filter(is_lasting).map(|name| Unit(Path::new(DIR).join(name)))
+    }
+
+    /// Every unit that has a label. One that cannot be read counts as none, with a warning.
+    pub fn all() -> BTreeMap<Unit, Label> {
+        let units =
+            fs::read_dir(DIR).into_iter().flatten().flatten().map(|entry| Unit(entry.path()));
+        let read = |unit: &Unit| unit.label().inspect_err(|error| warn!("{error:#}")).ok()?;
+        let is_whole =
+            |unit: &Unit| unit.0.extension().is_some_and(|end| end == "service" || end == "slice");
+        units.filter(is_whole).filter_map(|unit| read(&unit).map(|label| (unit, label))).collect()
+    }
+
+    /// When a label was last written or removed.
+    pub fn changed_at() -> Option<SystemTime> {
+        fs::metadata(DIR).and_then(|dir| dir.modified()).ok()
     }
 
     pub fn is_service(&self) -> bool {

@@ -45,7 +45,7 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<()> {
     // Each failure that kube would log comes back to its caller, which logs it once.
-    terminal::start_logging("info,kube_client=off,kube_runtime=off");
+    terminal::start_logging("info,kube_client=off,kube_runtime=off", std::io::stderr);
     crate::set_up_tls();
     // A task or thread that has died would leave the rest looking well.
     let report = std::panic::take_hook();

@@ -12,8 +12,8 @@ use super::moment::{HARMLESS_SECONDS, IN_FLIGHT_MIN, Moment, User, is_over};
 use crate::engine::baseline::Baseline;
 use crate::engine::detect::BAD_SECONDS;
 use crate::engine::{Context, Harm, Policy, Proposal, Reason};
-use crate::model::snapshot::{BatchIo, Disk, ServiceIo};
 use crate::model::IdMap;
+use crate::model::snapshot::{BatchIo, Disk, ServiceIo};
 use crate::text::bytes;
 
 /// Fewer IOs in a second may all have been lucky.

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use giveway_common::lock;
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{Iter, Link, MapCore, MapHandle, ProgramInput};
 use nix::sys::stat::{major, makedev, minor};
@@ -19,7 +20,7 @@ use crate::host::mounts;
 use crate::host::quota::Project;
 use crate::kernel::bpf::space::{SpaceSkel, SpaceSkelBuilder};
 use crate::kernel::bpf::{self, Plain, intf};
-use crate::kernel::worker::Worker;
+use crate::kernel::worker::{DISK_TIMEOUT, Latest, Worker};
 use crate::model::snapshot::{FileSystem, Holding, Scratch};
 use crate::model::{Id, IdSet};
 use crate::text::unicode;
@@ -30,7 +31,6 @@ const WATCHED_FOR: Duration = Duration::from_secs(600);
 const SEARCH_PERIOD: Duration = Duration::from_secs(10);
 /// The search visits every open file of the host, so it rests for this many times as long as it took.
 const SEARCH_REST: u32 = 200;
-const QUOTA_PATIENCE: Duration = Duration::from_millis(100);
 const MINOR_BITS: u32 = 20;
 
 /// And then by project.
@@ -40,9 +40,9 @@ pub struct Space {
     _links: [Link; 3],
     search: Arc<Link>,
     searcher: Worker,
+    search_rests_until: Arc<Mutex<Instant>>,
     searched_at: Option<Instant>,
-    reader: Worker,
-    scratch: ScratchByDevice,
+    scratch: Latest<ScratchByDevice>,
     skel: SpaceSkel<'static>,
     /// The cgroups that had totals and were not in the tree, at the last reading.
     strangers: IdSet,
@@ -68,10 +68,10 @@ impl Space {
                 progs.space_opened.attach()?,
             ],
             search: progs.space_search.attach()?.into(),
-            searcher: Worker::start("giveway-search", 1)?,
+            searcher: Worker::start("giveway-search", 0, DISK_TIMEOUT)?,
+            search_rests_until: Arc::new(Instant::now().into()),
             searched_at: None,
-            reader: Worker::start("giveway-scratch", 1)?,
-            scratch: BTreeMap::new(),
+            scratch: Latest::start("giveway-scratch")?,
             skel,
             strangers: IdSet::default(),
             watched: BTreeMap::new(),
@@ -120,20 +120,19 @@ impl Space {
     /// Reading a quota waits while its file system is frozen, and the last reading then stands.
     fn scratch(&mut self, config: &Storage) -> ScratchByDevice {
         let paths = config.scratch.clone();
-        if paths.is_empty() {
-            self.scratch.clear();
-        } else if let Some(scratch) =
-            self.reader.within(QUOTA_PATIENCE, move || scratch_by_device(&paths))
-        {
-            self.scratch = scratch;
-        }
-        self.scratch.clone()
+        let read =
+            |paths: Vec<_>| self.scratch.refresh(Duration::ZERO, move || scratch_by_device(&paths));
+        Some(paths).filter(|paths| !paths.is_empty()).and_then(read).unwrap_or_default()
     }
 
     fn search_open_files(&self) {
-        let search = Arc::downgrade(&self.search);
+        let (search, rests_until) =
+            (Arc::downgrade(&self.search), Arc::clone(&self.search_rests_until));
         self.searcher.offer(move || {
             let start = Instant::now();
+            if start < *lock(&rests_until) {
+                return;
+            }
             // It prints nothing, and gives up each million files to be asked again.
             if let Some(Ok(mut walk)) = search.upgrade().map(|link| Iter::new(&link)) {
                 while walk
@@ -142,7 +141,7 @@ impl Space {
                 {
                 }
             }
-            std::thread::sleep(start.elapsed() * SEARCH_REST);
+            *lock(&rests_until) = start + start.elapsed() * SEARCH_REST;
         });
     }
 

@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use giveway_common::lock;
 use serde::{Deserialize, Serialize};
 
 use crate::host::quota::{Project, top_of};
-use crate::kernel::worker::Worker;
+use crate::kernel::worker::Latest;
 use crate::kernel::{Dir, undo};
 
 /// The project's id follows it.
@@ -21,11 +21,6 @@ const RECORD_PREFIX: &str = "quota.";
 const LIST_RECORD: &str = "quotas";
 /// The kernel keeps a limit in blocks, of at most this size.
 const BLOCK_BYTES_MAX: u64 = 64 << 10;
-
-/// How long the loop waits for a quota to be set.
-const PATIENCE: Duration = Duration::from_millis(100);
-/// How long it waits, once, for the last to be undone.
-const UNDO_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Change {
@@ -42,43 +37,40 @@ struct List {
 /// Setting one waits for the journal of a disk that batch may have flooded.
 pub struct Quotas {
     held: Arc<Mutex<Held>>,
-    is_empty: bool,
-    /// Since when none has been wanted.
-    undoing_since: Option<Instant>,
-    setter: Worker,
+    setter: Latest<Result<(), String>>,
+    may_be_any: bool,
 }
 
 impl Quotas {
     pub fn new() -> Result<Quotas> {
         Ok(Quotas {
             held: Arc::default(),
-            is_empty: true,
-            undoing_since: None,
-            setter: Worker::start("giveway-quotas", 1)?,
+            setter: Latest::start("giveway-quotas")?,
+            may_be_any: false,
         })
     }
 
     pub fn adopt(&mut self, root: &Dir, configured: &[PathBuf]) -> Result<()> {
         let mut held = lock(&self.held);
-        held.adopt(root, configured).map(|()| self.is_empty = held.0.paths.is_empty())
+        held.adopt(root, configured).map(|()| self.may_be_any = !held.0.paths.is_empty())
     }
 
-    /// Puts these in force, and undoes all others.
-    pub fn hold(&mut self, root: &Dir, wanted: &BTreeMap<String, [u64; 2]>) -> Result<()> {
-        if self.is_empty && wanted.is_empty() {
+    /// Puts these in force, and undoes all others. With no `timeout`, the outcome is an earlier call's.
+    pub fn reconcile(
+        &mut self,
+        root: &Dir,
+        wanted: &BTreeMap<String, [u64; 2]>,
+        timeout: Duration,
+    ) -> Result<()> {
+        self.may_be_any |= !wanted.is_empty();
+        if !self.may_be_any {
             return Ok(());
         }
         let (held, root, limits) = (Arc::clone(&self.held), root.clone(), wanted.clone());
-        let chore = move || lock(&held).hold(&root, &limits);
-        self.undoing_since =
-            wanted.is_empty().then(|| self.undoing_since.unwrap_or_else(Instant::now));
-        let left = self.undoing_since.and_then(|since| UNDO_PATIENCE.checked_sub(since.elapsed()));
-        let outcome = self.setter.within(left.unwrap_or_default().max(PATIENCE), chore);
-        self.is_empty = wanted.is_empty() && matches!(outcome, Some(Ok(())));
-        outcome.unwrap_or_else(|| {
-            ensure!(!wanted.is_empty(), "the file system does not answer");
-            Ok(())
-        })
+        let task = move || lock(&held).hold(&root, &limits).map_err(|error| format!("{error:#}"));
+        let outcome = self.setter.refresh(timeout, task);
+        ensure!(outcome.is_some() || timeout.is_zero(), "the file system does not answer");
+        outcome.unwrap_or(Ok(())).map_err(anyhow::Error::msg)
     }
 }
 

@@ -53,7 +53,8 @@ impl Resource for DiskSpace {
     }
 
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
-        let outcome = self.quotas.hold(host.view.mount.root(), &plan.limits.quotas);
+        let outcome =
+            self.quotas.reconcile(host.view.mount.root(), &plan.limits.quotas, host.timeout);
         let error = outcome.err().map(|error| error.context("cannot set quotas"));
         Vec::from_iter(error.map(|error| Failure::new(Step::Quota, &error)))
     }

@@ -10,7 +10,7 @@ use tracing::warn;
 
 use crate::engine::{Change, Host, Resource};
 use crate::host::protections::protection;
-use crate::kernel::worker::Worker;
+use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::model::{Failure, Plan, Step};
 use oom_order::{Look, OomOrder};
 
@@ -24,7 +24,7 @@ pub struct Memory {
 impl Memory {
     pub fn new() -> Result<Memory> {
         // A pool that is still over its cap is asked again, so a backlog would take too much.
-        let reclaimer = Worker::start("giveway-reclaim", 0)?;
+        let reclaimer = Worker::start("giveway-reclaim", 0, DISK_TIMEOUT)?;
         Ok(Memory { oom_order: OomOrder::default(), is_order_undone: true, reclaimer })
     }
 }

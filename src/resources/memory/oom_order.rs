@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use giveway_api::{Class, Origin};
@@ -93,6 +93,8 @@ pub struct OomOrder {
     known: FxHashMap<i32, Option<Id>>,
     /// The cgroups that have had newcomers, and the looks that are left.
     unsettled: IdMap<u8>,
+    /// When each newcomer with a negative score was first seen.
+    arrived: FxHashMap<i32, Instant>,
     prune_at: usize,
     patrolled: Option<Id>,
     patrols: usize,
@@ -160,6 +162,7 @@ impl OomOrder {
     /// Looks again at a few processes. They may have come in with clone3, or been changed since.
     pub fn patrol(&mut self, view: View) {
         self.patrols += 1;
+        self.arrived.retain(|&pid, _| process::exists(pid) && !self.known.contains_key(&pid));
         let mut due = next_few(&self.members, &mut self.patrolled, PATROL_CGROUPS);
         self.unsettled.retain(|&id, looks| {
             due.push(id);
@@ -206,7 +209,7 @@ impl OomOrder {
                 && own.is_some()
                 && look != Look::First
                 && now < 0
-                && process::is_younger(pid, RUNTIME_PATIENCE)
+                && self.arrived.entry(pid).or_insert_with(Instant::now).elapsed() < RUNTIME_PATIENCE
             {
                 self.known.remove(&pid);
                 self.unsettled.insert(id, SECOND_LOOKS);
