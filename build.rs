@@ -7,6 +7,7 @@ fn main() -> anyhow::Result<()> {
         ("bpf/traffic.bpf.c", "traffic"),
         ("bpf/shaper.bpf.c", "shaper"),
         ("bpf/space.bpf.c", "space"),
+        ("bpf/locks.bpf.c", "locks"),
         ("bpf/trace.bpf.c", "trace"),
         ("scheds/bpf/sched.bpf.c", "sched"),
     ] {

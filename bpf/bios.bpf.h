@@ -3,6 +3,9 @@
  * Times each bio: from submission to issue (queued) and on to completion (on the device).
  * Counting bios keeps the figures the same whether or not requests are merged.
  *
+ * A write that needs the disk's cache flushed is timed until that is done. A flush by itself, as an
+ * fsync sends, counts as a synchronous write of no bytes.
+ *
  * Only the lowest layer counts, so that IO through device mapper or md is counted once.
  *
  * The file that includes this defines `struct sender` before it, and the two on_bio_ hooks after.
@@ -14,6 +17,7 @@
 #define IN_FLIGHT_MAX 32768
 #define BIOS_PER_REQUEST_MAX 4096
 #define REQ_OP_MASK 0xff
+#define RQF_FLUSH_SEQ (1 << 1)
 
 struct submission {
 	u64 at;
@@ -22,6 +26,8 @@ struct submission {
 	u64 owner_id;
 	/* Stamped on its way into io.max, and yet to reach the queue. */
 	bool before_queue;
+	/* Written, and waiting for the flush that follows. */
+	u32 unflushed_bytes;
 	struct sender sender;
 };
 
@@ -30,6 +36,8 @@ struct completion_walk {
 	struct bio *bio;
 	u64 issued_at, now;
 	u32 bytes_left;
+	/* The request completes again, with no bytes, once its flush is done. */
+	bool awaits_flush;
 	struct sender sender;
 };
 
@@ -167,6 +175,16 @@ static long complete_bio(u32 index, struct completion_walk *walk)
 	/* A piece split from a bio has no stamp, and points to that bio. */
 	submission = bpf_map_lookup_elem(&disk_submitted, &address)
 			     ?: bpf_map_lookup_elem(&disk_submitted, &whole);
+	if (submission && walk->awaits_flush) {
+		submission->unflushed_bytes = bytes;
+		return 0;
+	}
+	if (submission && !bytes) {
+		bytes = submission->unflushed_bytes;
+		/* A flush by itself is never issued. The disk gets one that stands for several. */
+		if (!bytes)
+			walk->issued_at = submission->admitted_at;
+	}
 	if (submission) {
 		submitted_at = MIN(submission->at, walk->issued_at);
 		/* The stamp of a split bio may be for a later piece, which io.max still holds. */
@@ -181,7 +199,7 @@ static long complete_bio(u32 index, struct completion_walk *walk)
 	} else {
 		return 0;
 	}
-	if (bytes && direction_of(bio, &walk->key.direction))
+	if ((bytes || submission) && direction_of(bio, &walk->key.direction))
 		on_bio_done(walk, bytes, submitted_at, admitted_at);
 	return 0;
 }
@@ -193,7 +211,7 @@ int BPF_PROG(disk_complete, struct request *rq, blk_status_t error, unsigned int
 	u64 key = (u64)rq, *issued = bpf_map_lookup_elem(&disk_issued, &key);
 	const char *name = walk.key.device;
 
-	if (!issued || !rq->bio || !rq->q->disk)
+	if ((!issued && bytes) || !rq->bio || !rq->q->disk)
 		return 0;
 	bpf_probe_read_kernel_str(walk.key.device, DISK_NAME_BYTES, rq->q->disk->disk_name);
 	/* Multipath passes whole requests down, and they complete below as well. */
@@ -201,8 +219,9 @@ int BPF_PROG(disk_complete, struct request *rq, blk_status_t error, unsigned int
 		return 0;
 	walk.bio = rq->bio;
 	walk.bytes_left = bytes;
-	walk.issued_at = *issued;
+	walk.awaits_flush = rq->rq_flags & RQF_FLUSH_SEQ;
 	walk.now = bpf_ktime_get_ns();
+	walk.issued_at = issued ? *issued : walk.now;
 	bpf_loop(BIOS_PER_REQUEST_MAX, complete_bio, &walk, 0);
 	return 0;
 }

@@ -11,6 +11,8 @@ extern void *bpf_cast_to_kern_ctx(void *context) __ksym;
 
 #define FLOW_SLOTS 65536
 #define CLASS_BITS 3U
+/* A fourth class, for batch that cannot be counted on to send a lost packet again. */
+#define BATCH_NOT_TCP 3U
 #define HASHLESS_LIFETIME_NS (1 * MS)
 
 /*
@@ -71,7 +73,7 @@ static __always_inline bool has_extensions(struct __sk_buff *skb)
 }
 
 static __always_inline void note_flow(struct __sk_buff *skb, enum net_direction direction,
-				      enum qos_class class)
+				      u32 class)
 {
 	u32 hash = skb->hash, new = (hash & ~CLASS_BITS) | class, *tag = tag_of(hash, direction);
 	struct hashless *last;
@@ -87,8 +89,8 @@ static __always_inline void note_flow(struct __sk_buff *skb, enum net_direction 
 					  bpf_ktime_get_ns() + HASHLESS_LIFETIME_NS, class};
 }
 
-static __always_inline enum qos_class class_of_flow(struct __sk_buff *skb, u32 hash,
-						    enum net_direction direction)
+static __always_inline u32 class_of_flow(struct __sk_buff *skb, u32 hash,
+					 enum net_direction direction)
 {
 	struct hashless *last = direction == NET_SENT ? only_entry(&last_hashless) : NULL;
 	u32 *tag = tag_of(hash, direction);

@@ -166,6 +166,15 @@ struct space_key {
 struct space_stats {
 	u64 bytes;
 	u64 inodes;
+	/* The part of that which is in files that are deleted and still open. */
+	u64 unlinked_bytes;
+	u64 unlinked_inodes;
+};
+
+/* A task of one cgroup wants a file lock that another cgroup holds. */
+struct lock_edge {
+	u64 waiter;
+	u64 holder;
 };
 
 enum trace_shape {

@@ -1,8 +1,15 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Paces batch to what online traffic leaves of a link, in both directions.
+ * Holds batch to what online traffic leaves of a link, in both directions. Online packets are only
+ * counted. There are two ways to hold batch back.
  *
- * Online packets are only counted. A batch packet takes a detour through a veth pair of giveway's,
+ * In place, which is the default: a clock stands for the queue that batch would have at its
+ * allowance. The longer that is, the more of its TCP segments are dropped, as RED would, and TCP
+ * slows down before a real queue builds. No packet is changed, delayed or sent anywhere else, so it
+ * suits every link.
+ *
+ * By pacing, on links that the config names: a batch packet takes a detour
+ * through a veth pair of giveway's,
  * where fq holds it until its time, and then meets the link's own programs and qdiscs as usual:
  *
  *   link -> giveway0 (cuts it to the MTU) -> giveway1 (fq) -> giveway0 -> link
@@ -18,7 +25,9 @@
 #define RECEIVED_BACKLOG_NS (3 * MS)
 #define SMALL_BYTES 128
 #define SAMPLE_NS (4 * MS)
-/* Batch has the whole link when no service has used it for this long, and others use under 2%. */
+/* In place, the chance of a drop starts at this backlog, and is a quarter at BACKLOG_NS. */
+#define HARMLESS_BACKLOG_NS (500 * US)
+/* A link is quiet when no service has used it for this long, and others use under 2%. */
 #define QUIET_NS (5 * SECOND)
 #define BUSY_PARTS 50
 /* Batch gives up this many times what online traffic takes, which leaves room for that to grow. */
@@ -64,6 +73,9 @@ struct link_rule {
 	u64 ifindex;
 	u64 ceiling;
 	u64 floor;
+	/* The allowance while the link is quiet. It keeps a queue from building. 0 is no limit. */
+	u64 quiet;
+	u64 is_paced;
 	u64 cuts_packets;
 };
 
@@ -161,13 +173,14 @@ static __always_inline void sample(struct lane *lane, struct link_rule *rule, u6
 	lane->sampled_bytes = bytes;
 	lane->sampled_service_packets = packets;
 	taken = MIN(YIELD * lane->online_rate, rule->ceiling);
-	lane->allowance = MAX(rule->ceiling - taken, rule->floor);
+	lane->allowance =
+		now < lane->busy_until ? MAX(rule->ceiling - taken, rule->floor) : rule->quiet;
 }
 
 /* While some are waiting, the rest must follow, or they would overtake. */
 static __always_inline bool is_yielding(struct lane *lane, u64 now)
 {
-	return now < lane->busy_until || now < lane->clock;
+	return lane->allowance || now < lane->clock;
 }
 
 /* Returns when the packet may go. */
@@ -180,7 +193,7 @@ static __always_inline u64 reserve(u64 *clock, u64 now, u64 bytes, u64 rate)
 
 static __always_inline int pace(struct __sk_buff *skb, u32 index, u64 now)
 {
-	u64 bytes = bytes_on_wire(skb), due = now;
+	u64 bytes = bytes_on_wire(skb), allowance = AT(lanes, index)->allowance, due;
 	u64 backlog = (index & 1) == NET_SENT ? BACKLOG_NS : RECEIVED_BACKLOG_NS;
 	u64 horizon = now + (skb->len <= SMALL_BYTES ? 2 : 1) * backlog;
 	struct lane *lane = AT(lanes, index);
@@ -190,14 +203,10 @@ static __always_inline int pace(struct __sk_buff *skb, u32 index, u64 now)
 		__sync_fetch_and_add(&lane->dropped, 1);
 		return TCX_DROP;
 	}
-	if (now < lane->busy_until) {
-		due = reserve(&lane->clock, now, bytes, lane->allowance);
+	/* With no allowance it follows those that still wait, so the queue comes to an end. */
+	due = allowance ? reserve(&lane->clock, now, bytes, allowance) : MAX(now, lane->clock);
+	if (now < lane->busy_until)
 		__sync_fetch_and_add(&lane->held_bytes, bytes);
-	} else {
-		/* It follows those that still wait, and adds nothing, so the queue comes to an end.
-		 */
-		due = MAX(now, lane->clock);
-	}
 	if (cap) {
 		u64 capped = reserve(&cap->clock, now, bytes, cap->rate);
 
@@ -213,11 +222,31 @@ static __always_inline int pace(struct __sk_buff *skb, u32 index, u64 now)
 	return bpf_redirect(queue_ifindex, 0);
 }
 
+/* Only TCP is dropped, because only TCP is sure to send again. The rest still moves the clock. */
+static __always_inline int drop_early(struct __sk_buff *skb, struct lane *lane, bool is_tcp,
+				      u64 now)
+{
+	u64 bytes = bytes_on_wire(skb), allowance = lane->allowance;
+	u64 backlog = MAX(lane->clock, now) - now;
+
+	if (allowance && is_tcp && skb->len > SMALL_BYTES &&
+	    backlog > HARMLESS_BACKLOG_NS + bpf_get_prandom_u32() % (4 * BACKLOG_NS)) {
+		__sync_fetch_and_add(&lane->dropped, 1);
+		return TCX_DROP;
+	}
+	if (allowance && backlog < BACKLOG_NS)
+		reserve(&lane->clock, now, bytes, allowance);
+	if (now < lane->busy_until)
+		__sync_fetch_and_add(&lane->held_bytes, bytes);
+	__sync_fetch_and_add(&lane->batch_bytes, bytes);
+	return TCX_NEXT;
+}
+
 static __always_inline int divert(struct __sk_buff *skb, u32 hash, enum net_direction direction)
 {
 	u32 ifindex = skb->ifindex, link = 0, index;
 	bool is_ip = skb->protocol == PROTOCOL(ETH_P_IP) || skb->protocol == PROTOCOL(ETH_P_IPV6);
-	enum qos_class class;
+	u32 class;
 	struct link_rule *rule;
 	struct lane *lane;
 	u64 now;
@@ -239,7 +268,7 @@ static __always_inline int divert(struct __sk_buff *skb, u32 hash, enum net_dire
 	rule = AT(rules, link);
 	lane = AT(lanes, index);
 	class = is_ip && !has_extensions(skb) ? class_of_flow(skb, hash, direction) : CLASS_NORMAL;
-	if (class != CLASS_BATCH) {
+	if (class != CLASS_BATCH && class != BATCH_NOT_TCP) {
 		typeof(&lane->online[0]) online = AT(lane->online, bpf_get_smp_processor_id());
 
 		__sync_fetch_and_add(&online->bytes, bytes_on_wire(skb));
@@ -249,6 +278,8 @@ static __always_inline int divert(struct __sk_buff *skb, u32 hash, enum net_dire
 
 	now = bpf_ktime_get_ns();
 	sample(lane, rule, now);
+	if (!rule->is_paced)
+		return drop_early(skb, lane, class == CLASS_BATCH, now);
 	if (!is_yielding(lane, now) && !cap_of(skb, index)) {
 		__sync_fetch_and_add(&lane->batch_bytes, bytes_on_wire(skb));
 		return TCX_NEXT;

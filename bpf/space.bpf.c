@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * How much each batch cgroup has added to each file system. Nothing here runs on a write: a file is
- * noted when batch opens it for writing, and its size is read once a second until it is closed.
+ * noted when batch opens it for writing, and its size is read each round until it is closed.
  */
 #include "class.bpf.h"
 
@@ -31,6 +31,18 @@ HASH_MAP(claims, u64, struct claim, FILES_MAX);
 HASH_MAP(open_files, u64, u32, OPEN_FILES_MAX);
 HASH_MAP(space_by_cgroup, struct space_key, struct space_stats, CGROUP_SLOTS);
 
+/* The device of each entry that is new in that map, so that the agent watches it at once. */
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 64 << 10);
+} space_arrivals SEC(".maps");
+
+struct xfs_inode___local {
+	u64 i_delayed_blks;
+	u64 i_nblocks;
+	struct inode i_vnode;
+} __attribute__((preserve_access_index));
+
 const volatile u64 page_bytes = 4096;
 
 /* Under overlayfs, it is the file below that counts. */
@@ -47,8 +59,16 @@ static __always_inline u64 bytes_of(struct inode *inode)
 {
 	u64 size = inode->i_size, allocated = inode->i_blocks * SECTOR_BYTES;
 
-	if (inode->i_sb->s_magic == XFS_SUPER_MAGIC)
-		return size;
+	if (inode->i_sb->s_magic == XFS_SUPER_MAGIC) {
+		struct xfs_inode___local *own = NULL;
+
+		/* Its module was loaded after this program. */
+		if (!bpf_core_field_exists(own->i_nblocks))
+			return size;
+		own = (void *)((u64)inode - bpf_core_field_offset(own->i_vnode));
+		return (BPF_CORE_READ(own, i_nblocks) + BPF_CORE_READ(own, i_delayed_blks)) *
+		       inode->i_sb->s_blocksize;
+	}
 	return MAX(allocated, MIN(size, allocated + inode->i_mapping->nrpages * page_bytes));
 }
 
@@ -65,6 +85,21 @@ static __always_inline void charge(struct claim *claim, s64 bytes, s64 inodes)
 	}
 }
 
+static __always_inline void count_unlinked(struct claim *claim, bool is_unlinked)
+{
+	struct space_stats *total = bpf_map_lookup_elem(&space_by_cgroup, &claim->owner);
+	u64 bytes = is_unlinked ? claim->charged.bytes : 0;
+	u64 inodes = is_unlinked ? claim->charged.inodes : 0;
+
+	if (total) {
+		__sync_fetch_and_add(&total->unlinked_bytes, bytes - claim->charged.unlinked_bytes);
+		__sync_fetch_and_add(&total->unlinked_inodes,
+				     inodes - claim->charged.unlinked_inodes);
+	}
+	claim->charged.unlinked_bytes = bytes;
+	claim->charged.unlinked_inodes = inodes;
+}
+
 static __always_inline struct claim *stake(struct task_struct *task, struct inode *inode,
 					   u64 seen_bytes)
 {
@@ -74,7 +109,9 @@ static __always_inline struct claim *stake(struct task_struct *task, struct inod
 
 	if (is_kernel_thread(task) || class_of(cgrp) != CLASS_BATCH)
 		return NULL;
-	lookup_or_add(&space_by_cgroup, &new.owner, &new.charged);
+	if (!bpf_map_lookup_elem(&space_by_cgroup, &new.owner) &&
+	    !bpf_map_update_elem(&space_by_cgroup, &new.owner, &new.charged, BPF_NOEXIST))
+		bpf_ringbuf_output(&space_arrivals, &new.owner.device, sizeof(u64), 0);
 	claim = lookup_or_add(&claims, &key, &new);
 	/* Further growth is the new writer's, once the old one has gone. */
 	if (claim && !bpf_map_lookup_elem(&space_by_cgroup, &claim->owner))
@@ -144,6 +181,8 @@ int BPF_PROG(space_freed, struct inode *inode)
 
 	if (!claim)
 		return 0;
+	if (claim->charged.unlinked_bytes || claim->charged.unlinked_inodes)
+		count_unlinked(claim, false);
 	if (!inode->i_nlink)
 		charge(claim, -claim->charged.bytes, -claim->charged.inodes);
 	bpf_map_delete_elem(&claims, &key);
@@ -163,6 +202,8 @@ static long measure(struct bpf_map *map, u64 *key, u32 *nothing, void *unused)
 		claim->seen_bytes = bytes;
 		if (growth < 0 || !claim->is_shared)
 			charge(claim, MAX(growth, -(s64)claim->charged.bytes), 0);
+		if (!inode->i_nlink || claim->charged.unlinked_bytes)
+			count_unlinked(claim, !inode->i_nlink);
 	}
 	if (!claim || inode->i_writecount.counter <= 0)
 		bpf_map_delete_elem(&open_files, key);

@@ -46,18 +46,21 @@ static __always_inline bool may_be_shared(struct __sk_buff *skb)
 static __always_inline int count(struct __sk_buff *skb, enum net_direction direction)
 {
 	struct sk_buff *packet = bpf_cast_to_kern_ctx(skb);
+	struct sock *sk = bpf_core_cast(packet->sk, struct sock);
 	struct net_shard *shard;
 	enum qos_class class;
 
 	if (skb->ifindex == LOOPBACK_IFINDEX)
 		return PASS;
-	shard = shard_of(bpf_core_cast(packet->sk, struct sock));
+	shard = shard_of(sk);
 	if (!shard)
 		return PASS;
 	__sync_fetch_and_add(&shard->bytes[direction], skb->len);
 	class = has_extensions(skb) ? CLASS_NORMAL : shard->class & CLASS_BITS;
-	if (class != CLASS_BATCH || direction == NET_SENT || !may_be_shared(skb))
+	if (class != CLASS_BATCH)
 		note_flow(skb, direction, class);
+	else if (direction == NET_SENT || !may_be_shared(skb))
+		note_flow(skb, direction, sk->sk_protocol == IPPROTO_TCP ? class : BATCH_NOT_TCP);
 	return PASS;
 }
 

@@ -175,11 +175,13 @@ named! {
         WithdrawEviction = "withdraw_eviction",
         /// Kill a job.
         Kill = "kill",
-        /// Hold batch off a disk for a moment, to see how fast the disk is without it.
+        /// Try a limit on a disk, to see whether services' IO is faster with it.
         SoundDisk = "sound_disk",
-        /// Lower batch's `io.max`.
+        /// Give a disk a scheduler that serves batch last.
+        PrioritizeDisk = "prioritize_disk",
+        /// Keep a disk's own queue short with `io.cost`, or lower that limit.
         LimitDisk = "limit_disk",
-        /// Take that limit away.
+        /// Take that limit or that scheduler away.
         ReleaseDisk = "release_disk",
         /// Stop batch's memory from growing, and take back its cache.
         CapMemory = "cap_memory",

@@ -21,6 +21,16 @@ pub fn lost_values(sample: &Value, now: &Value) -> Vec<String> {
             pairs.flat_map(|(index, (old, new))| below(index.to_string(), old, Some(new))).collect()
         }
         _ if sample == now => Vec::new(),
+        // Reading a fraction can change its last digit.
+        (Value::Number(old), Value::Number(new))
+            if old.is_f64()
+                && old
+                    .as_f64()
+                    .zip(new.as_f64())
+                    .is_some_and(|(a, b)| (a / b - 1.0).abs() < 1e-14) =>
+        {
+            Vec::new()
+        }
         _ => vec![format!(": {sample} is now {now}")],
     }
 }

@@ -11,7 +11,7 @@ use super::fences::Fences;
 use super::nests::Nests;
 use crate::config::Config;
 use crate::engine::{Change, Host, Resource};
-use crate::jobs;
+use crate::jobs::Jobs;
 use crate::kernel::controllers::Controller;
 use crate::kernel::{Journal, View, undo};
 use crate::model::{Failure, Id, Plan};
@@ -39,6 +39,7 @@ pub struct Enforcer {
     pub timeout: Duration,
     pub net: Net,
     pub fences: Fences,
+    pub jobs: Jobs,
     pub resources: Vec<Box<dyn Resource>>,
     /// The steps of the last plan that did not work.
     pub failures: Vec<Failure>,
@@ -60,6 +61,7 @@ impl Enforcer {
             timeout: Duration::ZERO,
             net: Net::default(),
             fences: Fences::new()?,
+            jobs: Jobs::default(),
             resources,
             failures: Vec::new(),
             journal: Journal::default(),
@@ -149,7 +151,7 @@ impl Enforcer {
     fn reconcile(&mut self, view: View, plan: &Plan) {
         let nothing = Plan::default();
         let plan = if self.reach == Reach::Everything { plan } else { &nothing };
-        let mut failures = jobs::reconcile(view, &mut self.journal, &plan.jobs);
+        let mut failures = self.jobs.reconcile(view, &mut self.journal, &plan.jobs);
         self.for_each_resource(view, |resource, host| {
             failures.extend(resource.reconcile(host, plan))
         });
@@ -161,6 +163,10 @@ impl Enforcer {
         };
         failures.iter().filter(is_new).take(PROBLEMS_SHOWN).for_each(|new| warn!("{}", new.cause));
         self.failures = failures;
+    }
+
+    pub fn tick(&mut self, view: View) {
+        self.jobs.tick(view, &mut self.journal);
     }
 
     fn release_controllers(&mut self, view: View) -> bool {

@@ -94,7 +94,7 @@ impl Fences {
 
     /// `None` while it waits to try again.
     fn shape(&mut self, wanted: Option<&Shaping>) -> Option<Result<()>> {
-        self.shaper.take_if(|shaper| wanted.is_none() || !shaper.is_intact());
+        self.shaper.take_if(|shaper| wanted.is_none_or(|wanted| !shaper.suits(wanted)));
         let Some(wanted) = wanted else {
             let outcome = if self.has_detour { shaper::remove_leftovers() } else { Ok(()) };
             (self.has_detour, self.failed_at) = (outcome.is_err(), None);
@@ -105,7 +105,8 @@ impl Fences {
                 return None;
             }
             self.has_detour = true;
-            match self.flows.as_ref().context("traffic is not measured").and_then(Shaper::start) {
+            let flows = self.flows.as_ref().context("traffic is not measured");
+            match flows.and_then(|flows| Shaper::start(flows, wanted)) {
                 Ok(shaper) => self.shaper = Some(shaper),
                 Err(error) => {
                     self.failed_at = Some(Instant::now());

@@ -18,9 +18,10 @@ pub use labels::Labels;
 pub use net::Net;
 pub use units::UnitLabels;
 
+use crate::kernel::knob::Knob;
 use crate::kernel::worker::DISK_TIMEOUT;
 use crate::kernel::{Journal, View, undo};
-use crate::model::Step;
+use crate::resources::disk_io;
 use crate::resources::disk_space::Quotas;
 
 /// Undoes all that an agent has left to hold batch back, but for what only protects services.
@@ -32,10 +33,11 @@ pub fn free_jobs(view: View) -> Result<()> {
         let _ = journal.adopt(node.id, &dir, &records);
         fences.cpusets.adopt(node.id, &records);
     }
-    journal.reconcile(view, |knob| knob.step() != Step::Memory, Default::default());
+    journal.reconcile(view, |knob| *knob != Knob::MemoryLow, Default::default());
+    let disks = disk_io::lift_limits(view.mount.root());
     fences.adopt(view);
     fences.hold(view, &Default::default(), &mut journal.controllers);
     let mut quotas = Quotas::new()?;
     quotas.adopt(view.mount.root(), &[])?;
-    quotas.reconcile(view.mount.root(), &Default::default(), DISK_TIMEOUT)
+    quotas.reconcile(view.mount.root(), &Default::default(), DISK_TIMEOUT).and(disks)
 }

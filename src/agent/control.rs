@@ -75,7 +75,8 @@ impl Control {
     pub fn think(&mut self, sources: &Sources, enforcer: &mut Enforcer) -> Plan {
         let mut snapshot = self.sensor.snapshot(sources, &mut enforcer.resources);
         snapshot.failures.clone_from(&enforcer.failures);
-        self.record(&snapshot);
+        snapshot.awaited = enforcer.jobs.take_awaited();
+        self.record(&snapshot, sources.config);
         let plan = self.controller.decide(&snapshot, sources.config);
         for (source, why) in
             snapshot.missing.iter().filter(|(source, _)| !self.missing.contains_key(*source))
@@ -105,13 +106,14 @@ impl Control {
         self.workers.iter().filter(|new| !before.contains(new)).for_each(|new| warn!("{new}"));
     }
 
-    fn record(&self, snapshot: &Snapshot) {
+    fn record(&self, snapshot: &Snapshot, config: &Config) {
         let Some(recorder) = self.recorder.clone() else { return };
         let (snapshot, history, trouble) =
             (snapshot.clone(), self.controller.history().clone(), self.recording.clone());
+        let config = config.to_record();
         let write = move || {
             let mut recorder = lock(&recorder);
-            trouble.check(recorder.write(&snapshot, &history));
+            trouble.check(recorder.write(&snapshot, &history, config));
         };
         if !self.writer.offer(write) {
             self.recording.check(Err::<(), _>(anyhow::anyhow!(

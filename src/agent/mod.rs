@@ -4,6 +4,7 @@ mod answer;
 mod cluster;
 mod configure;
 mod control;
+pub mod guard;
 #[cfg(test)]
 mod simulation;
 mod start;
@@ -26,7 +27,7 @@ use crate::act::{Enforcer, Labels, Reach, UnitLabels};
 use crate::config::Config;
 use crate::host::sched_ext;
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
-use crate::kernel::{Mount, View};
+use crate::kernel::{Alarm, Mount, View};
 use crate::model::Classes;
 use crate::resources;
 use crate::sched::Supervisor;
@@ -35,6 +36,7 @@ use crate::serve::{Desk, Inbox, MetricsServer};
 use crate::workloads::{Watcher, classify};
 use cluster::Cluster;
 use control::Control;
+use guard::Guard;
 pub use start::run;
 
 const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
@@ -93,6 +95,8 @@ struct Agent {
     unit_labels: UnitLabels,
     enforcer: Enforcer,
     control: Control,
+    guard: Guard,
+    alarm: Alarm,
     scanner: Option<Scanner>,
     supervisor: Supervisor,
     desk: Arc<Desk>,
@@ -106,8 +110,12 @@ impl Agent {
             .map_err(|error| anyhow!("{error:#}; `giveway doctor` may know why"))?;
         let watcher = Watcher::start(mount.clone())?;
         let control = Control::new(&config, &mount, options.record.as_deref())?;
-        let mut enforcer =
-            Enforcer::new(options.reach(&config), config.clone(), resources::all(&probes)?)?;
+        let alarm = Alarm::new()?;
+        let resources = resources::all(&probes, &mount, &alarm)?;
+        let mut enforcer = Enforcer::new(options.reach(&config), config.clone(), resources)?;
+        if !options.observe {
+            enforcer.jobs.watch_locks();
+        }
         // What a copy in another container has in force is no crashed agent's.
         if sched_ext::occupant() != sched_ext::Occupant::Giveway {
             enforcer.recover(view(&watcher, &Classes::default()));
@@ -126,6 +134,8 @@ impl Agent {
             unit_labels: UnitLabels::new()?,
             enforcer,
             control,
+            guard: Guard::new(),
+            alarm,
             scanner: None,
             supervisor: Supervisor::new(config.scheduler, options.observe),
             metrics: None,
@@ -156,12 +166,14 @@ impl Agent {
         loop {
             // While changes must wait, their events wait too, in the kernel.
             let spacing = Instant::now() < may_apply_at;
-            let sources = [signals.as_fd(), inbox.as_fd(), self.watcher.as_fd()];
+            let sources =
+                [signals.as_fd(), inbox.as_fd(), self.alarm.as_fd(), self.watcher.as_fd()];
             let mut sources = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let (sources, until) = match spacing {
-                true => (&mut sources[..2], may_apply_at.min(sample_at)),
+                true => (&mut sources[..3], may_apply_at.min(sample_at)),
                 false => (&mut sources[..], sample_at),
             };
+            let until = self.enforcer.jobs.due_at().map_or(until, |due| due.min(until));
             let timeout =
                 until.saturating_duration_since(Instant::now()) + Duration::from_micros(999);
             match poll(sources, PollTimeout::try_from(timeout)?) {
@@ -169,8 +181,10 @@ impl Agent {
                 Err(error) => return Err(error).context("cannot wait for events"),
             }
 
-            let has_events = sources.get(2).and_then(PollFd::any).unwrap_or(false);
+            let [is_alarmed, has_events] =
+                [2, 3].map(|index| sources.get(index).and_then(PollFd::any).unwrap_or(false));
 
+            self.enforcer.tick(view(&self.watcher, &self.classes));
             while let Some(signal) = signals.read_signal()? {
                 if signal.ssi_signo != Signal::SIGHUP as u32 {
                     return Ok(());
@@ -181,7 +195,7 @@ impl Agent {
             for (errand, reply) in inbox.take() {
                 self.answer(errand, reply);
             }
-            if Instant::now() >= sample_at {
+            if is_alarmed && self.alarm.take() || Instant::now() >= sample_at {
                 sample_at = Instant::now() + SAMPLE_PERIOD;
                 self.each_second();
             }
@@ -242,6 +256,9 @@ impl Agent {
         // A job may have stopped being batch meanwhile.
         self.watcher.catch_up();
         self.apply_changes();
+        if !self.options.observe {
+            self.guard.beat(!plan.jobs.freeze.is_empty());
+        }
         self.enforcer.enforce(view(&self.watcher, &self.classes), &plan);
         plan.clear_actions();
         self.control.plan = plan;
@@ -300,6 +317,7 @@ impl Agent {
         clean &= self.enforcer.follow(view(&self.watcher, &self.classes), &self.control.plan);
         // Last, or the fair class would give batch a debt at the idle weight, seconds long.
         drop(self.supervisor);
+        self.guard.dismiss();
         self.control.stop();
         ensure!(clean, "some changes could not be undone; the next start will try again");
         info!("stopped, with every change undone");

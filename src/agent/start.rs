@@ -23,9 +23,9 @@ pub fn run(options: Options) -> Result<()> {
 
 /// An agent that cannot start or go on must not leave jobs frozen or throttled, by itself or by
 /// one that crashed. What only protects services stays.
-fn free_jobs() -> Result<()> {
+pub(super) fn free_jobs() -> Result<()> {
     privilege::require("freeing jobs")?;
-    let (mount, _lock) = (Mount::find()?, InstanceLock::take()?);
+    let (mount, _lock) = (Mount::find()?, InstanceLock::take_for_cleanup()?);
     if sched_ext::occupant() != sched_ext::Occupant::Giveway {
         act::free_jobs(view(&Watcher::start(mount)?, &Classes::default()))?;
     }

@@ -108,7 +108,7 @@ enum Command {
     Replay {
         /// A file from `giveway run --record`
         recording: PathBuf,
-        /// The config file [default: /etc/giveway/config.toml, if it exists]
+        /// The config file [default: the one that was recorded]
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
         /// Print a line of JSON for each snapshot
@@ -127,6 +127,13 @@ enum Command {
     /// Check a config file, or make the agent read its own again
     #[command(subcommand)]
     Config(config::Command),
+    /// Free the jobs of an agent that has ended. The agent and its unit run this themselves
+    #[command(hide = true)]
+    Guard {
+        /// First wait for stdin to close
+        #[arg(long)]
+        watch: bool,
+    },
     #[command(flatten)]
     Manuals(Manuals),
 }
@@ -155,6 +162,7 @@ pub fn main() -> ExitCode {
         Command::Status { json, all, histograms, cgroup } => {
             status::run(json, all, histograms, cgroup.as_deref())
         }
+        Command::Guard { watch } => agent::guard::run(watch),
         Command::Top(options) => top::run(&options),
         Command::Trace(options) => {
             start_logging(io::stderr);

@@ -22,8 +22,8 @@ struct Totals {
 }
 
 pub fn run(recording: &Path, config: Option<&Path>, json: bool) -> Result<()> {
-    let config = Config::load(config)?;
-    let (mut replay, mut totals) = (Replay::open(recording, &config)?, Totals::default());
+    let config = config.map(|path| Config::load(Some(path))).transpose()?;
+    let (mut replay, mut totals) = (Replay::open(recording, config.as_ref())?, Totals::default());
     let mut out = BufWriter::new(io::stdout().lock());
     while let Some((snapshot, plan)) = replay.next()? {
         totals.add(&snapshot, &plan);

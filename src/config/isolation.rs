@@ -1,7 +1,7 @@
 //! The `[network]`, `[storage]`, `[cache]` and `[numa]` tables. docs/isolation.md is their reference.
 
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
@@ -60,6 +60,7 @@ impl Network {
 pub struct Link {
     pub name: String,
     pub rate: Option<Rate>,
+    pub pace: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -137,6 +138,10 @@ impl Default for Storage {
 }
 
 impl Storage {
+    pub fn guards(&self, mount: &str) -> bool {
+        self.enabled && !self.ignore.iter().any(|top| Path::new(mount).starts_with(top))
+    }
+
     /// Of bytes and of inodes. One size serves file systems of every size, so it is at most a quarter.
     pub fn reserves(&self, [bytes, inodes]: [u64; 2]) -> [u64; 2] {
         let reserve = self.reserve.map_or((bytes / 20).min(20 << 30), |size| size.out_of(bytes));

@@ -13,8 +13,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use giveway_api::Policy;
 use giveway_common::{amount, syntax};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 pub use control::{Controller, Counters, Lending};
 pub use isolation::{Avoid, Cache, Cap, Network, Numa, Rate, Storage};
@@ -47,6 +48,19 @@ pub struct Config {
     pub numa: Numa,
     #[serde(rename = "service")]
     pub services: Vec<Service>,
+    #[serde(skip)]
+    pub source: Source,
+}
+
+/// What a config was made from, which a recording keeps.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Source {
+    /// The file's text, less its URLs, which may hold passwords.
+    pub file: String,
+    pub policy: Policy,
+    /// The zone of the time windows, which may have been the host's own.
+    pub time_zone: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -123,8 +137,24 @@ impl Config {
         syntax::read(path).and_then(|text| Config::parse(&text)).with_context(|| printable(path))
     }
 
+    /// As it was when it was recorded. `own` takes the place of the file.
+    pub fn recorded(source: &Source, own: Option<&Config>) -> Result<Config> {
+        let Some(own) = own else {
+            let mut config = Config::parse(&source.file)?.under(&source.policy)?;
+            source.time_zone.clone().map_or(Ok(()), |zone| config.windows.set_zone(zone))?;
+            return Ok(config);
+        };
+        own.under(&source.policy)
+    }
+
+    /// As `source`, for a recording.
+    pub fn to_record(&self) -> Source {
+        Source { time_zone: self.windows.zone_name(), ..self.source.clone() }
+    }
+
     fn parse(text: &str) -> Result<Config> {
-        let config: Config = syntax::parse(text)?;
+        let mut config: Config = syntax::parse(text)?;
+        config.source.file = without_urls(text);
         config.network.check()?;
         let mut paths = config
             .storage
@@ -148,6 +178,15 @@ impl Config {
     pub fn of(text: &str) -> Config {
         Config::parse(text).unwrap()
     }
+}
+
+fn without_urls(text: &str) -> String {
+    let mut parts = text.split("://");
+    let start = parts.next().unwrap_or_default().to_owned();
+    parts.fold(start, |kept, part| {
+        let end = part.find(|c: char| c.is_whitespace() || matches!(c, '"' | '\''));
+        kept + "://localhost/" + &part[end.unwrap_or(part.len())..]
+    })
 }
 
 #[cfg(test)]
@@ -207,12 +246,23 @@ mod tests {
 
     #[test]
     fn the_example_changes_nothing_and_each_line_of_it_can_be_used() {
-        assert_eq!(format!("{:?}", Config::of(EXAMPLE)), format!("{:?}", Config::default()));
+        let example = Config { source: Source::default(), ..Config::of(EXAMPLE) };
+        assert_eq!(format!("{example:?}"), format!("{:?}", Config::default()));
         let is_setting = |line: &&str| !line.is_empty() && !line.starts_with(' ');
         let lines =
             EXAMPLE.lines().map(|line| line.strip_prefix('#').filter(is_setting).unwrap_or(line));
         let config = Config::of(&Vec::from_iter(lines).join("\n"));
         assert_eq!((config.rules.len(), config.network.caps.len()), (3, 1));
+    }
+
+    #[test]
+    fn a_recording_gets_no_url() {
+        let signal = "{ url = 'http://me:secret@db:9187/m', series = 'x', target = 2 }";
+        let source =
+            Config::of(&format!("[[service]]\npath = '/a'\nsignal = {signal}")).to_record();
+        let again = Config::recorded(&source, None).unwrap();
+        assert!(!source.file.contains("secret"), "{source:?}");
+        assert_eq!(again.services[0].signal.as_ref().map(|signal| signal.target), Some(2.0));
     }
 
     #[test]

@@ -50,6 +50,7 @@ impl Config {
             "a watermark must be at most 100%, and that of memory at least 50%"
         );
         let mut config = self.clone();
+        config.source.policy = policy.clone();
         config.scheduler = scheduler.unwrap_or(config.scheduler);
         config.windows = windows.unwrap_or(config.windows);
         config.services.extend(service);

@@ -43,6 +43,15 @@ pub enum Opening {
 }
 
 impl Windows {
+    /// `None` if there are no windows, or the zone has no name.
+    pub(super) fn zone_name(&self) -> Option<String> {
+        self.time_zone.0.iana_name().filter(|_| !self.open.is_empty()).map(str::to_owned)
+    }
+
+    pub(super) fn set_zone(&mut self, name: String) -> anyhow::Result<()> {
+        Zone::try_from(name).map(|zone| self.time_zone = zone).map_err(anyhow::Error::msg)
+    }
+
     pub fn at(&self, unix_ms: i64) -> Opening {
         if self.open.is_empty() {
             return Opening::Open;

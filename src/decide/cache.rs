@@ -46,6 +46,7 @@ impl CacheGuard {
     fn absorb(&mut self, harm: &Harm, context: &Context, proposal: &mut Proposal) -> bool {
         if harm.evidence.signal != Signal::Cpi
             || context.snapshot.cache.is_none()
+            || !context.config.cache.enabled
             || harm.culprits.is_empty()
         {
             return false;

@@ -11,6 +11,8 @@ use crate::{config, wire};
 
 /// Batch is said to yield from when it uses half its allowance, until it has not for this long.
 const LINGER_MS: u64 = 10_000;
+/// Of what the ceiling leaves, a quiet link keeps one part in this free.
+const QUIET_PARTS: u64 = 4;
 const WAYS: [(&str, &str); 2] = [("sent", "sending"), ("received", "receiving")];
 
 /// Until when each link yields, in each direction.
@@ -84,7 +86,10 @@ impl Links {
         let limit = |link: &crate::model::snapshot::Link| {
             let [ceiling, floor] =
                 [config.ceiling, config.floor].map(|part| (link.rate_bytes as f64 * part.0) as u64);
-            (link.name.clone(), LinkLimit { ceiling, floor })
+            // A service's first request must not meet a queue that batch has built meanwhile.
+            let quiet = link.rate_bytes - link.rate_bytes.saturating_sub(ceiling) / QUIET_PARTS;
+            let quiet = (!snapshot.services.is_empty()).then_some(quiet);
+            (link.name.clone(), LinkLimit { ceiling, floor, quiet, is_paced: link.is_paced })
         };
         let cap = |cap: &config::Cap| Cap {
             prefixes: cap.prefixes.iter().map(|prefix| prefix.0).collect(),

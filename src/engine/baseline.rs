@@ -25,6 +25,13 @@ impl Baseline {
         }
     }
 
+    /// For a value that batch may have raised. It can lower the baseline, and never raise it.
+    pub fn learn_bound(&mut self, value: f64) {
+        if self.mean().is_some_and(|mean| value < mean) {
+            self.mean += (value - self.mean) / f64::from(self.samples + 1);
+        }
+    }
+
     pub fn samples(&self) -> u32 {
         self.samples
     }

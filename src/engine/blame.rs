@@ -1,6 +1,6 @@
 //! Harm, and the jobs that could be its cause.
 
-use giveway_api::{Culprit, Evidence};
+use giveway_api::{Culprit, Evidence, Signal, Vitals};
 
 use crate::model::snapshot::Job;
 use crate::model::{Id, Snapshot};
@@ -15,6 +15,21 @@ pub struct Harm {
     pub evidence: Evidence,
     /// Jobs and their shares, largest first. None, if no job is in a position to cause it.
     pub culprits: Vec<(Id, f64)>,
+}
+
+/// A service, the signal by which it suffers, and the device that the signal is of.
+pub type Complaint = (Id, Signal, Option<String>);
+
+impl Harm {
+    pub fn complaint(&self) -> Complaint {
+        (self.service, self.evidence.signal, self.evidence.device.clone())
+    }
+}
+
+/// What the signal behind some evidence reads in this round, harmful or not.
+pub fn reading<'a>(of: &Evidence, vitals: &'a [Vitals]) -> Option<&'a Evidence> {
+    let service = vitals.iter().find(|service| of.service.as_ref() == Some(&service.cgroup))?;
+    service.signals.iter().find(|now| (now.signal, &now.device) == (of.signal, &of.device))
 }
 
 /// The jobs with any weight, each with its share of the total, largest first.

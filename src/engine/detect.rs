@@ -1,37 +1,37 @@
-//! Whether a service suffers, and whether that is its own doing. `disk` does the same for disks.
+//! Whether a service suffers by its waits for a CPU, its cycles or its own series, and whether that
+//! is its own doing. Disks and memory have detectors of their own.
 
-use giveway_api::{Evidence, Signal, Vitals};
+use giveway_api::{Culprit, Evidence, Signal, Vitals};
 
 use super::baseline::Baseline;
+use super::throttle::SUSPECT_MILLIS;
 use super::{Context, Harm, Policy, Proposal, rank};
-use crate::model::snapshot::{Counters, Job, Service, Usage};
+use crate::model::snapshot::{Counters, Job, Service};
 use crate::model::{Id, IdMap, Snapshot};
 use crate::{config, wire};
 
-const SIGNALS: [Signal; 4] = [Signal::RunqP99, Signal::ReclaimStall, Signal::Cpi, Signal::App];
+const SIGNALS: [Signal; 3] = [Signal::RunqP99, Signal::Cpi, Signal::App];
 /// One bad second is noise.
 pub const BAD_SECONDS: u32 = 2;
 /// Batch's floor and lock turns can cause waits of half this.
 const RUNQ_HARMLESS_SECONDS: f64 = 0.001;
-const STALL_HARMLESS: f64 = 0.01;
 /// With fewer a second, cycles for each instruction say little.
 const INSTRUCTIONS_MIN: f64 = 1e7;
 const CPI_SAMPLES_MIN: u32 = 30;
-/// A job that uses less, in thousandths of a CPU, is not suspected.
-const SUSPECT_MILLIS: u64 = 50;
-const APPETITE_BYTES_MIN: f64 = 1e6;
-/// After holding batch back has not helped, a signal is ignored for this long.
-pub const EXCUSED_MS: u64 = 600_000;
+/// Some snapshots have no reading, as a service's own series is fetched at a pace of its own.
+const READING_LIFETIME_MS: u64 = 5_000;
+/// In blame for a service's own series, one IO in flight weighs as much as this many thousandths of a CPU.
+const IO_MILLIS: f64 = 100.0;
 
 #[derive(Clone, Copy, Default)]
 struct Track {
     baseline: Baseline,
     bad_seconds: u32,
-    excused_until: u64,
+    read_at: u64,
 }
 
 #[derive(Default)]
-struct Patient {
+struct ServiceState {
     tracks: [Track; SIGNALS.len()],
     /// Its load, while every signal was within its threshold.
     healthy_load: Baseline,
@@ -47,9 +47,7 @@ struct Reading {
 
 #[derive(Default)]
 pub struct Detector {
-    patients: IdMap<Patient>,
-    /// Each job's and service's memory at the snapshot before.
-    sizes: IdMap<u64>,
+    services: IdMap<ServiceState>,
 }
 
 impl Policy for Detector {
@@ -57,103 +55,63 @@ impl Policy for Detector {
         Proposal::default()
     }
 
-    /// Batch was not the cause, so the present level is the usual one.
-    fn excuse(&mut self, now: u64, harm: &Harm) {
-        let (service, signal) = (harm.service, harm.evidence.signal);
-        let index = SIGNALS.iter().position(|&known| known == signal);
-        if let Some((patient, index)) = self.patients.get_mut(&service).zip(index) {
-            patient.tracks[index] = Track { excused_until: now + EXCUSED_MS, ..Track::default() };
-        }
-    }
-
     fn detect(&mut self, context: &Context, vitals: &mut [Vitals]) -> Vec<Harm> {
         let Context { now, snapshot, config, .. } = *context;
         let (mut harms, mut rankings) = (Vec::new(), [const { None }; SIGNALS.len()]);
-        let appetites = self.appetites(snapshot);
+        let is_batch_busy = snapshot.jobs.iter().any(|job| suspect_millis(job) > 0);
         for (service, vitals) in snapshot.services.iter().zip(vitals) {
-            let patient = self.patients.entry(service.id).or_default();
-            patient.seen_at = now;
-            let (targets, mut signals, mut is_well) =
-                (config.service(&service.path), Vec::new(), true);
+            let state = self.services.entry(service.id).or_default();
+            state.seen_at = now;
+            let (targets, mut is_well) = (config.service(&service.path), true);
             for (index, signal) in SIGNALS.into_iter().enumerate() {
-                let mut reading = patient.read(index, service, targets, snapshot.seconds());
-                if let Some(stalls) = reading.as_mut().filter(|_| signal == Signal::ReclaimStall) {
-                    stalls.is_suspicious = !appetites.is_empty();
-                }
-                let is_harm = patient.tracks[index].judge(now, reading.as_ref());
-                let Some(Reading { measured, threshold, .. }) = reading else { continue };
+                let reading = state.read(index, service, targets, snapshot.seconds());
+                let Some(reading) = reading else { continue };
+                let is_harm = state.tracks[index].judge(now, signal, &reading, is_batch_busy);
+                let Reading { measured, threshold, .. } = reading;
                 is_well &= threshold.is_none_or(|threshold| measured <= threshold);
                 let mut evidence =
                     wire!(Evidence { signal: signal, measured: measured, threshold: threshold });
                 if is_harm {
-                    let ranking = || rank(snapshot, |job| blame(signal, job, &appetites));
                     let culprits;
                     (culprits, evidence.culprits) =
-                        rankings[index].get_or_insert_with(ranking).clone();
+                        rankings[index].get_or_insert_with(|| blame(signal, snapshot)).clone();
                     let mut evidence = evidence.clone();
                     evidence.service = Some(service.path.clone());
                     harms.push(Harm { service: service.id, evidence, culprits });
                 }
-                signals.push(evidence);
+                vitals.signals.push(evidence);
             }
             if let Some(load) = load_of(service, snapshot.seconds()).filter(|_| is_well) {
-                patient.healthy_load.learn(load);
+                state.healthy_load.learn(load);
             }
-            vitals.signals = signals;
         }
-        if self.patients.len() > snapshot.services.len() {
-            self.patients.retain(|_, patient| patient.seen_at == now);
+        if self.services.len() > snapshot.services.len() {
+            self.services.retain(|_, state| state.seen_at == now);
         }
         harms
     }
 }
 
-impl Detector {
-    /// What each job has taken from the free memory: its growth, and the cache that its IO fills.
-    /// It is empty unless a service has stalled, and batch took a third of all that was taken.
-    fn appetites(&mut self, snapshot: &Snapshot) -> IdMap<f64> {
-        let mut appetites = IdMap::default();
-        let growth = |id: Id, usage: &Usage| {
-            let sizes = usage.memory.as_ref().zip(self.sizes.get(&id));
-            sizes.map_or(0.0, |(now, before)| now.current.saturating_sub(*before) as f64)
-        };
-        if snapshot.services.iter().any(|service| service.usage.reclaim_stall_ns > Some(0)) {
-            appetites.extend(snapshot.jobs.iter().map(|job| (job.id, growth(job.id, &job.usage))));
-            for io in snapshot.disks.iter().flat_map(|disk| &disk.batch) {
-                io.job
-                    .and_then(|job| appetites.get_mut(&job))
-                    .into_iter()
-                    .for_each(|sum| *sum += io.bytes as f64);
-            }
-            appetites.retain(|_, bytes| *bytes >= APPETITE_BYTES_MIN);
-            let grown = snapshot.services.iter().map(|service| growth(service.id, &service.usage));
-            let online: f64 =
-                grown.chain(snapshot.disks.iter().map(|disk| disk.online_bytes as f64)).sum();
-            if appetites.values().sum::<f64>() < online / 2.0 {
-                appetites.clear();
-            }
-        }
-        let usages = snapshot
-            .jobs
-            .iter()
-            .map(|job| (job.id, &job.usage))
-            .chain(snapshot.services.iter().map(|s| (s.id, &s.usage)));
-        self.sizes.clear();
-        self.sizes
-            .extend(usages.filter_map(|(id, usage)| Some((id, usage.memory.as_ref()?.current))));
-        appetites
-    }
+fn suspect_millis(job: &Job) -> u64 {
+    job.usage.cpu_millis.filter(|&millis| millis >= SUSPECT_MILLIS).unwrap_or(0)
 }
 
-fn blame(signal: Signal, job: &Job, appetites: &IdMap<f64>) -> f64 {
-    let cpu = job.usage.cpu_millis.filter(|&millis| millis >= SUSPECT_MILLIS).unwrap_or(0);
-    match signal {
-        Signal::ReclaimStall => appetites.get(&job.id).copied().unwrap_or(0.0),
-        Signal::Cpi | Signal::App if cpu > 0 => {
-            real(&job.usage.counters).map_or(cpu, |counters| counters.cache_misses) as f64
-        }
-        _ => cpu as f64,
+fn blame(signal: Signal, snapshot: &Snapshot) -> (Vec<(Id, f64)>, Vec<Culprit>) {
+    let mut in_flight = IdMap::<f64>::default();
+    for io in snapshot.disks.iter().flat_map(|disk| &disk.batch) {
+        let Some(job) = io.job else { continue };
+        *in_flight.entry(job).or_default() += io.busy_ns as f64 / 1e9 / snapshot.seconds();
     }
+    rank(snapshot, |job| match (signal, suspect_millis(job)) {
+        (Signal::Cpi, cpu @ 1..) => {
+            real(&job.usage.counters).map_or(cpu, |c| c.cache_misses) as f64
+        }
+        (Signal::App, cpu) => {
+            let io = in_flight.get(&job.id).map(|ios| ios * IO_MILLIS);
+            cpu as f64 + io.filter(|&io| io >= SUSPECT_MILLIS as f64).unwrap_or(0.0)
+        }
+        (_, cpu) => cpu as f64,
+    })
 }
 
 fn real(counters: &Option<Counters>) -> Option<&Counters> {
@@ -161,22 +119,29 @@ fn real(counters: &Option<Counters>) -> Option<&Counters> {
 }
 
 impl Track {
-    /// Returns whether there is harm. What is not harmful teaches the baseline.
-    fn judge(&mut self, now: u64, reading: Option<&Reading>) -> bool {
-        let is_bad = |r: &&Reading| {
-            r.is_suspicious
-                && r.threshold.is_some_and(|t| r.measured > t)
-                && now >= self.excused_until
+    /// Returns whether there is harm. A reading that batch may have raised never raises the baseline.
+    fn judge(&mut self, now: u64, signal: Signal, reading: &Reading, is_batch_busy: bool) -> bool {
+        if now > std::mem::replace(&mut self.read_at, now) + READING_LIFETIME_MS {
+            self.bad_seconds = 0;
+        }
+        let is_bad =
+            reading.is_suspicious && reading.threshold.is_some_and(|t| reading.measured > t);
+        self.bad_seconds = if is_bad { self.bad_seconds.saturating_add(1) } else { 0 };
+        let is_clean = match signal {
+            // Batch may never rest, so the first readings have to serve, as an upper bound.
+            Signal::Cpi => !is_batch_busy || self.baseline.samples() < CPI_SAMPLES_MIN,
+            _ => !reading.is_suspicious,
         };
-        self.bad_seconds = reading.filter(is_bad).map_or(0, |_| self.bad_seconds.saturating_add(1));
-        if let Some(reading) = reading.filter(|_| self.bad_seconds == 0) {
+        if is_clean {
             self.baseline.learn(reading.measured);
+        } else {
+            self.baseline.learn_bound(reading.measured);
         }
         self.bad_seconds >= BAD_SECONDS
     }
 }
 
-impl Patient {
+impl ServiceState {
     fn read(
         &self,
         index: usize,
@@ -200,11 +165,6 @@ impl Patient {
                         && !service.hit_own_limit,
                 }
             }
-            Signal::ReclaimStall => Reading {
-                measured: service.usage.reclaim_stall_ns? as f64 / 1e9 / seconds,
-                threshold: Some(at_least(STALL_HARMLESS)),
-                is_suspicious: true,
-            },
             Signal::Cpi => {
                 let is_busy = |c: &&Counters| c.instructions as f64 / seconds >= INSTRUCTIONS_MIN;
                 let counters = real(&service.usage.counters).filter(is_busy)?;

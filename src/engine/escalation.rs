@@ -1,268 +1,275 @@
-//! Steps against the jobs that harm a service: throttle, freeze, evict; and back again.
+//! Steps against the jobs that harm a service, when no resource has a remedy of its own.
 //!
-//! Each step is also an experiment. If the harm outlasts them all, batch was not the cause and is
-//! let go. A job is evicted only if freezing it has twice ended the harm, and the harm came back.
+//! Harm that comes through the CPU is met with CPU cuts first. Then the suspects are paused. If the
+//! harm outlasts that, batch was not the cause and is let go. If it ends, each suspect in turn is put
+//! to an experiment, and only one that this convicts is evicted.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use giveway_api::{Action, Evidence, Signal, Vitals};
 
-use super::{Context, Harm, Proposal, Reason, Request};
-use crate::engine::Cause;
-use crate::model::Id;
-use crate::model::snapshot::Job;
-use crate::text::cpus;
+use super::blame::{Complaint, reading};
+use super::excuses::Excuses;
+use super::experiment::{Experiment, Verdict};
+use super::throttle::Throttles;
+use super::{Cause, Context, Harm, Proposal, Reason, Request};
+use crate::model::{Freeze, Id, Step};
 
-/// Each halves the job's CPU.
-const CUTS: u32 = 3;
-const MILLIS_MIN: u64 = 10;
-/// Once may be chance.
-const CURES_TO_EVICT: u32 = 2;
-/// Each relapse doubles the wait before a throttle is eased, up to this many times.
-const DOUBLINGS_MAX: u32 = 5;
-/// How long a job's past counts, once it has been released.
-const MEMORY_MS: u64 = 60_000;
+/// Admission stops at once, and the first step against a job follows after this long.
+const FIRST_STEP_MS: u64 = 1_000;
+const CUT_STEPS: u32 = 2;
+/// Each step takes in the top jobs that make up this much of the blame.
+const BLAME_COVERED: f64 = 0.5;
+/// A reading from early in a slot may be of the slot before.
+const LAG_MS: u64 = 1_000;
 
-/// A service, and the signal by which it suffers.
-type Complaint = (Id, Signal);
-
-/// Where a job stands. With no cuts, it is free.
-#[derive(Default)]
-struct Rung {
-    cuts: u32,
-    millis: u64,
-    is_frozen: bool,
-    complaints: BTreeSet<Complaint>,
-    changed_at: u64,
-    was_eased: bool,
-    relapses: u32,
-    /// Freezes that have ended the harm.
-    cures: u32,
+/// Cycles for each instruction are too indirect a sign to stop a job for.
+fn may_pause_for(signal: Signal) -> bool {
+    signal != Signal::Cpi
 }
 
-/// A spell of harm.
+fn may_cut_cpu_for(signal: Signal) -> bool {
+    matches!(signal, Signal::RunqP99 | Signal::Cpi | Signal::App)
+}
+
+/// One complaint, from when its harm begins until no job is held for it.
 struct Episode {
+    /// Of the last harm before any pause. Its threshold stays, so that a verdict cannot come from a
+    /// baseline that moves.
     evidence: Evidence,
     hurt_at: u64,
+    stepped_at: u64,
     next_step_at: u64,
-    last_frozen: Vec<Id>,
+    cut_steps: u32,
+    /// All are paused, but for the one in the experiment.
+    suspects: BTreeSet<Id>,
+    experiment: Option<Experiment>,
+    /// Whether the signal was past the threshold, at its last reading since the last step.
+    is_over: Option<bool>,
+    /// A suspect ran when it should not have, so the last step proves nothing.
+    is_spoiled: bool,
+    convicted: BTreeSet<Id>,
 }
 
 #[derive(Default)]
-pub struct Ladder {
-    rungs: BTreeMap<Id, Rung>,
+pub struct Escalation {
     episodes: BTreeMap<Complaint, Episode>,
+    throttles: Throttles,
+    pub excuses: Excuses,
 }
 
-impl Ladder {
-    /// Returns false if batch has turned out not to be the cause.
-    pub fn climb(&mut self, harm: &Harm, context: &Context, proposal: &mut Proposal) -> bool {
-        let (now, step_ms, complaint) = (
-            context.now,
-            context.config.controller.step.ms(),
-            (harm.service, harm.evidence.signal),
-        );
-        let restrained = self.rungs.iter().filter(|(_, rung)| rung.complaints.contains(&complaint));
-        let restrained: Vec<Id> = restrained.map(|(&id, _)| id).collect();
-        if harm.culprits.is_empty() && restrained.is_empty() {
-            return true;
+impl Escalation {
+    /// `harms` are those that no resource is treating.
+    pub fn plan(&mut self, context: &Context, harms: &[&Harm], vitals: &[Vitals]) -> Proposal {
+        let (now, calm_ms) = (context.now, context.config.controller.calm.ms());
+        let (mut out, mut acquitted) = (Proposal::default(), Vec::new());
+        let harms = BTreeMap::from_iter(harms.iter().map(|&harm| (harm.complaint(), harm)));
+        for (complaint, harm) in harms.iter().filter(|(_, harm)| !harm.culprits.is_empty()) {
+            self.episodes.entry(complaint.clone()).or_insert_with(|| Episode::begin(now, harm));
         }
-        // The first step is to stop admitting.
-        let episode = self.episodes.entry(complaint).or_insert_with(|| Episode {
+        for (complaint, episode) in &mut self.episodes {
+            let harm = harms.get(complaint).copied();
+            episode.observe(context, harm, vitals, &mut out);
+            if !episode.step(context, harm, &mut self.throttles, &mut out) {
+                acquitted.push(complaint.clone());
+            }
+        }
+        for complaint in acquitted {
+            let Some(Episode { evidence, .. }) = self.episodes.remove(&complaint) else { continue };
+            let detail = "holding batch back did not help, so it is let go";
+            out.reasons.note(Action::Acquit, None, detail, Some(&evidence));
+            self.throttles.drop_complaint(&complaint);
+            self.excuses.grant(now, complaint, evidence);
+        }
+        let quiet_since = |complaint: &Complaint| {
+            let episode = self.episodes.get(complaint)?;
+            Some(if episode.suspects.is_empty() { episode.hurt_at } else { now })
+        };
+        self.throttles.ease(context, quiet_since, &mut out);
+        self.episodes.retain(|complaint, episode| {
+            now < episode.hurt_at + calm_ms
+                || !(episode.suspects.is_empty() && episode.convicted.is_empty())
+                || self.throttles.jobs_for(complaint).next().is_some()
+        });
+
+        self.throttles.impose(context, &mut out);
+        self.episodes.values().for_each(|episode| episode.impose(context, &mut out));
+        out
+    }
+}
+
+impl Episode {
+    fn begin(now: u64, harm: &Harm) -> Episode {
+        Episode {
             evidence: harm.evidence.clone(),
             hurt_at: now,
-            next_step_at: now + step_ms,
-            last_frozen: Vec::new(),
-        });
-        episode.hurt_at = now;
+            stepped_at: now,
+            next_step_at: now + FIRST_STEP_MS,
+            cut_steps: 0,
+            suspects: BTreeSet::new(),
+            experiment: None,
+            is_over: None,
+            is_spoiled: false,
+            convicted: BTreeSet::new(),
+        }
+    }
+
+    fn observe(
+        &mut self,
+        context: &Context,
+        harm: Option<&Harm>,
+        vitals: &[Vitals],
+        out: &mut Proposal,
+    ) {
+        let Context { now, snapshot, evictions, .. } = *context;
+        self.suspects.retain(|&id| context.job(id).is_some() && !evictions.has(id));
+        self.convicted.retain(|&id| context.job(id).is_some() && evictions.has(id));
+        self.experiment.take_if(|experiment| !self.suspects.contains(&experiment.job));
+        if let Some(harm) = harm {
+            self.hurt_at = now;
+            if self.suspects.is_empty() {
+                self.evidence.clone_from(&harm.evidence);
+            }
+        } else if now >= self.hurt_at + context.config.controller.calm.ms() {
+            self.cut_steps = 0;
+            out.withdraw.extend(self.convicted.iter().map(|&id| (Cause::Harm, Some(id))));
+        }
+        let ran =
+            |&id: &Id| snapshot.awaited.contains(&id) || snapshot.has_failed(Step::Freeze, id);
+        self.is_spoiled |= self.suspects.iter().any(ran);
+        let is_late = now > self.stepped_at + LAG_MS.min(context.config.controller.step.ms() / 2);
+        if let Some(now) =
+            reading(&self.evidence, vitals).filter(|_| is_late && !snapshot.is_brief())
+        {
+            self.is_over = Some(Some(now.measured) > self.evidence.threshold);
+        }
+    }
+
+    /// Returns false if batch has turned out not to be the cause.
+    fn step(
+        &mut self,
+        context: &Context,
+        harm: Option<&Harm>,
+        throttles: &mut Throttles,
+        out: &mut Proposal,
+    ) -> bool {
         // While one job is on its way out, the harm that it still does is no evidence against others.
-        if now < episode.next_step_at
-            || restrained.iter().any(|&id| context.evictions.deadline(id).is_some())
+        let is_waiting = self.convicted.iter().any(|&id| context.evictions.deadline(id).is_some());
+        if context.now < self.next_step_at
+            || context.snapshot.is_brief()
+            || is_waiting
+            || harm.is_none() && self.suspects.is_empty()
         {
             return true;
         }
-        episode.next_step_at = now + step_ms;
-
-        // A throttled job may use too little to be ranked, and still be the cause.
-        let suspects =
-            harm.culprits.iter().copied().chain(restrained.into_iter().map(|id| (id, 1.0)));
-        let (mut covered, mut tried, mut frozen) = (0.0, BTreeSet::new(), Vec::new());
-        for (id, share) in suspects {
-            if let Some(job) = context.job(id).filter(|_| covered < 0.5 && tried.insert(id))
-                && self.step_against(job, harm, context, proposal)
-            {
-                covered += share;
-                frozen.extend(self.rungs.get(&id).filter(|rung| rung.is_frozen).map(|_| id));
+        let (is_over, is_spoiled) = (self.is_over.take(), std::mem::take(&mut self.is_spoiled));
+        self.stepped_at = context.now;
+        // Rounds are a little under or over a second apart.
+        self.next_step_at = context.now + context.config.controller.step.ms().saturating_sub(100);
+        if let Some(experiment) = &mut self.experiment {
+            let seed = context.snapshot.at_unix_ms.cast_unsigned();
+            let (job, verdict) =
+                (experiment.job, experiment.end_slot(is_over.filter(|_| !is_spoiled), seed));
+            return verdict.is_none_or(|verdict| self.conclude(job, verdict, context, out));
+        }
+        match harm {
+            Some(harm) => self.widen(harm, context, throttles, out) || is_spoiled,
+            // It is still past the threshold, for reasons of its own.
+            None if is_over == Some(true) => is_spoiled,
+            None => {
+                self.test_next(context, out);
+                true
             }
         }
-        if covered == 0.0 {
-            self.acquit(complaint, &harm.evidence, proposal);
-            return false;
-        }
-        self.episodes.entry(complaint).and_modify(|episode| episode.last_frozen = frozen);
-        true
     }
 
-    /// Returns false if there is no step left.
-    fn step_against(
+    /// Cuts or pauses more. Returns false if there is nothing left to try.
+    fn widen(
         &mut self,
-        job: &Job,
         harm: &Harm,
         context: &Context,
-        proposal: &mut Proposal,
+        throttles: &mut Throttles,
+        out: &mut Proposal,
     ) -> bool {
-        let is_proven = self.rungs.get(&job.id).is_some_and(|rung| rung.cures >= CURES_TO_EVICT);
-        let must_go = is_proven && self.first_to_go(job, harm, context) == job.id;
-        let (rung, signal) = (self.rungs.entry(job.id).or_default(), harm.evidence.signal);
-        rung.complaints.insert((harm.service, signal));
-        // Another service that suffers from the same job must not hurry it up the ladder.
-        let is_too_soon = rung.cuts > 0
-            && !rung.was_eased
-            && context.now < rung.changed_at + context.config.controller.step.ms();
-        if context.evictions.has(job.id) {
-            // One that is held is frozen already.
-            return context.evictions.deadline(job.id).is_some();
-        } else if is_too_soon {
-            return true;
+        let is_free = |id: &Id| !self.suspects.contains(id) && !context.evictions.has(*id);
+        let free = Vec::from_iter(harm.culprits.iter().filter(|(id, _)| is_free(id)));
+        let mut blame_left = BLAME_COVERED * free.iter().map(|(_, share)| share).sum::<f64>();
+        let is_needed = |(_, share): &&(Id, f64)| {
+            blame_left -= share;
+            blame_left + share > 0.0
+        };
+        let top = free.into_iter().take_while(is_needed).map(|&(id, _)| id);
+        // A throttled job may use too little to be ranked, and still be the cause.
+        let ids = BTreeSet::from_iter(top.chain(throttles.jobs_for(&harm.complaint())));
+        let jobs = Vec::from_iter(ids.into_iter().filter(is_free).filter_map(|id| context.job(id)));
+
+        let signal = harm.evidence.signal;
+        let has_cuts_left = self.cut_steps < CUT_STEPS && self.suspects.is_empty();
+        if may_cut_cpu_for(signal) && (has_cuts_left || !may_pause_for(signal)) {
+            self.cut_steps += 1;
+            if jobs.iter().filter(|job| throttles.cut(job, harm, context, out)).count() > 0 {
+                return true;
+            }
         }
-        let (path, evidence) = (Some(job.path.as_str()), Some(&harm.evidence));
-        if rung.cuts < CUTS {
-            let before =
-                if rung.cuts == 0 { job.usage.cpu_millis.unwrap_or(0) } else { rung.millis };
-            (rung.cuts, rung.millis) = (rung.cuts + 1, (before / 2).max(MILLIS_MIN));
-            rung.relapses += u32::from(rung.was_eased);
-            proposal.reasons.note(
-                Action::Throttle,
-                path,
-                format!("throttled to {}", cpus(rung.millis)),
-                evidence,
-            );
-        // Cycles for each instruction are too indirect a sign to take a job's work for.
-        } else if rung.is_frozen || signal == Signal::Cpi {
+        for job in jobs.iter().filter(|_| may_pause_for(signal)) {
+            self.suspects.insert(job.id);
+            let detail = "paused, to see whether the harm goes";
+            out.reasons.note(Action::Freeze, Some(&job.path), detail, Some(&harm.evidence));
+        }
+        may_pause_for(signal) && !jobs.is_empty()
+    }
+
+    /// The job that has most to lose runs again first, so of several that are too much together, the
+    /// one of lowest priority that has done the least work is convicted.
+    fn test_next(&mut self, context: &Context, out: &mut Proposal) {
+        let jobs = self.suspects.iter().filter_map(|&id| context.job(id));
+        let job = jobs.max_by_key(|job| (job.priority, job.work_ms));
+        self.experiment = job.map(|job| {
+            let detail = "thawed, and to be paused at random if the harm comes back";
+            out.reasons.note(Action::Ease, Some(&job.path), detail, None);
+            Experiment::on(job.id)
+        });
+    }
+
+    fn conclude(
+        &mut self,
+        id: Id,
+        verdict: Verdict,
+        context: &Context,
+        out: &mut Proposal,
+    ) -> bool {
+        let Some(job) = context.job(id).filter(|_| verdict != Verdict::Unrelated) else {
             return false;
-        } else if must_go {
-            proposal.evict.push(Request::new(
-                job,
-                Cause::Harm,
-                context.after_grace(),
-                &harm.evidence,
-            ));
+        };
+        self.suspects.remove(&id);
+        if verdict == Verdict::Guilty {
+            out.evict.push(Request::new(job, Cause::Harm, context.after_grace(), &self.evidence));
+            self.convicted.insert(id);
+            let detail = "thawed, as another job has proved to be the cause";
+            for job in
+                std::mem::take(&mut self.suspects).into_iter().filter_map(|id| context.job(id))
+            {
+                out.reasons.note(Action::Ease, Some(&job.path), detail, None);
+            }
         } else {
-            rung.is_frozen = true;
-            proposal.reasons.note(Action::Freeze, path, "frozen", evidence);
+            let detail = "no longer suspected, as it runs without harm";
+            out.reasons.note(Action::Ease, Some(&job.path), detail, None);
         }
-        (rung.changed_at, rung.was_eased) = (context.now, false);
+        self.hurt_at = context.now;
+        self.test_next(context, out);
         true
     }
 
-    /// Of the proven culprits, the one of lowest priority that has done the least work.
-    fn first_to_go(&self, job: &Job, harm: &Harm, context: &Context) -> Id {
-        let is_proven =
-            |id: &Id| self.rungs.get(id).is_some_and(|rung| rung.cures >= CURES_TO_EVICT);
-        let others = harm
-            .culprits
-            .iter()
-            .map(|&(id, _)| id)
-            .filter(is_proven)
-            .filter_map(|id| context.job(id));
-        others
-            .chain([job])
-            .min_by_key(|job| (job.priority, job.work_ms))
-            .map_or(job.id, |first| first.id)
-    }
-
-    fn acquit(&mut self, complaint: Complaint, evidence: &Evidence, proposal: &mut Proposal) {
-        self.episodes.remove(&complaint);
-        self.rungs
-            .retain(|_, rung| !(rung.complaints.remove(&complaint) && rung.complaints.is_empty()));
-        let detail = "holding batch back did not help, so it is let go";
-        proposal.reasons.note(Action::Acquit, None, detail, Some(evidence));
-    }
-
-    /// Takes a step back for each job whose services have been well for long enough.
-    pub fn descend(&mut self, context: &Context, vitals: &[Vitals], proposal: &mut Proposal) {
-        let (now, calm_ms) = (context.now, context.config.controller.calm.ms().max(1));
-        let Ladder { rungs, episodes } = self;
-        rungs.retain(|&id, rung| {
-            let Some(job) = context.job(id) else { return false };
-            let spells = || rung.complaints.iter().filter_map(|complaint| episodes.get(complaint));
-            let quiet_ms =
-                now - spells().map(|episode| episode.hurt_at).fold(rung.changed_at, u64::max);
-            let was_cure = rung.is_frozen
-                && spells().any(|episode| {
-                    episode.last_frozen.contains(&id)
-                        && is_seen_to_be_well(&episode.evidence, vitals)
-                });
-            if rung.cuts == 0 {
-                return quiet_ms < MEMORY_MS;
-            } else if context.evictions.has(id) {
-                if quiet_ms >= calm_ms {
-                    proposal.withdraw.push((Cause::Harm, Some(id)));
-                    rung.cures = 0;
-                }
-            } else if quiet_ms
-                >= calm_ms << if rung.is_frozen { 0 } else { rung.relapses.min(DOUBLINGS_MAX) }
-            {
-                (rung.cures, rung.changed_at, rung.was_eased) =
-                    (rung.cures + u32::from(was_cure), now, true);
-                let (action, what) = rung.ease();
-                proposal.reasons.note(
-                    action,
-                    Some(&job.path),
-                    format!("{what}, after {} s without harm", quiet_ms / 1000),
-                    None,
-                );
-            }
-            true
-        });
-        let standing: BTreeSet<_> = rungs.values().flat_map(|rung| &rung.complaints).collect();
-        episodes.retain(|complaint, episode| {
-            now < episode.hurt_at + calm_ms || standing.contains(complaint)
-        });
-    }
-
-    /// A job that is asked to leave is thawed, or it could not.
-    pub fn impose(&self, context: &Context, proposal: &mut Proposal) {
-        let first = self.episodes.values().next();
-        proposal.refuse.extend(first.map(|episode| (Reason::Harm, Some(episode.evidence.clone()))));
-        let since = context.now.saturating_sub(context.config.controller.calm.ms());
-        proposal.is_suffering = self.episodes.values().any(|episode| episode.hurt_at >= since);
-        for (&id, rung) in self.rungs.iter().filter(|(_, rung)| rung.cuts > 0) {
-            let Some(job) = context.job(id) else { continue };
-            proposal.cpu_max.insert(id, rung.millis);
-            if rung.is_frozen && !context.evictions.has(id) {
-                proposal.freeze.push(id);
-                proposal.reasons.show(Action::Freeze, &job.path, "frozen");
-            } else {
-                proposal.reasons.show(
-                    Action::Throttle,
-                    &job.path,
-                    format!("throttled to {}", cpus(rung.millis)),
-                );
+    fn impose(&self, context: &Context, out: &mut Proposal) {
+        out.refuse.push((Reason::Harm, Some(self.evidence.clone())));
+        out.is_suffering |= context.now <= self.hurt_at + context.config.controller.calm.ms();
+        for job in self.suspects.iter().filter_map(|&id| context.job(id)) {
+            let experiment = self.experiment.as_ref().filter(|experiment| experiment.job == job.id);
+            if experiment.is_none_or(|experiment| experiment.is_paused) {
+                out.freeze.push((job.id, Freeze::Pause));
+                let detail = "paused, to learn whether it causes the harm";
+                out.reasons.show(Action::Freeze, &job.path, detail);
             }
         }
     }
-}
-
-impl Rung {
-    fn ease(&mut self) -> (Action, String) {
-        if std::mem::take(&mut self.is_frozen) {
-            return (Action::Ease, format!("thawed, at {}", cpus(self.millis)));
-        }
-        (self.cuts, self.millis) = (self.cuts - 1, self.millis.saturating_mul(2));
-        if self.cuts > 0 {
-            return (Action::Ease, format!("eased to {}", cpus(self.millis)));
-        }
-        self.complaints.clear();
-        (Action::Release, "no longer throttled".to_owned())
-    }
-}
-
-/// Harm also ends when a service's own signal can no longer be fetched, which is no cure.
-fn is_seen_to_be_well(harm: &Evidence, vitals: &[Vitals]) -> bool {
-    let is_on_target =
-        |now: &Evidence| now.signal == Signal::App && Some(now.measured) <= now.threshold;
-    let mut services =
-        vitals.iter().filter(|service| harm.service.as_ref() == Some(&service.cgroup));
-    harm.signal != Signal::App || services.any(|service| service.signals.iter().any(is_on_target))
 }

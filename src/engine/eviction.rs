@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use giveway_api::{Action, Eviction, Evidence};
 
 use crate::model::snapshot::Job;
-use crate::model::{Id, IdMap, Plan};
+use crate::model::{Freeze, Id, IdMap, Plan, Snapshot, Step};
 use crate::wire;
 
-/// A killed job gets this long to go, before it is chosen again or another in its place.
-const DYING_MS: u64 = 5_000;
+/// What is in a killed job's cgroup after this long, with no failure reported, is a new job.
+const DYING_MS: u64 = 8_000;
 /// A job that is held for harm gets another chance after this long.
 const HELD_MS: u64 = 300_000;
 const HELD: &str = "frozen, as its orchestrator has not evicted it";
@@ -17,7 +17,10 @@ const HELD: &str = "frozen, as its orchestrator has not evicted it";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     Harm,
+    /// The host is short of it.
     Memory,
+    /// The job cannot work within its own cap.
+    Thrashing,
     Space,
     Window,
 }
@@ -30,6 +33,8 @@ enum Stage {
     Held,
     Withdrawn,
     Killed,
+    /// The kill failed, or has not ended it. It is tried again each round.
+    Survived,
 }
 
 /// That a job be gone by a deadline.
@@ -42,6 +47,8 @@ pub struct Request {
     stage: Stage,
     /// The calm since then was the freeze's doing.
     was_held: bool,
+    /// Not even its orchestrator may spare it.
+    is_urgent: bool,
 }
 
 impl Request {
@@ -55,12 +62,21 @@ impl Request {
             evidence,
             stage: Stage::New,
             was_held: false,
+            is_urgent: false,
         }
+    }
+
+    /// For a job that a freeze has not stopped.
+    pub fn kill(job: &Job, cause: Cause, now: u64, evidence: &Evidence) -> Request {
+        Request { is_urgent: true, ..Request::new(job, cause, now, evidence) }
     }
 
     /// Freezing ends any harm but a shortage of memory.
     fn may_hold(&self, is_spared: bool) -> bool {
-        is_spared && self.cause != Cause::Memory && self.stage != Stage::Killed
+        is_spared
+            && !self.is_urgent
+            && self.cause != Cause::Memory
+            && !matches!(self.stage, Stage::Killed | Stage::Survived)
     }
 }
 
@@ -75,7 +91,13 @@ impl Evictions {
     /// By when it will have gone or been frozen.
     pub fn deadline(&self, job: Id) -> Option<u64> {
         let request = self.0.get(&job)?;
-        (!matches!(request.stage, Stage::Withdrawn | Stage::Held)).then_some(request.deadline)
+        (!matches!(request.stage, Stage::Withdrawn | Stage::Held | Stage::Survived))
+            .then_some(request.deadline)
+    }
+
+    /// Nothing is to be gained by choosing it again.
+    pub fn has_survived(&self, job: Id) -> bool {
+        self.0.get(&job).is_some_and(|request| request.stage == Stage::Survived)
     }
 
     /// By when its memory will be free.
@@ -88,7 +110,8 @@ impl Evictions {
         let is_for_memory = new.cause == Cause::Memory;
         let replaces = |standing: &Request| match standing.stage {
             Stage::Withdrawn => true,
-            Stage::Held => is_for_memory,
+            Stage::Held => is_for_memory || new.is_urgent,
+            Stage::Killed | Stage::Survived => false,
             _ => {
                 new.deadline < standing.deadline
                     || is_for_memory && standing.may_hold(new.is_spared)
@@ -112,7 +135,7 @@ impl Evictions {
     pub fn impose(
         &mut self,
         now: u64,
-        unix_ms: i64,
+        snapshot: &Snapshot,
         grace_ms: u64,
         jobs: &IdMap<&Job>,
         plan: &mut Plan,
@@ -130,7 +153,16 @@ impl Evictions {
             }
             let left_ms = request.deadline.saturating_sub(now);
             match request.stage {
-                Stage::Killed => return now < request.deadline + DYING_MS,
+                Stage::Killed | Stage::Survived if snapshot.has_failed(Step::Kill, id) => {
+                    if std::mem::replace(&mut request.stage, Stage::Survived) == Stage::Killed {
+                        let detail = "has outlived its kill, which is tried again";
+                        plan.reasons.note(Action::Kill, path, detail, evidence);
+                    }
+                    plan.reasons.show(Action::Kill, &job.path, "has outlived its kill");
+                    plan.jobs.kill.insert(id);
+                    return true;
+                }
+                Stage::Killed | Stage::Survived => return now < request.deadline + DYING_MS,
                 Stage::Withdrawn => {
                     plan.reasons.note(
                         Action::WithdrawEviction,
@@ -164,7 +196,9 @@ impl Evictions {
                 Stage::Asked => {}
             }
             if request.stage == Stage::Held {
-                plan.jobs.freeze.insert(id);
+                let freeze =
+                    if request.cause == Cause::Window { Freeze::Suspend } else { Freeze::Pause };
+                plan.jobs.freeze.entry(id).or_insert(freeze);
                 plan.reasons.show(Action::Freeze, &job.path, HELD);
             } else {
                 let fate = if may_hold { "frozen" } else { "killed" };
@@ -175,7 +209,7 @@ impl Evictions {
                 cgroup: job.path.clone(),
                 id: id,
                 evidence: request.evidence.clone(),
-                deadline_unix_ms: unix_ms.saturating_add_unsigned(left_ms),
+                deadline_unix_ms: snapshot.at_unix_ms.saturating_add_unsigned(left_ms),
             }));
             true
         });

@@ -7,11 +7,14 @@ mod blame;
 pub mod detect;
 mod escalation;
 pub mod eviction;
+mod excuses;
+mod experiment;
 mod lend;
 mod policy;
 mod predict;
 mod resource;
 mod round;
+mod throttle;
 mod window;
 
 pub use admission::Reason;

@@ -11,23 +11,22 @@ use super::eviction::{Evictions, Request};
 use crate::config::Config;
 use crate::engine::Cause;
 use crate::model::snapshot::Job;
-use crate::model::{Failure, Id, IdMap, Limits, Migration, Reasons, Snapshot};
+use crate::model::{Failure, Freeze, Id, IdMap, Limits, Migration, Reasons, Snapshot};
 
 /// No policy sees another's proposal, so none depends on running before another.
 pub trait Policy {
     /// Takes the steps of the last plan that did not work. All others did.
     fn feedback(&mut self, _failures: &[Failure]) {}
 
-    /// Adds its readings to `vitals`, which is in the order of the snapshot's services.
+    /// Adds its readings to `vitals`, which is in the order of the snapshot's services. It is not
+    /// called for a brief snapshot.
     fn detect(&mut self, _context: &Context, _vitals: &mut [Vitals]) -> Vec<Harm> {
         Vec::new()
     }
 
-    /// `harms` are those that any policy has detected in this round.
+    /// `harms` are those that any policy has detected in this round, less those that batch has
+    /// turned out not to cause.
     fn plan(&mut self, context: &Context, harms: &[Harm]) -> Proposal;
-
-    /// Batch has turned out not to be the cause of this.
-    fn excuse(&mut self, _now: u64, _harm: &Harm) {}
 }
 
 #[derive(Clone, Copy)]
@@ -63,7 +62,7 @@ pub struct Proposal {
 
     /// What it asks of the engine.
     pub cpu_max: BTreeMap<Id, u64>,
-    pub freeze: Vec<Id>,
+    pub freeze: Vec<(Id, Freeze)>,
     pub evict: Vec<Request>,
     /// A need has passed: for one job, or for all.
     pub withdraw: Vec<(Cause, Option<Id>)>,

@@ -1,13 +1,13 @@
 //! One round of the controller: from a snapshot to a plan.
 
-use giveway_api::Vitals;
+use giveway_api::{Action, Vitals};
 
 use super::admission::{Admission, Refusal};
 use super::detect::Detector;
-use super::escalation::Ladder;
+use super::escalation::Escalation;
 use super::eviction::Evictions;
 use super::window::WindowPolicy;
-use super::{Context, History, Policy, Proposal};
+use super::{Context, Harm, History, Policy, Proposal};
 use crate::config::Config;
 use crate::model::snapshot::Service;
 use crate::model::{Plan, Snapshot};
@@ -22,17 +22,19 @@ pub struct Controller {
     now: u64,
     history: History,
     policies: Vec<Box<dyn Policy>>,
-    escalation: Ladder,
+    escalation: Escalation,
     evictions: Evictions,
     admission: Admission,
+    /// Those of the last snapshot that was not brief.
+    vitals: Vec<Vitals>,
 }
 
 impl Controller {
     pub fn new(history: History, mut policies: Vec<Box<dyn Policy>>) -> Controller {
         policies.insert(0, Box::<Detector>::default());
         policies.push(Box::<WindowPolicy>::default());
-        let (now, escalation, evictions, admission) = Default::default();
-        Controller { now, history, policies, escalation, evictions, admission }
+        let (now, escalation, evictions, admission, vitals) = Default::default();
+        Controller { now, history, policies, escalation, evictions, admission, vitals }
     }
 
     pub fn history(&self) -> &History {
@@ -46,28 +48,26 @@ impl Controller {
         self.now += snapshot.interval_ms.min(INTERVAL_MS_MAX);
         let (now, mut plan) = (self.now, Plan::default());
         self.history.lend(snapshot, &config.lending, &mut plan);
-        plan.services = snapshot.services.iter().map(vitals_of).collect();
         let (jobs, lent) =
             (&snapshot.jobs.iter().map(|job| (job.id, job)).collect(), &plan.reclaimable());
         let context = &Context { now, snapshot, config, jobs, lent, evictions: &self.evictions };
 
-        let mut harms = Vec::new();
-        for policy in &mut self.policies {
-            policy.feedback(&snapshot.failures);
-            harms.extend(policy.detect(context, &mut plan.services));
+        let (mut harms, calm_ms) = (Vec::new(), config.controller.calm.ms());
+        self.policies.iter_mut().for_each(|policy| policy.feedback(&snapshot.failures));
+        if !snapshot.is_brief() || self.vitals.is_empty() {
+            self.vitals = snapshot.services.iter().map(vitals_of).collect();
         }
+        for policy in self.policies.iter_mut().filter(|_| !snapshot.is_brief()) {
+            harms.extend(policy.detect(context, &mut self.vitals));
+        }
+        plan.services.clone_from(&self.vitals);
+        self.escalation.excuses.apply(now, calm_ms, &self.vitals, &mut harms);
         let mut proposals =
             Vec::from_iter(self.policies.iter_mut().map(|policy| policy.plan(context, &harms)));
-        let mut steps = Proposal::default();
-        for harm in &harms {
-            let is_treated = proposals.iter().any(|other| other.treating.contains(&harm.evidence));
-            if !is_treated && !self.escalation.climb(harm, context, &mut steps) {
-                self.policies.iter_mut().for_each(|policy| policy.excuse(now, harm));
-            }
-        }
-        self.escalation.descend(context, &plan.services, &mut steps);
-        self.escalation.impose(context, &mut steps);
-        proposals.insert(0, steps);
+        let is_untreated =
+            |harm: &&Harm| !proposals.iter().any(|other| other.treating.contains(&harm.evidence));
+        let untreated = Vec::from_iter(harms.iter().filter(is_untreated));
+        proposals.insert(0, self.escalation.plan(context, &untreated, &self.vitals));
 
         // Withdrawals come first, so that none undoes another policy's new request.
         for &(cause, job) in proposals.iter().flat_map(|proposal| &proposal.withdraw) {
@@ -77,16 +77,14 @@ impl Controller {
         for proposal in proposals {
             self.merge(proposal, &mut refusals, &mut plan);
         }
-        self.evictions.impose(
-            now,
-            snapshot.at_unix_ms,
-            config.controller.grace.ms(),
-            jobs,
-            &mut plan,
-        );
+        self.evictions.impose(now, snapshot, config.controller.grace.ms(), jobs, &mut plan);
+        for job in snapshot.awaited.iter().filter_map(|id| jobs.get(id)) {
+            let detail = "let run for now, as others wait for its file lock";
+            plan.reasons.show(Action::Ease, &job.path, detail);
+        }
         plan.is_suffering |=
             !plan.evictions.is_empty() && refusals.iter().any(|(reason, _)| reason.is_shortage());
-        self.admission.decide(now, config.controller.calm.ms(), refusals, &mut plan);
+        self.admission.decide(now, calm_ms, refusals, &mut plan);
         plan.reasons.decisions.iter_mut().for_each(|step| step.at_unix_ms = snapshot.at_unix_ms);
         plan
     }
@@ -96,7 +94,10 @@ impl Controller {
         plan.reclaim.extend(proposal.reclaim);
         plan.migration = plan.migration.or(proposal.migration);
         plan.jobs.cpu_max.extend(proposal.cpu_max);
-        plan.jobs.freeze.extend(proposal.freeze);
+        for (id, freeze) in proposal.freeze {
+            let merged = plan.jobs.freeze.entry(id).or_insert(freeze);
+            *merged = freeze.max(*merged);
+        }
         proposal.evict.into_iter().for_each(|request| self.evictions.request(request));
         refusals.extend(proposal.refuse);
         let budgets = [&mut plan.cpu, &mut plan.memory];

@@ -4,6 +4,7 @@ use giveway_api::{Action, Evidence, Signal};
 
 use super::{Cause, Context, Harm, Policy, Proposal, Reason, Request};
 use crate::config::{Opening, WhenClosed};
+use crate::model::Freeze;
 use crate::wire;
 
 #[derive(Default)]
@@ -47,7 +48,7 @@ impl Policy for WindowPolicy {
                     &evidence,
                 ));
             } else if !context.evictions.has(job.id) {
-                proposal.freeze.push(job.id);
+                proposal.freeze.push((job.id, Freeze::Suspend));
                 proposal.reasons.show(
                     Action::Freeze,
                     &job.path,

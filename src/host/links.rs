@@ -15,6 +15,8 @@ pub struct Link {
     pub name: String,
     /// In bytes a second, or why it cannot be protected.
     pub rate: Result<u64, String>,
+    /// Batch's packets take the detour that paces them.
+    pub is_paced: bool,
 }
 
 /// Those in the config, or else every bond and every physical port outside one that has a carrier.
@@ -23,8 +25,12 @@ pub fn find(devices: &Path, config: &config::Network) -> Vec<Link> {
         fs::read_to_string(devices.join(name).join(file)).unwrap_or_default().trim().to_owned()
     };
     let rate_of = |name: &str, given: Option<config::Rate>| {
-        let megabits =
-            read(name, "speed").parse::<u64>().ok().filter(|speed| (1..10_000_000).contains(speed));
+        let speed = |name: &str| {
+            read(name, "speed").parse::<u64>().ok().filter(|speed| (1..10_000_000).contains(speed))
+        };
+        // A bond's own speed may be the sum of its ports', but one flow can fill only one.
+        let ports = read(name, "bonding/slaves");
+        let megabits = ports.split_whitespace().chain([name]).filter_map(speed).min();
         match read(name, "type").as_str() {
             "" => Err("there is no such link".to_owned()),
             ETHERNET => given
@@ -42,6 +48,15 @@ pub fn find(devices: &Path, config: &config::Network) -> Vec<Link> {
             && !has("master/bridge")
             && (has("bonding_slave") || has("master/device"));
         (has("device") || has("bonding")) && !is_part && read(name, "operstate") == "up"
+    };
+    let is_paced = |name: &str| {
+        let named = config.links.iter().find(|link| link.name.trim() == name);
+        // These bonds take packets for their ports' own addresses, which the detour would lose.
+        let mode = read(name, "bonding/mode");
+        named.and_then(|link| link.pace).unwrap_or(named.is_some() || !config.caps.is_empty())
+            && !["balance-alb", "balance-tlb"]
+                .iter()
+                .any(|unsafe_mode| mode.starts_with(unsafe_mode))
     };
     let mut chosen =
         Vec::from_iter(config.links.iter().map(|link| (link.name.trim().to_owned(), link.rate)));
@@ -61,6 +76,7 @@ pub fn find(devices: &Path, config: &config::Network) -> Vec<Link> {
                 .then_some(rate)
                 .ok_or("only 16 links can be protected".into())
         }),
+        is_paced: is_paced(&name),
         name,
     };
     chosen.into_iter().enumerate().map(link).collect()
@@ -75,19 +91,22 @@ mod tests {
     #[test]
     fn a_bond_stands_for_its_ports_and_the_config_for_what_a_driver_cannot_say() {
         let devices = [
-            ("bond0", "50000", "bonding"),
+            ("bond0", "50000", "bonding/slaves=eth0 bonding/mode=balance-alb"),
             ("eth0", "25000", "device master bonding_slave"),
             ("eth1", "-1", "device"),
             ("eth2", "1000", "device master brport"),
             ("veth9", "10000", ""),
         ];
-        let files = devices.iter().flat_map(|(name, speed, marks)| {
-            let facts = [format!("speed={speed}"), "type=1".into(), "operstate=up".into()];
-            facts
-                .into_iter()
-                .chain(marks.split_whitespace().map(|mark| format!("{mark}=")))
-                .map(move |fact| format!("{name}/{fact}"))
-        });
+        let files =
+            devices.iter().flat_map(|(name, speed, marks)| {
+                let facts = [format!("speed={speed}"), "type=1".into(), "operstate=up".into()];
+                facts
+                    .into_iter()
+                    .chain(marks.split_whitespace().map(|mark| {
+                        if mark.contains('=') { mark.into() } else { format!("{mark}=") }
+                    }))
+                    .map(move |fact| format!("{name}/{fact}"))
+            });
         let tree = tree_of(files);
         let found = |config| {
             Vec::from_iter(
@@ -99,7 +118,7 @@ mod tests {
         assert_eq!(
             found(""),
             [
-                ("bond0".into(), Some(6_250_000_000)),
+                ("bond0".into(), Some(3_125_000_000)),
                 ("eth1".into(), None),
                 ("eth2".into(), Some(125_000_000))
             ]
@@ -107,6 +126,17 @@ mod tests {
         assert_eq!(
             found("network.link = [{ name = ' eth1 ', rate = '8Mbit' }, { name = 'gone' }]"),
             [("eth1".into(), Some(1_000_000)), ("gone".into(), None)]
+        );
+        let paced = |config| {
+            let links = find(tree.path(), &Config::of(config).network).into_iter();
+            Vec::from_iter(links.filter(|link| link.is_paced).map(|link| link.name))
+        };
+        assert_eq!(paced(""), [""; 0]);
+        assert_eq!(
+            paced(
+                "network.link = [{ name = 'bond0' }, { name = 'eth1' }, { name = 'eth2', pace = false }]"
+            ),
+            ["eth1"]
         );
     }
 }

@@ -4,29 +4,46 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use giveway_api::SOCKET_PATH;
 
+/// An agent that has been killed holds the lock until the kernel has closed its files.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(60);
+
 /// The kernel releases it when the process ends, however that happens.
 pub struct InstanceLock {
-    _file: File,
+    file: File,
 }
 
 impl InstanceLock {
     pub fn take() -> Result<InstanceLock> {
+        let mut lock = InstanceLock::take_for_cleanup()?;
+        writeln!(lock.file, "{}", std::process::id())?;
+        Ok(lock)
+    }
+
+    /// An agent that starts meanwhile waits for its turn, because the file names no process.
+    pub fn take_for_cleanup() -> Result<InstanceLock> {
         let path = Path::new(SOCKET_PATH).with_file_name("giveway.lock");
-        let mut file = open(&path).with_context(|| format!("cannot create {}", path.display()))?;
-        match file.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                let pid = fs::read_to_string(&path).unwrap_or_default();
-                bail!("giveway is already running, as process {}", pid.trim());
+        let file = open(&path).with_context(|| format!("cannot create {}", path.display()))?;
+        let start = Instant::now();
+        while let Err(error) = file.try_lock() {
+            let TryLockError::WouldBlock = error else {
+                return Err(error).with_context(|| format!("cannot lock {}", path.display()));
+            };
+            match fs::read_to_string(&path).unwrap_or_default().trim() {
+                "" if start.elapsed() > CLEANUP_TIMEOUT => bail!("giveway is still freeing jobs"),
+                pid if !pid.is_empty() && start.elapsed() > EXIT_TIMEOUT => {
+                    bail!("giveway is already running, as process {pid}")
+                }
+                _ => std::thread::sleep(Duration::from_millis(10)),
             }
-            other => other.with_context(|| format!("cannot lock {}", path.display()))?,
         }
         file.set_len(0)?;
-        writeln!(file, "{}", std::process::id())?;
-        Ok(InstanceLock { _file: file })
+        Ok(InstanceLock { file })
     }
 }
 

@@ -93,8 +93,9 @@ fn network(links: &[Link]) -> Result<String, String> {
     if links.is_empty() {
         return Err("no physical link is up, and [[network.link]] can name another".into());
     }
-    any_of(links.iter().map(|Link { name, rate: known }| match known {
-        Ok(bytes) => Ok(format!("{name} at {}", rate(*bytes))),
+    any_of(links.iter().map(|Link { name, rate: known, is_paced }| match known {
+        Ok(bytes) if *is_paced => Ok(format!("{name} at {}", rate(*bytes))),
+        Ok(bytes) => Ok(format!("{name} at {}, by early drops", rate(*bytes))),
         Err(why) => Err(format!("not {name}: {why}")),
     }))
 }

@@ -1,20 +1,128 @@
 //! The mechanisms that act on a whole job: a CPU limit, a freeze and a kill. The engine says when.
+//!
+//! None may hold up a service. A job that holds a file lock which others wait for is let run. What
+//! else it may hold shows no owner, so a frozen job is thawed for a moment twice a second.
+
+mod kill;
+mod locks;
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use tracing::warn;
 
 use crate::kernel::knob::{Knob, single};
 use crate::kernel::{Journal, View};
-use crate::model::{Failure, JobPlan, Step};
+use crate::model::{Failure, Freeze, Id, JobPlan};
+use kill::Kills;
+use locks::LockProbe;
 
-/// Kills come first, because they may be urgent and other writes may wait.
-pub fn reconcile(view: View, journal: &mut Journal, plan: &JobPlan) -> Vec<Failure> {
-    let kill = |&id| {
-        let dir = view.may_restrain(id).then(|| view.living(id))??;
-        Some(Failure::new(Step::Kill, &dir.write("cgroup.kill", "1").err()?).in_cgroup(id))
-    };
-    let mut failures = Vec::from_iter(plan.kill.iter().filter_map(kill));
-    let frozen = plan.freeze.iter().map(|&id| ((id, Knob::Freeze), single(1)));
-    let throttled = plan.cpu_max.iter().map(|(&id, &millis)| ((id, Knob::CpuMax), single(millis)));
-    let wanted = frozen.chain(throttled).filter(|((id, _), _)| view.may_restrain(*id));
-    let is_own = |knob: &Knob| matches!(knob, Knob::Freeze | Knob::CpuMax);
-    failures.extend(journal.reconcile(view, is_own, wanted.collect()));
-    failures
+const THAW_PERIOD: Duration = Duration::from_millis(450);
+const LOCK_CHECK_PERIOD: Duration = Duration::from_millis(50);
+
+fn thaw_time(freeze: Freeze) -> Duration {
+    Duration::from_millis(match freeze {
+        Freeze::Suspend => 20,
+        Freeze::Pause => 4,
+        Freeze::Solid => 0,
+    })
+}
+
+#[derive(Default)]
+pub struct Jobs {
+    /// With no kills.
+    plan: JobPlan,
+    kills: Kills,
+    locks: Option<LockProbe>,
+    is_search_due: bool,
+    /// The jobs that are let run now, and all that have been since the last snapshot.
+    awaited: BTreeSet<Id>,
+    were_awaited: BTreeSet<Id>,
+    thawed_at: Option<Instant>,
+    due_at: Option<Instant>,
+    /// What has been written: the frozen jobs, and those that are let run.
+    written: (BTreeSet<Id>, BTreeSet<Id>),
+    failures: Vec<Failure>,
+}
+
+impl Jobs {
+    /// A wait for a lock may begin before its holder is frozen, so the probe runs all the time.
+    pub fn watch_locks(&mut self) {
+        let without = |error: &anyhow::Error| {
+            warn!("a frozen job can free its file locks only in its short thaws: {error:#}")
+        };
+        self.locks = LockProbe::attach().inspect_err(without).ok();
+    }
+
+    /// Kills come first, because they may be urgent and other writes may wait.
+    pub fn reconcile(&mut self, view: View, journal: &mut Journal, plan: &JobPlan) -> Vec<Failure> {
+        let mut failures = self.kills.reconcile(view, plan.kill.iter());
+        self.is_search_due |= held(plan).any(|id| !self.holds(id));
+        self.plan = JobPlan { kill: BTreeSet::new(), ..plan.clone() };
+        self.advance(view);
+        self.write(view, journal);
+        failures.extend(self.failures.clone());
+        failures
+    }
+
+    /// When `tick` has something to do.
+    pub fn due_at(&self) -> Option<Instant> {
+        self.due_at
+    }
+
+    /// Begins and ends thaws, and follows waits for locks.
+    pub fn tick(&mut self, view: View, journal: &mut Journal) {
+        if self.due_at.is_some_and(|due| Instant::now() >= due) && self.advance(view) {
+            self.write(view, journal);
+        }
+    }
+
+    pub fn take_awaited(&mut self) -> Vec<Id> {
+        std::mem::replace(&mut self.were_awaited, self.awaited.clone()).into_iter().collect()
+    }
+
+    fn holds(&self, id: Id) -> bool {
+        self.plan.freeze.contains_key(&id) || self.plan.cpu_max.contains_key(&id)
+    }
+
+    /// Works out what should be in force now. Returns whether that is a change.
+    fn advance(&mut self, view: View) -> bool {
+        let waits = self.locks.as_ref().and_then(|locks| locks.waits().ok()).unwrap_or_default();
+        self.awaited = locks::awaited(view, &waits, |id| self.holds(id));
+        self.awaited = held(&self.plan).filter(|id| self.awaited.contains(id)).collect();
+        self.were_awaited.extend(&self.awaited);
+        if let Some(locks) = self.locks.as_ref().filter(|_| self.is_search_due) {
+            self.is_search_due = !locks.search.start();
+        }
+
+        let now = Instant::now();
+        let thawed_at = self.thawed_at.filter(|&at| now < at + THAW_PERIOD).unwrap_or(now);
+        let (mut frozen, mut due_at) = (BTreeSet::new(), thawed_at + THAW_PERIOD);
+        for (&id, &freeze) in self.plan.freeze.iter().filter(|(id, _)| !self.awaited.contains(id)) {
+            let thawed_until = thawed_at + thaw_time(freeze);
+            // A freeze that is new begins at once.
+            if now < thawed_until && (self.written.0.contains(&id) || thawed_at < now) {
+                due_at = due_at.min(thawed_until);
+            } else {
+                frozen.insert(id);
+            }
+        }
+        self.thawed_at = Some(thawed_at);
+        self.due_at = held(&self.plan).next().map(|_| due_at.min(now + LOCK_CHECK_PERIOD));
+        let wanted = (frozen, self.awaited.clone());
+        std::mem::replace(&mut self.written, wanted) != self.written
+    }
+
+    fn write(&mut self, view: View, journal: &mut Journal) {
+        let frozen = self.written.0.iter().map(|&id| ((id, Knob::Freeze), single(1)));
+        let throttled = self.plan.cpu_max.iter().filter(|(id, _)| !self.awaited.contains(id));
+        let throttled = throttled.map(|(&id, &millis)| ((id, Knob::CpuMax), single(millis)));
+        let wanted = frozen.chain(throttled).filter(|((id, _), _)| view.may_restrain(*id));
+        let is_own = |knob: &Knob| matches!(knob, Knob::Freeze | Knob::CpuMax);
+        self.failures = journal.reconcile(view, is_own, wanted.collect());
+    }
+}
+
+fn held(plan: &JobPlan) -> impl Iterator<Item = Id> {
+    plan.freeze.keys().chain(plan.cpu_max.keys()).copied()
 }

@@ -21,7 +21,7 @@ macro_rules! skeletons {
         }
     )*};
 }
-skeletons!(probes, census, traffic, shaper, space, trace, sched);
+skeletons!(probes, census, traffic, shaper, space, locks, trace, sched);
 
 /// A type that is a map's key or value.
 ///
@@ -54,6 +54,7 @@ plain!(
     intf::prefix,
     intf::space_key,
     intf::space_stats,
+    intf::lock_edge,
     intf::label,
     intf::lineage,
     intf::runq_stats,

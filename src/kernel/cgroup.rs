@@ -155,8 +155,17 @@ impl Dir {
 
     /// Its own processes, less those outside this process's PID namespace. A threaded cgroup has none.
     pub fn processes(&self) -> Vec<i32> {
-        let list = self.read("cgroup.procs").ok().flatten().unwrap_or_default();
-        list.lines().filter_map(|pid| pid.parse().ok()).filter(|&pid| pid != 0).collect()
+        self.ids_in("cgroup.procs")
+    }
+
+    /// The same for its own threads.
+    pub fn threads(&self) -> Vec<i32> {
+        self.ids_in("cgroup.threads")
+    }
+
+    fn ids_in(&self, file: &str) -> Vec<i32> {
+        let list = self.read(file).ok().flatten().unwrap_or_default();
+        list.lines().filter_map(|id| id.parse().ok()).filter(|&id| id != 0).collect()
     }
 
     fn show(&self, file: &str) -> String {

@@ -35,6 +35,11 @@ impl Journal {
         self.settings.hold(view, is_own, wanted, &mut self.controllers)
     }
 
+    /// Whether giveway's value is in force, and not a stricter one of the operator's.
+    pub fn is_changed(&self, id: Id, knob: Knob) -> bool {
+        self.settings.is_changed(&(id, knob))
+    }
+
     /// Restores what another manager has overwritten in a cgroup.
     pub fn resync(&mut self, view: View, id: Id) {
         self.settings.check(view, id, &mut self.controllers);

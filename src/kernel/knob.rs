@@ -22,8 +22,12 @@ const QUOTA_US_MIN: u64 = 1000;
 pub enum Knob {
     Freeze,
     CpuMax,
-    MemoryHigh,
+    MemoryMax,
+    OomGroup,
     MemoryLow,
+    IoWeight,
+    /// These two are only ever undone, after a crash of release 0.1.0.
+    MemoryHigh,
     /// For the disk with these numbers, such as `8:0`.
     IoMax(String),
 }
@@ -33,6 +37,9 @@ impl Knob {
         match self {
             Knob::Freeze => "cgroup.freeze",
             Knob::CpuMax => "cpu.max",
+            Knob::MemoryMax => "memory.max",
+            Knob::OomGroup => "memory.oom.group",
+            Knob::IoWeight => "io.weight",
             Knob::MemoryHigh => "memory.high",
             Knob::MemoryLow => "memory.low",
             Knob::IoMax(_) => "io.max",
@@ -49,7 +56,15 @@ impl Knob {
 
     pub fn of_record(name: &str) -> Option<Knob> {
         let io = name.strip_prefix("io.max.").map(|device| Knob::IoMax(device.to_owned()));
-        let others = [Knob::Freeze, Knob::CpuMax, Knob::MemoryHigh, Knob::MemoryLow];
+        let others = [
+            Knob::Freeze,
+            Knob::CpuMax,
+            Knob::MemoryMax,
+            Knob::OomGroup,
+            Knob::MemoryLow,
+            Knob::IoWeight,
+            Knob::MemoryHigh,
+        ];
         io.or_else(|| others.into_iter().find(|knob| knob.file() == name))
     }
 
@@ -57,8 +72,8 @@ impl Knob {
         match self {
             Knob::Freeze => Step::Freeze,
             Knob::CpuMax => Step::CpuMax,
-            Knob::MemoryHigh | Knob::MemoryLow => Step::Memory,
-            Knob::IoMax(_) => Step::IoMax,
+            Knob::MemoryMax | Knob::OomGroup | Knob::MemoryHigh | Knob::MemoryLow => Step::Memory,
+            Knob::IoWeight | Knob::IoMax(_) => Step::IoCost,
         }
     }
 
@@ -66,8 +81,10 @@ impl Knob {
         match self {
             Knob::Freeze => None,
             Knob::CpuMax => Some(Controller::Cpu),
-            Knob::MemoryHigh | Knob::MemoryLow => Some(Controller::Memory),
-            Knob::IoMax(_) => Some(Controller::Io),
+            Knob::MemoryMax | Knob::OomGroup | Knob::MemoryHigh | Knob::MemoryLow => {
+                Some(Controller::Memory)
+            }
+            Knob::IoWeight | Knob::IoMax(_) => Some(Controller::Io),
         }
     }
 
@@ -81,7 +98,7 @@ impl Knob {
                 0,
                 0,
             ],
-            (Knob::Freeze, _) => operators.max(wanted),
+            (Knob::Freeze | Knob::OomGroup, _) => operators.max(wanted),
             (Knob::MemoryLow, [bytes, ..]) => {
                 [bytes.saturating_add(wanted[1]).max(wanted[0]), 0, 0, 0]
             }
@@ -96,6 +113,7 @@ impl Knob {
                     text.lines().find_map(|line| line.strip_prefix(device)?.strip_prefix(' '));
                 of_device.unwrap_or("max max max max")
             }
+            Knob::IoWeight => text.lines().next().unwrap_or(text).trim_start_matches("default"),
             _ => text,
         };
         let mut value = [0; 4];
@@ -115,6 +133,7 @@ impl Knob {
             value.map(|n| if n == UNLIMITED { "max".to_owned() } else { n.to_string() });
         match self {
             Knob::CpuMax => format!("{first} {second}"),
+            Knob::IoWeight => format!("default {first}"),
             Knob::IoMax(device) => {
                 let fields = IO_FIELDS.iter().zip([first, second, third, fourth]);
                 fields
@@ -123,15 +142,6 @@ impl Knob {
             _ => first,
         }
     }
-}
-
-/// A disk's numbers, from its name. In sysfs, `!` stands for the `/` of a name such as `cciss/c0d0`.
-pub fn device_numbers(disk: &str) -> Result<String> {
-    let numbers = std::fs::read_to_string(format!("/sys/block/{}/dev", disk.replace('/', "!")));
-    Ok(numbers
-        .with_context(|| format!("the disk {disk} has no device number to limit"))?
-        .trim()
-        .to_owned())
 }
 
 #[cfg(test)]
@@ -146,7 +156,8 @@ mod tests {
     fn no_limit_of_the_operators_is_loosened() {
         assert_eq!(tightened(Knob::CpuMax, "max 50000", [500, 0, 0, 0]), "25000 50000");
         assert_eq!(tightened(Knob::CpuMax, "2000 50000", [500, 0, 0, 0]), "2000 50000");
-        assert_eq!(tightened(Knob::MemoryHigh, "4096", [8192, 0, 0, 0]), "4096");
+        assert_eq!(tightened(Knob::MemoryMax, "4096", [8192, 0, 0, 0]), "4096");
+        assert_eq!(tightened(Knob::IoWeight, "default 100\n8:0 7", single(1)), "default 1");
         assert_eq!(tightened(Knob::MemoryLow, "max", [8192, 0, 0, 0]), "max");
         assert_eq!(tightened(Knob::MemoryLow, "4096", [0, 8192, 0, 0]), "12288");
         let lines = "8:16 rbps=1 wbps=1 riops=1 wiops=1\n8:1 rbps=max wbps=5 riops=max wiops=99";

@@ -1,11 +1,13 @@
 //! Typed access to the kernel: cgroup files, BPF maps, and the journal that can undo each setting.
 //! Nothing here knows any policy.
 
+mod alarm;
 pub mod bpf;
 mod cgroup;
 pub mod controllers;
 #[cfg(test)]
 pub mod fake;
+mod file_search;
 pub mod histogram;
 mod journal;
 pub mod knob;
@@ -15,7 +17,9 @@ pub mod undo;
 mod view;
 pub mod worker;
 
+pub use alarm::Alarm;
 pub use cgroup::{Dir, is_gone};
+pub use file_search::FileSearch;
 pub use journal::Journal;
 pub use mount::Mount;
 pub use view::{View, next_few};

@@ -79,6 +79,10 @@ impl Settings {
         self.all.iter().filter_map(failure).collect()
     }
 
+    pub fn is_changed(&self, key: &Key) -> bool {
+        self.all.get(key).is_some_and(|setting| setting.change.is_some())
+    }
+
     /// Restores what another manager has overwritten in a cgroup.
     pub fn check(&mut self, view: View, id: Id, controllers: &mut Controllers) {
         let of_cgroup = self.all.range_mut((id, Knob::Freeze)..(id + 1, Knob::Freeze));
@@ -149,13 +153,13 @@ impl Setting {
             _ => actual[field],
         });
         let mut wanted = self.wanted;
-        // Before Linux 6.16, a cap below present use makes this thread reclaim the difference.
+        // A cap below present use kills. Before Linux 6.16, it also makes this thread reclaim.
         if let Some([cap, ..]) =
-            wanted.as_mut().filter(|[cap, ..]| *knob == Knob::MemoryHigh && *cap < actual[0])
+            wanted.as_mut().filter(|[cap, ..]| *knob == Knob::MemoryMax && *cap < actual[0])
         {
             let current: u64 =
                 dir.read("memory.current")?.and_then(|text| text.parse().ok()).unwrap_or(0);
-            *cap = current.next_multiple_of(1 << 20).clamp(*cap, actual[0]);
+            *cap = (current + (1 << 20)).next_multiple_of(1 << 20).clamp(*cap, actual[0]);
         }
         let target = wanted.map_or(original, |wanted| knob.stricter(original, wanted));
         let is_recorded =

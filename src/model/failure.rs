@@ -11,7 +11,8 @@ pub enum Step {
     Freeze,
     CpuMax,
     Memory,
-    IoMax,
+    IoPriority,
+    IoCost,
     Quota,
 }
 

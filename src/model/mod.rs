@@ -9,7 +9,8 @@ mod tree;
 pub use classes::{Assignment, Classes};
 pub use failure::{Failure, Step};
 pub use plan::{
-    CacheLimit, Cap, IoLimit, JobPlan, Limits, LinkLimit, Migration, Plan, Reasons, Shaping,
+    CacheLimit, Cap, DiskSetup, Freeze, JobPlan, Limits, LinkLimit, Migration, Plan, Reasons,
+    Shaping,
 };
 pub use snapshot::Snapshot;
 pub use tree::{NEST_PREFIX, Node, Tree, id_in_path, is_nest};

@@ -13,10 +13,14 @@ use super::Id;
 /// The resources' own settings. Whatever it leaves out is to be undone.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Limits {
-    /// By pool and disk.
-    pub io_max: BTreeMap<(Id, String), IoLimit>,
-    /// By pool.
-    pub memory_high: BTreeMap<Id, u64>,
+    /// The disks that batch uses, by name.
+    pub disks: BTreeMap<String, DiskSetup>,
+    /// The pools whose IO comes last under `io.cost`.
+    pub least_io_weight: BTreeSet<Id>,
+    /// By pool, and by job.
+    pub memory_max: BTreeMap<Id, u64>,
+    /// The jobs among those.
+    pub oom_groups: BTreeSet<Id>,
     /// By service.
     pub memory_low: BTreeMap<Id, u64>,
     pub network: Option<Shaping>,
@@ -30,14 +34,15 @@ pub struct Limits {
 impl Limits {
     /// Each field belongs to one resource, so nothing is overwritten.
     pub fn merge(&mut self, other: Limits) {
-        let Limits { io_max, memory_high, memory_low, network, quotas, cache, cpus } = other;
-        self.io_max.extend(io_max);
-        self.memory_high.extend(memory_high);
-        self.memory_low.extend(memory_low);
-        self.network = self.network.take().or(network);
-        self.quotas.extend(quotas);
-        self.cache = self.cache.take().or(cache);
-        self.cpus.extend(cpus);
+        self.disks.extend(other.disks);
+        self.least_io_weight.extend(other.least_io_weight);
+        self.memory_max.extend(other.memory_max);
+        self.oom_groups.extend(other.oom_groups);
+        self.memory_low.extend(other.memory_low);
+        self.network = self.network.take().or(other.network);
+        self.quotas.extend(other.quotas);
+        self.cache = self.cache.take().or(other.cache);
+        self.cpus.extend(other.cpus);
     }
 }
 
@@ -46,8 +51,33 @@ impl Limits {
 pub struct JobPlan {
     /// In thousandths of a CPU.
     pub cpu_max: BTreeMap<Id, u64>,
-    pub freeze: BTreeSet<Id>,
+    pub freeze: BTreeMap<Id, Freeze>,
     pub kill: BTreeSet<Id>,
+}
+
+/// A frozen job may hold a futex or a socket that a service waits for, and nothing shows that. So
+/// most freezes have short, regular thaws. They are in order of strictness.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Freeze {
+    /// For a long time. Its thaws let it finish some work.
+    Suspend,
+    /// For harm that it does. Its thaws are too short to show in a 99th percentile.
+    Pause,
+    /// With no thaws, because one write could fill a file system.
+    Solid,
+}
+
+/// With neither, a disk only gets a bound on how long batch's idle priority can starve it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct DiskSetup {
+    /// It is to have a scheduler that heeds IO priority.
+    pub is_prioritized: bool,
+    /// What `io.cost` gives out each second. A request is one unit, and so is each `UNIT_BYTES`.
+    pub cost_units: Option<u64>,
+}
+
+impl DiskSetup {
+    pub const UNIT_BYTES: u64 = 128 << 10;
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -63,11 +93,15 @@ pub struct Cap {
     pub rate: u64,
 }
 
-/// In bytes a second, while online traffic uses the link.
+/// In bytes a second.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LinkLimit {
+    /// While online traffic uses the link.
     pub ceiling: u64,
     pub floor: u64,
+    /// While it does not. `None` if the host has no service.
+    pub quiet: Option<u64>,
+    pub is_paced: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -90,7 +124,7 @@ pub struct Migration {
 pub struct Plan {
     pub limits: Limits,
     pub jobs: JobPlan,
-    /// Bytes, by pool. Like a kill and a migration, this is done once.
+    /// Bytes, by pool or job. Like a kill and a migration, this is done once.
     pub reclaim: BTreeMap<Id, u64>,
     pub migration: Option<Migration>,
 
@@ -111,13 +145,6 @@ pub struct Reasons {
     pub decisions: Vec<Decision>,
     /// All that holds batch back.
     pub restraints: Vec<Restraint>,
-}
-
-/// For each second: reads, then writes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct IoLimit {
-    pub bytes: [u64; 2],
-    pub count: [u64; 2],
 }
 
 impl Plan {

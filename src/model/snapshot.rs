@@ -7,11 +7,12 @@ use std::collections::BTreeMap;
 use giveway_api::{Mode, Pressure};
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, Id};
+use super::{Failure, Id, Step};
 
 /// Services' cache counts as their demand up to one part in this of the host. Stale cache can look
 /// active for ever, and protecting all of it would squeeze the rest of the host.
 const CACHE_PARTS: u64 = 4;
+const BRIEF_MS: u64 = 500;
 
 macro_rules! recorded {
     ($($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty,)* })*) => {$(
@@ -58,6 +59,8 @@ recorded! {
         missing: BTreeMap<String, String>,
         /// The steps of the last plan that did not work.
         failures: Vec<Failure>,
+        /// The jobs that were let run against the plan, because others waited for their file locks.
+        awaited: Vec<Id>,
     }
 
     /// In thousandths of a CPU.
@@ -80,6 +83,8 @@ recorded! {
         cache: u64,
         /// The part of that which is in repeated use.
         active_cache: u64,
+        /// Files in a tmpfs that no process has mapped. They outlast a kill.
+        tmpfs: u64,
     }
 
     Counters {
@@ -122,6 +127,8 @@ recorded! {
         id: Id,
         path: String,
         memory: Option<Footprint>,
+        /// Processes that the kernel has killed for memory. It is read only when a job has ended.
+        oom_kills: u64,
     }
 
     /// What is throttled, frozen and evicted as one.
@@ -134,6 +141,8 @@ recorded! {
         work_ms: u64,
         /// It is its orchestrator's to remove.
         is_spared: bool,
+        /// An orchestrator has started it, and deletes its scratch files when it ends.
+        is_managed: bool,
         /// The private memory of its processes. It is read only while memory is short.
         resident_bytes: Option<u64>,
         /// By NUMA node. It is read only while one is short.
@@ -148,8 +157,18 @@ recorded! {
         /// The summed latencies of IO that is not batch's. Here, none counts a wait for `io.max`.
         online_busy_ns: u64,
         online_bytes: u64,
+        online_count: u64,
         services: Vec<ServiceIo>,
         batch: Vec<BatchIo>,
+        load: Option<DiskLoad>,
+    }
+
+    /// As the kernel counts it, after it has split and merged IO into requests.
+    DiskLoad {
+        requests: u64,
+        bytes: u64,
+        /// The time for which it had any.
+        busy_ms: u64,
     }
 
     /// Reads and synchronous writes.
@@ -159,6 +178,9 @@ recorded! {
         p99_ns: u64,
         /// The same, but with few IOs up to the slowest four are left out, as they are mostly chance.
         tail_ns: u64,
+        /// The summed latencies, and the part of that which was on the device.
+        busy_ns: u64,
+        device_ns: u64,
     }
 
     BatchIo {
@@ -168,12 +190,15 @@ recorded! {
         count: u64,
         bytes: u64,
         busy_ns: u64,
+        device_ns: u64,
     }
 
     Link {
         name: String,
         /// For each second.
         rate_bytes: u64,
+        /// Batch's packets may take the detour that paces them.
+        is_paced: bool,
         /// Sent and received.
         lanes: [Lane; 2],
     }
@@ -198,6 +223,8 @@ recorded! {
         job: Id,
         /// Since the agent's start.
         added: [u64; 2],
+        /// The part of that which is in deleted files that it has open.
+        unlinked: [u64; 2],
     }
 
     /// A directory with a project quota.
@@ -241,6 +268,15 @@ impl Footprint {
 impl Snapshot {
     pub fn seconds(&self) -> f64 {
         self.interval_ms.max(1) as f64 / 1e3
+    }
+
+    /// An alarm has brought it forward, so its rates and percentiles say little.
+    pub fn is_brief(&self) -> bool {
+        self.interval_ms < BRIEF_MS
+    }
+
+    pub fn has_failed(&self, step: Step, cgroup: Id) -> bool {
+        self.failures.iter().any(|failure| (failure.step, failure.cgroup) == (step, Some(cgroup)))
     }
 
     /// Batch with no memory controller counts as online, which errs towards lending less.

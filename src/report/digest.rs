@@ -78,7 +78,7 @@ pub struct Digest {
 }
 
 impl Digest {
-    pub fn of(path: &Path, config: &Config) -> Result<Digest> {
+    pub fn of(path: &Path, config: Option<&Config>) -> Result<Digest> {
         let mut replay = Replay::open(path, config)?;
         let mut digest = Digest { file: unicode(path), ..Digest::default() };
         while let Some((snapshot, plan)) = replay.next()? {

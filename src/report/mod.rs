@@ -30,7 +30,7 @@ pub struct Options {
     /// The page to write. It replaces an earlier report, and no other file
     #[arg(short, long, value_name = "FILE", default_value = "giveway-report.html")]
     out: PathBuf,
-    /// The config under which lending and decisions are worked out [default: /etc/giveway/config.toml, if it exists]
+    /// The config under which lending and decisions are worked out [default: the one that was recorded]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Write no page, and print its figures as JSON
@@ -39,11 +39,13 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let (config, out) = (Config::load(options.config.as_deref())?, printable(&options.out));
+    let config = options.config.as_deref().map(|path| Config::load(Some(path))).transpose()?;
+    let out = printable(&options.out);
     ensure!(options.json || may_replace(&options.out), "{out} exists, and is not a report");
     let paths = [&options.recording].into_iter().chain(&options.other);
-    let summaries =
-        paths.map(|path| Digest::of(path, &config).map(Summary::of)).collect::<Result<Vec<_>>>()?;
+    let summaries = paths
+        .map(|path| Digest::of(path, config.as_ref()).map(Summary::of))
+        .collect::<Result<Vec<_>>>()?;
     if options.json {
         return print_json(&serde_json::json!({ "version": VERSION, "recordings": summaries }));
     }

@@ -8,14 +8,15 @@ use anyhow::Result;
 
 use crate::decide::{CacheGuard, Links, NumaGuard};
 use crate::engine::{Controller, History, Resource};
+use crate::kernel::{Alarm, Mount};
 use crate::sense::Probes;
 
 /// The half of each resource that touches the kernel.
-pub fn all(probes: &Probes) -> Result<Vec<Box<dyn Resource>>> {
+pub fn all(probes: &Probes, mount: &Mount, alarm: &Alarm) -> Result<Vec<Box<dyn Resource>>> {
     Ok(vec![
-        Box::new(memory::Memory::new()?),
-        Box::new(disk_io::DiskIo::new(probes.disk_stats()?)),
-        Box::new(disk_space::DiskSpace::new(probes.labels()?)?),
+        Box::new(memory::Memory::new(mount.clone())?),
+        Box::new(disk_io::DiskIo::new(probes.disk_stats()?)?),
+        Box::new(disk_space::DiskSpace::new(probes.labels()?, alarm.clone())?),
     ])
 }
 
@@ -24,9 +25,9 @@ pub fn controller(history: History) -> Controller {
     Controller::new(
         history,
         vec![
-            Box::<disk_io::policy::Disks>::default(),
-            Box::<memory::policy::MemoryGuard>::default(),
-            Box::<disk_space::policy::SpaceGuard>::default(),
+            Box::<disk_io::policy::DiskPolicy>::default(),
+            Box::<memory::policy::MemoryPolicy>::default(),
+            Box::<disk_space::policy::SpacePolicy>::default(),
             Box::<Links>::default(),
             Box::<CacheGuard>::default(),
             Box::<NumaGuard>::default(),

@@ -46,20 +46,22 @@ impl Footprints {
     pub fn of(&self, id: Id, current: u64) -> Option<Footprint> {
         let (then, _) = self.readings.get(&id)?;
         let cache = then.cache.saturating_sub(then.current.saturating_sub(current)).min(current);
-        Some(Footprint { current, cache, active_cache: then.active_cache.min(cache) })
+        let (active_cache, tmpfs) = (then.active_cache.min(cache), then.tmpfs.min(current - cache));
+        Some(Footprint { current, cache, active_cache, tmpfs })
     }
 }
 
 fn parse(stat: &str, current: u64) -> Footprint {
-    let mut footprint = Footprint { current, ..Footprint::default() };
-    for (name, value) in stat.lines().filter_map(|line| line.split_once(' ')) {
-        if matches!(name, "inactive_file" | "active_file" | "slab_reclaimable") {
-            let bytes = value.parse().unwrap_or(0);
-            footprint.cache += bytes;
-            footprint.active_cache += if name == "active_file" { bytes } else { 0 };
-        }
+    let of = |name: &str| {
+        let value = stat.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+        value.and_then(|value| value.parse::<u64>().ok()).unwrap_or(0)
+    };
+    Footprint {
+        current,
+        cache: of("inactive_file") + of("active_file") + of("slab_reclaimable"),
+        active_cache: of("active_file"),
+        tmpfs: of("shmem").saturating_sub(of("file_mapped")),
     }
-    footprint
 }
 
 #[cfg(test)]
@@ -68,8 +70,10 @@ mod tests {
 
     #[test]
     fn shared_memory_is_not_cache() {
-        let stat =
-            "anon 10\nfile 70\nshmem 40\ninactive_file 20\nactive_file 10\nslab_reclaimable 5\n";
-        assert_eq!(parse(stat, 90), Footprint { current: 90, cache: 35, active_cache: 10 });
+        let stat = "anon 10\nfile 70\nshmem 40\nfile_mapped 3\ninactive_file 20\nactive_file 10\nslab_reclaimable 5\n";
+        assert_eq!(
+            parse(stat, 90),
+            Footprint { current: 90, cache: 35, active_cache: 10, tmpfs: 37 }
+        );
     }
 }

@@ -170,6 +170,7 @@ impl Sensor {
             id: node.id,
             path: unicode(&node.path),
             memory: meter.as_ref().and_then(|meter| meter.footprint(node.id)),
+            oom_kills: 0,
         });
         let jobs = roster.jobs.iter().filter_map(|node| {
             let entry = census?.of(node.id).filter(|entry| entry.is_populated())?;
@@ -180,6 +181,7 @@ impl Sensor {
                 priority: classes.priority(node.id).unwrap_or(0),
                 work_ms: entry.total_cpu_ns() / 1_000_000,
                 is_spared: node.is_spared,
+                is_managed: node.is_spared || node.name.is_some(),
                 resident_bytes: is_short.then(|| resident_bytes(node.id, sources)),
                 usage: usage(node.id),
                 ..Job::default()

@@ -135,6 +135,7 @@ impl Surroundings {
         let links = self.survey().links.into_iter().filter_map(|link| {
             Some(Link {
                 rate_bytes: link.rate.ok()?,
+                is_paced: link.is_paced,
                 lanes: sources.lanes.get(&link.name).cloned().unwrap_or_default(),
                 name: link.name,
             })

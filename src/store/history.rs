@@ -73,7 +73,9 @@ mod tests {
         fs::write(dir.path().join(NAME), FORMAT_1).unwrap();
         let elsewhere = dir.path().join("new");
         save(&elsewhere, &load(dir.path())).unwrap();
-        assert_eq!(fs::read_to_string(elsewhere.join(NAME)).unwrap(), FORMAT_1);
+        let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+        let again = parse(&fs::read_to_string(elsewhere.join(NAME)).unwrap());
+        assert_eq!(giveway_lab::released::lost_values(&parse(FORMAT_1), &again), [""; 0]);
     }
 
     #[test]

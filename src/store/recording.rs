@@ -1,5 +1,5 @@
 //! Recordings: lines of JSON. Each run of the agent starts with a header, and then has a line for
-//! each snapshot.
+//! each snapshot. From format 2, a snapshot also has the config, whenever that is new.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::config::Source;
 use crate::engine::History;
 use crate::model::Snapshot;
 use crate::text::printable;
 
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 /// A file of this size becomes FILE.1, so that a forgotten recording cannot fill a disk.
 const FILE_BYTES_MAX: u64 = 1 << 30;
 const LINE_BYTES_MAX: u64 = 32 << 20;
@@ -26,15 +27,29 @@ struct Header<T> {
     history: Option<T>,
 }
 
+#[derive(Serialize)]
+struct Line<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    config: Option<&'a Source>,
+    #[serde(flatten)]
+    snapshot: &'a Snapshot,
+}
+
+#[derive(Deserialize)]
+struct ConfigOfLine {
+    config: Option<Source>,
+}
+
 pub enum Entry {
     Start(Box<History>),
-    Snapshot(Box<Snapshot>),
+    Snapshot(Box<Snapshot>, Option<Source>),
 }
 
 pub struct Recorder {
     path: PathBuf,
     file: File,
-    needs_header: bool,
+    /// The last that was written. With none, the next line starts a run.
+    config: Option<Source>,
 }
 
 impl Recorder {
@@ -53,19 +68,19 @@ impl Recorder {
             anyhow::Ok(file)
         };
         let file = open().with_context(|| format!("cannot record to {}", printable(path)))?;
-        Ok(Recorder { path: path.to_owned(), file, needs_header: true })
+        Ok(Recorder { path: path.to_owned(), file, config: None })
     }
 
     /// `history` is as it was before this snapshot. After a failure, a new run starts.
-    pub fn write(&mut self, snapshot: &Snapshot, history: &History) -> Result<()> {
+    pub fn write(&mut self, snapshot: &Snapshot, history: &History, config: Source) -> Result<()> {
         if self.file.metadata()?.len() >= FILE_BYTES_MAX {
             let mut older = self.path.clone().into_os_string();
             older.push(".1");
             fs::rename(&self.path, older)?;
             *self = Recorder::open(&self.path)?;
         }
-        let mut lines = Vec::new();
-        if std::mem::replace(&mut self.needs_header, true) {
+        let (mut lines, before) = (Vec::new(), self.config.take());
+        if before.is_none() {
             let mut last = [b'\n'];
             self.file.read_at(&mut last, self.file.metadata()?.len().saturating_sub(1))?;
             lines.extend((last != [b'\n']).then_some(b'\n'));
@@ -75,10 +90,12 @@ impl Recorder {
             )?;
             lines.push(b'\n');
         }
-        serde_json::to_writer(&mut lines, snapshot)?;
+        let line =
+            Line { config: Some(&config).filter(|&new| before.as_ref() != Some(new)), snapshot };
+        serde_json::to_writer(&mut lines, &line)?;
         lines.push(b'\n');
         self.file.write_all(&lines).with_context(|| printable(&self.path))?;
-        self.needs_header = false;
+        self.config = Some(config);
         Ok(())
     }
 }
@@ -112,7 +129,7 @@ impl<R: BufRead> Reader<R> {
             }
             let entry = match is_header {
                 true => serde_json::from_str(&line).map(start),
-                false => serde_json::from_str(&line).map(|snapshot| self.checked(snapshot)),
+                false => serde_json::from_str(&line).map(|snapshot| self.checked(snapshot, &line)),
             };
             self.has_started = true;
             match entry {
@@ -128,9 +145,14 @@ impl<R: BufRead> Reader<R> {
         Ok(None)
     }
 
-    fn checked(&self, snapshot: Box<Snapshot>) -> Result<Entry> {
+    fn checked(&self, snapshot: Box<Snapshot>, line: &str) -> Result<Entry> {
         ensure!(snapshot.at_unix_ms != 0, "line {} is not a snapshot: it has no time", self.line);
-        Ok(Entry::Snapshot(snapshot))
+        // A flattened struct cannot read the maps whose keys are numbers.
+        let config =
+            line.contains("\"config\"").then(|| serde_json::from_str::<ConfigOfLine>(line));
+        let config =
+            config.transpose().with_context(|| format!("line {} is damaged", self.line))?;
+        Ok(Entry::Snapshot(snapshot, config.and_then(|line| line.config)))
     }
 
     /// The next that is not blank.
@@ -154,8 +176,8 @@ impl<R: BufRead> Reader<R> {
 fn start(header: Header<serde_json::Value>) -> Result<Entry> {
     let version = header.giveway_recording;
     ensure!(
-        version == FORMAT_VERSION,
-        "it has format {version}, and this release reads {FORMAT_VERSION}"
+        (1..=FORMAT_VERSION).contains(&version),
+        "it has format {version}, and this release reads up to {FORMAT_VERSION}"
     );
     let history =
         header.history.map(serde_json::from_value).transpose().context("its history is damaged")?;
@@ -170,7 +192,11 @@ mod tests {
     fn read(text: &[u8]) -> Result<(Vec<i64>, Vec<usize>)> {
         let (mut reader, mut times) = (Reader::new(text), Vec::new());
         while let Some(entry) = reader.next()? {
-            times.push(if let Entry::Snapshot(snapshot) = entry { snapshot.at_unix_ms } else { 0 });
+            times.push(if let Entry::Snapshot(snapshot, _) = entry {
+                snapshot.at_unix_ms
+            } else {
+                0
+            });
         }
         Ok((times, reader.torn))
     }
@@ -179,8 +205,11 @@ mod tests {
     fn a_recording_that_a_crash_tore_can_be_added_to_and_read() -> Result<()> {
         let file = tempfile::NamedTempFile::new()?;
         for at_unix_ms in [1, 2] {
-            Recorder::open(file.path())?
-                .write(&Snapshot { at_unix_ms, ..Snapshot::default() }, &History::default())?;
+            Recorder::open(file.path())?.write(
+                &Snapshot { at_unix_ms, ..Snapshot::default() },
+                &History::default(),
+                Source::default(),
+            )?;
             File::options()
                 .append(true)
                 .open(&file)?
@@ -203,7 +232,7 @@ mod tests {
     fn each_fault_is_named() {
         for (text, start) in [
             ("", "it is empty"),
-            ("{\"giveway_recording\":2}", "it has format 2"),
+            ("{\"giveway_recording\":3}", "it has format 3"),
             ("{\"giveway_recording\":1}\n{\"cpu\n{}", "line 2 is damaged"),
             ("\u{feff}{\"giveway_recording\":1}\r\n\r\n{}", "line 3 is not a snapshot"),
         ] {
@@ -223,7 +252,7 @@ mod tests {
                     written = written["history"].take();
                     serde_json::to_string(&history)?
                 }
-                Entry::Snapshot(snapshot) => serde_json::to_string(&snapshot)?,
+                Entry::Snapshot(snapshot, _) => serde_json::to_string(&snapshot)?,
             };
             let lost = giveway_lab::released::lost_values(&written, &serde_json::from_str(&again)?);
             assert_eq!(lost, [""; 0]);

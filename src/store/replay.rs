@@ -16,27 +16,41 @@ pub struct Replay<'a> {
     path: PathBuf,
     reader: Reader<BufReader<File>>,
     controller: Controller,
-    config: &'a Config,
+    /// What the user has named, to take the place of the file that was recorded.
+    chosen: Option<&'a Config>,
+    /// `None` until the run's first snapshot, which has none in format 1.
+    config: Option<Config>,
 }
 
 impl<'a> Replay<'a> {
-    pub fn open(path: &Path, config: &'a Config) -> Result<Replay<'a>> {
+    pub fn open(path: &Path, chosen: Option<&'a Config>) -> Result<Replay<'a>> {
         let reader =
             Reader::new(BufReader::new(File::open(path).with_context(|| printable(path))?));
         Ok(Replay {
             path: path.to_owned(),
             reader,
             controller: crate::resources::controller(Default::default()),
-            config,
+            chosen,
+            config: None,
         })
     }
 
     pub fn next(&mut self) -> Result<Option<(Box<Snapshot>, Plan)>> {
         while let Some(entry) = self.reader.next().with_context(|| printable(&self.path))? {
             match entry {
-                Entry::Start(history) => self.controller = crate::resources::controller(*history),
-                Entry::Snapshot(snapshot) => {
-                    let plan = self.controller.decide(&snapshot, self.config);
+                Entry::Start(history) => {
+                    (self.controller, self.config) = (crate::resources::controller(*history), None);
+                }
+                Entry::Snapshot(snapshot, source) => {
+                    let config = match (source, self.config.take()) {
+                        (Some(source), _) => Config::recorded(&source, self.chosen)
+                            .with_context(|| format!("the config in {}", printable(&self.path)))?,
+                        (None, Some(config)) => config,
+                        (None, None) => {
+                            self.chosen.cloned().map_or_else(|| Config::load(None), Ok)?
+                        }
+                    };
+                    let plan = self.controller.decide(&snapshot, self.config.insert(config));
                     return Ok(Some((snapshot, plan)));
                 }
             }

@@ -1,85 +1,125 @@
-//! The disk loop, on a disk that does 500 IOs a second. `tools/bench` has its latencies.
+//! Priority and `io.cost`, on flooded disks. `tools/bench` has the latencies against those of `ionice`.
 
-use giveway_lab::rig::disk::{Disk, Model, Mounted};
+use giveway_lab::rig::disk::{Disk, Model, load_module};
 use giveway_lab::rig::flood::Flood;
 
 use crate::support::*;
 
-fn is_limited(io_max: &str) -> bool {
-    io_max.contains("iops=") && !io_max.contains("iops=max")
+fn settings(disk: &Disk) -> Result<Vec<String>> {
+    let files = ["scheduler", "nr_requests", "iosched/prio_aging_expire", "iosched/fifo_batch"];
+    let is_limited = disk.io_cost("qos")?.contains("enable=1");
+    Ok(Vec::from_iter(files.iter().flat_map(|file| disk.get(file)).chain([is_limited.to_string()])))
+}
+
+/// The service's p99 in milliseconds, and all IOs a second.
+fn read_for(seconds: u32, disk: &Disk, service: &Cgroup) -> Result<(f64, f64)> {
+    let mut reader = service.load(&format!("{} --seconds {seconds}", disk.reader()))?;
+    let (iops, latencies) = disk.iops_during(|| reader.result::<Latencies>())?;
+    Ok((latencies.p99_us() / 1e3, iops))
 }
 
 #[test]
-fn each_kind_of_flood_is_limited_while_the_service_reads_and_no_longer() -> Result<()> {
+fn a_queue_in_the_kernel_is_put_in_order_and_batch_keeps_the_rest_of_the_disk() -> Result<()> {
     no_agent();
-    for flood in [Flood::Reads, Flood::BufferedWrites, Flood::DirectWrites]
-        .into_iter()
-        .take(if is_long() { 3 } else { 2 })
-    {
-        let (agent, disk) = (Agent::start("")?, Disk::attach(Model::OneChannel)?);
-        let _mounted = Mounted::ext4(&disk.path())?;
+    load_module("dm-mod");
+    let cases = [
+        (Model::FourChannels, Flood::DirectWrites, true),
+        (Model::OneChannel, Flood::Reads, false),
+    ];
+    for (model, flood, is_mapped) in cases.into_iter().take(if is_long() { 2 } else { 1 }) {
+        let (mut agent, disk) = (Agent::start("")?, Disk::attach(model)?);
         let (service, batch) =
             (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
-        let _flooding = flood.start(&disk, &disk.path(), &batch, "")?;
-        let reader = service.load(&format!("{} --seconds 600", disk.reader()))?;
-        let step = decision(&agent, Action::LimitDisk)?;
-        let evidence = step.evidence.unwrap_or_default();
+        let (before, mut path) = (settings(&disk)?, disk.path());
+        if is_mapped {
+            run(&format!("dmsetup create upper --noudevsync --table '0 1048576 linear {path} 0'"))?;
+            path = "/dev/dm-0".into();
+        }
+        let flooding = flood.start(&disk, &path, &batch, "")?;
+        read_for(2, &disk, &service)?;
+        decision(&agent, Action::PrioritizeDisk)?;
+        let (p99_ms, iops) = read_for(3, &disk, &service)?;
+        assert_within(&format!("{model:?}: the p99, ms"), p99_ms, ..8.0);
+        assert_within("IOs a second, of the disk's speed", iops / f64::from(disk.iops()), 0.9..);
         assert_eq!(
-            (evidence.device.as_deref(), &*evidence.culprits[0].cgroup),
-            (Some(disk.name), "/batch")
+            (io_priority(flooding.pid())?, batch.get("io.max")?),
+            ("idle".into(), String::new())
         );
-        await_file(&batch, "io.max", is_limited)?;
-        sleep(2.0);
-        assert_within(
-            &format!("{flood:?}: IOPS while limited"),
-            disk.iops_during(|| Ok(sleep(3.0)))?.0,
-            ..485.0,
+        stop_cleanly(&mut agent)?;
+        assert_eq!(
+            (settings(&disk)?, io_priority(flooding.pid())?),
+            (before, "none: prio 0".into())
         );
-        drop(reader);
-        await_file(&batch, "io.max", str::is_empty)?;
-        decision(&agent, Action::ReleaseDisk)?;
+        drop(flooding);
+        if is_mapped {
+            run("dmsetup remove upper --noudevsync")?;
+        }
     }
     Ok(())
 }
 
 #[test]
-fn the_operators_limit_is_never_loosened_and_is_back_after_sigkill() -> Result<()> {
+fn a_queue_in_the_device_is_kept_short_and_that_limit_does_not_outlast_the_agent() -> Result<()> {
     no_agent();
-    let (mut agent, disk) = (Agent::start("")?, Disk::attach(Model::OneChannel)?);
+    let (mut agent, disk) = (Agent::start("")?, Disk::attach(Model::DeepQueue)?);
     let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
-    let operators = format!("{} rbps=max wbps=4096 riops=max wiops=max", disk.numbers()?);
-    batch.set("io.max", &operators)?;
+    let before = settings(&disk)?;
+    read_for(1, &disk, &service)?;
     let _flooding = Flood::Reads.start(&disk, &disk.path(), &batch, "")?;
-    let reader = service.load(&format!("{} --seconds 600", disk.reader()))?;
-    decision(&agent, Action::LimitDisk)?;
+    read_for(3, &disk, &service)?;
+    let evidence = decision(&agent, Action::LimitDisk)?.evidence.unwrap_or_default();
+    assert_eq!(
+        (evidence.device.as_deref(), &*evidence.culprits[0].cgroup),
+        (Some(disk.name), "/batch")
+    );
+    let (p99_ms, iops) = read_for(3, &disk, &service)?;
+    assert_within("the p99, ms", p99_ms, ..5.0);
+    assert_within("IOs a second, of the disk's speed", iops / f64::from(disk.iops()), 0.6..0.8);
+
     kill(&mut agent)?;
-    let limit = batch.get("io.max")?;
-    assert!(is_limited(&limit) && limit.contains(" wbps=4096 "), "{limit}");
-    drop(reader);
-    let mut agent = Agent::start("")?;
-    assert_eq!(batch.get("io.max")?, operators);
-    stop_cleanly(&mut agent)?;
-    assert_eq!(batch.get("io.max")?, operators);
-    Ok(())
+    wait_until("the limit to go", || Ok(settings(&disk)? == before))?;
+    assert_eq!(batch.get("io.weight")?, "default 100");
+    stop_cleanly(&mut Agent::start("--observe")?)
 }
 
 #[test]
 #[ignore = "in the long form only"]
-fn a_service_that_floods_the_disk_itself_costs_batch_nothing() -> Result<()> {
+fn an_operators_io_cost_and_a_jobs_own_priority_are_kept() -> Result<()> {
+    no_agent();
+    let (mut agent, disk) = (Agent::start("")?, Disk::attach(Model::DeepQueue)?);
+    let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
+    let qos = |enable| {
+        Cgroup::root().set(
+            "io.cost.qos",
+            format!("{} enable={enable} ctrl=user min=900 max=900", disk.numbers()?),
+        )
+    };
+    qos(1)?;
+    let operators = disk.io_cost("qos")?;
+    let flooding = Flood::Reads.start(&disk, &disk.path(), &batch, "ionice -c2 -n6")?;
+    read_for(5, &disk, &service)?;
+    assert_contains(&decision(&agent, Action::ReleaseDisk)?.detail, "an io.cost of its operator's");
+    assert_eq!(io_priority(flooding.pid())?, "idle");
+    stop_cleanly(&mut agent)?;
+    assert_eq!(
+        (disk.io_cost("qos")?, io_priority(flooding.pid())?),
+        (operators, "best-effort: prio 6".into())
+    );
+    qos(0)
+}
+
+#[test]
+#[ignore = "in the long form only"]
+fn a_service_that_floods_the_disk_itself_costs_batch_no_limit() -> Result<()> {
     no_agent();
     let (agent, disk) = (Agent::start("")?, Disk::attach(Model::OneChannel)?);
     let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
-    service.load(&format!("{} --seconds 3", disk.reader()))?.result::<Latencies>()?;
+    read_for(2, &disk, &service)?;
     let _flooding = Flood::Reads.start(&disk, &disk.path(), &service, "")?;
-    let _reader = batch.load(&format!("{} --seconds 600", disk.reader()))?;
-    sleep(8.0);
-    let explanation = agent.explain()?;
-    let on_disk = explanation.services[0].signals.iter().find(|signal| signal.device.is_some());
-    assert_within(
-        "the service's disk p99, s",
-        on_disk.map_or(0.0, |signal| signal.measured),
-        0.05..,
-    );
-    assert_eq!(explanation.decisions, []);
+    // The kernel alone would let an idle request wait for 10 s.
+    read_for(1, &disk, &batch)?;
+    assert_within("batch's p99, ms", read_for(5, &disk, &batch)?.0, ..1000.0);
+    let steps = agent.explain()?.decisions;
+    assert!(steps.iter().all(|step| step.action == Action::PrioritizeDisk), "{steps:?}");
     Ok(())
 }

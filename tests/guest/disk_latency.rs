@@ -121,3 +121,27 @@ fn io_through_device_mapper_is_counted_once() -> Result<()> {
     assert_eq!(status_of(&agent, &job)?.io.all.count, 100);
     Ok(())
 }
+
+#[test]
+fn the_flushes_of_durable_writes_are_in_their_latency() -> Result<()> {
+    let (agent, device) = (agent()?, Disk::attach(Model::DeepQueue)?);
+    // With O_DSYNC the flush is part of the write. After a plain write, it is a request of its own.
+    for (name, option) in [("dsync", "--sync=dsync"), ("fdatasync", "--fdatasync=1")] {
+        let job = with_io_controller(name)?;
+        let line = format!(
+            "fio --name=job --filename={} --direct=1 --rw=write --bs=4k --number_ios=200 {option} --output-format=json",
+            device.path()
+        );
+        let report: Value = serde_json::from_str(&output_of(&mut job.command(&line)?)?)?;
+        let io = status_of(&agent, &job)?.io;
+        assert_near(
+            &format!("{name}: ms in all"),
+            io.all.total_ns as f64 / 1e6,
+            number(&report["jobs"][0]["write"]["runtime"]),
+            0.05,
+        );
+        assert_within("ms for each write", io.all.total_ns as f64 / 200e6, 3.9..);
+        assert_near("bytes", io.bytes as f64, 200.0 * 4096.0, 0.05);
+    }
+    Ok(())
+}

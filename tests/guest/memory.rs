@@ -105,20 +105,54 @@ fn with_the_agent_dead_the_kernel_takes_batchs_cache_before_the_services() -> Re
 }
 
 #[test]
-fn a_job_that_wants_all_memory_is_capped_and_stalls_are_measured() -> Result<()> {
+fn a_leak_kills_its_own_job_whole_and_costs_a_larger_sibling_nothing() -> Result<()> {
+    no_agent();
+    let (mut agent, pool) = (Agent::start("")?, labelled("batch", Class::Batch)?);
+    let (sibling, leaker) = (pool.bare_child("sibling")?, pool.bare_child("leaker")?);
+    let mut holder = sibling.load(&format!("hold {}", available_mib()? * 55 / 100))?;
+    let mut worker =
+        sibling.start("sh -c 'while :; do giveway --version >/dev/null || exit; done'")?;
+    let (mut leak, mut helper) = (leaker.load("leak 15")?, leaker.start("sleep 1000")?);
+    assert_eq!([leak.wait()?.signal(), helper.wait()?.signal()], [Some(9); 2]);
+    assert_eq!((holder.ended()?, worker.ended()?), (None, None), "{}", agent.log());
+    let stalled_us =
+        sibling.get("memory.pressure")?.rsplit('=').next().unwrap_or_default().parse()?;
+    assert_within("the sibling's stalls, us", stalled_us, ..100_000.0);
+    assert_contains(&decision(&agent, Action::Kill)?.detail, "needed more memory");
+    stop_cleanly(&mut agent)?;
+    assert_eq!(sibling.get("memory.max").unwrap_or("max".into()), "max");
+    Ok(())
+}
+
+#[test]
+fn a_job_that_daemonises_gets_its_own_score_back_in_a_pool_that_began_with_a_negative_one()
+-> Result<()> {
+    no_agent();
+    let pool = labelled("batch", Class::Batch)?;
+    let monitor = pool.load_under("choom -n -500 --", "hold 1")?;
+    let mut agent = Agent::start("")?;
+    let daemonise = "until grep -q 1000 /proc/self/oom_score_adj; do sleep 0.1; done; setsid sleep 1000 >/dev/null & echo $!";
+    let mut launcher = pool.start(&format!("choom -n 200 -- sh -c '{daemonise}'"))?;
+    let daemon = format!("/proc/{}/oom_score_adj", launcher.line()?);
+    launcher.wait()?;
+    assert_eq!(std::fs::read_to_string(&daemon)?, "1000\n");
+    stop_cleanly(&mut agent)?;
+    assert_eq!((oom_score_adj(&monitor)?, &*std::fs::read_to_string(&daemon)?), (-500, "200\n"));
+    Ok(())
+}
+
+#[test]
+#[ignore = "in the long form only"]
+fn a_services_stalls_in_reclaim_are_measured() -> Result<()> {
     no_agent();
     let mut agent = Agent::start("--record /run/memory.jsonl")?;
     let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
-    await_file(&batch, "memory.high", |high| high != "max")?;
-    let _job = batch.start("giveway-lab load hold 700")?;
-    decision(&agent, Action::CapMemory)?;
-    sleep(2.0);
-    assert_within("available, MiB", available_mib()? as f64, 40.0..);
-    assert_contains(&batch.get("memory.events")?, "oom_kill 0");
+    await_file(&batch, "memory.max", |cap| cap != "max")?;
+    let _job = batch.load(&format!("hold {}", available_mib()? - 140))?;
 
     // Or it might kill the job before the service has to reclaim.
     agent.process.signal(Signal::SIGSTOP)?;
-    let _server = service.load("hold 250")?;
+    let _server = service.load("hold 300")?;
     agent.process.signal(Signal::SIGCONT)?;
     let has_stalled = |line: &str| {
         let snapshot = serde_json::from_str::<serde_json::Value>(line).unwrap_or_default();

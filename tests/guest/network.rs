@@ -11,6 +11,7 @@ use nix::sched::{CloneFlags, setns};
 use crate::support::*;
 
 const SECOND: Duration = Duration::from_secs(1);
+const HOST: Ipv4Addr = Ipv4Addr::new(10, 1, 0, 1);
 
 fn has_detour() -> bool {
     Path::new("/sys/class/net/giveway0").exists()
@@ -25,22 +26,20 @@ fn batch_has_a_quiet_link_and_leaves_no_queue_for_a_service() -> Result<()> {
     let mut agent = Agent::start(&arguments)?;
     link.await_shaper()?;
     assert_eq!(protection(&agent, "network")?, (true, "uplink at 100.0 Mbit/s".into()));
-    // A second's p99 is only its fourth slowest request.
-    let seconds = if is_long() { 3.0 } else { 1.0 };
+    // The p99 of less would be one of a handful of requests.
+    let seconds = if is_long() { 3.0 } else { 2.0 };
     for bits in (0..8).filter(|bits| is_long() || [0, 7].contains(bits)) {
         let route =
             Route { in_pod: bits & 1 != 0, is_ipv6: bits & 2 != 0, receives: bits & 4 != 0 };
         let alone = route.ask(&service, seconds, 0)?.p99_us();
+        // The link has been quiet when the first request comes.
+        sleep(5.0);
         let _flood = route.flood(&batch)?;
         sleep(0.5);
         let (share, latencies) = route.share_during(|| route.ask(&service, seconds, 0))?;
         println!("{route:?}: the p99 alone is {alone} us");
         // Unprotected, a request waits for tens of milliseconds.
-        assert_within(
-            "the p99 beside batch, us",
-            latencies.p99_us(),
-            ..if is_long() { 2.0 * alone } else { 5000.0 },
-        );
+        assert_within("the p99 beside batch, us", latencies.p99_us(), ..2.0 * alone);
         assert_within("batch's share beside the service", share, 0.6..0.9);
         if is_long() {
             sleep(5.5);
@@ -114,25 +113,84 @@ fn a_cap_holds_beside_a_cnis_filters_and_a_crash_leaves_nothing() -> Result<()> 
 }
 
 #[test]
+fn unless_it_is_paced_batch_is_slowed_in_place_and_loses_no_datagram() -> Result<()> {
+    no_agent();
+    let (link, (_file, arguments)) = (Link::lay()?, config(&(Link::config() + "pace = false"))?);
+    let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
+    let mut agent = Agent::start(&arguments)?;
+    link.await_shaper()?;
+    assert_eq!(protection(&agent, "network")?.1, "uplink at 100.0 Mbit/s, by early drops");
+    for receives in [true, false].into_iter().take(if is_long() { 2 } else { 1 }) {
+        let route = Route { receives, ..Route::default() };
+        let _flood = route.flood(&batch)?;
+        sleep(0.5);
+        let (share, latencies) = route.share_during(|| route.ask(&service, 1.0, 0))?;
+        // Unprotected, a request waits for 50 ms or more.
+        assert_within("the p99 beside batch, us", latencies.p99_us(), ..10_000.0);
+        assert_within("batch's share beside the service", share, 0.6..0.9);
+        let (receiver, sender) = datagram_pair(&batch)?;
+        for _ in 0..200 {
+            sender.send_to(&[0; 1000], (HOST, 7003))?;
+            receiver.recv(&mut [0; 1000])?;
+        }
+    }
+    assert!(!has_detour());
+    stop_cleanly(&mut agent)
+}
+
+#[test]
+#[ignore = "in the long form only"]
+fn a_bond_whose_ports_have_addresses_of_their_own_is_never_paced() -> Result<()> {
+    no_agent();
+    let _batch = labelled("batch", Class::Batch)?;
+    run("modprobe bonding max_bonds=0")?;
+    run("ip link add alb type bond mode balance-alb")?;
+    for port in ["port0", "port1"] {
+        run(&format!("ip link add {port} master alb type veth peer name far-{port}"))?;
+        run(&format!("ip link set far-{port} up"))?;
+    }
+    run("ip link set alb up")?;
+    for text in ["", "network.link = [{ name = 'alb' }]"] {
+        let (_file, arguments) = config(text)?;
+        let mut agent = Agent::start(&arguments)?;
+        wait_until("the shaper", || {
+            Ok(run("bpftool net show dev alb")?.contains("shape_received"))
+        })?;
+        // Each port does 10 Gbit/s.
+        assert_eq!(protection(&agent, "network")?.1, "alb at 10.0 Gbit/s, by early drops");
+        assert!(!has_detour());
+        stop_cleanly(&mut agent)?;
+    }
+    ["alb", "port0", "port1"]
+        .iter()
+        .try_for_each(|name| run(&format!("ip link delete {name}")).map(drop))
+}
+
+/// One socket of batch's, and one of the peer's. A socket stays in the cgroup and the namespace where
+/// it was made.
+fn datagram_pair(batch: &Cgroup) -> Result<(UdpSocket, UdpSocket)> {
+    let home = fs::read_to_string("/proc/self/cgroup")?.trim().replace("0::", "/sys/fs/cgroup");
+    batch.set("cgroup.procs", 0)?;
+    let receiver = UdpSocket::bind("0.0.0.0:7003");
+    fs::write(format!("{home}/cgroup.procs"), "0")?;
+    let receiver = receiver?;
+    receiver.set_read_timeout(Some(10 * SECOND))?;
+    let in_peer = std::thread::spawn(|| {
+        setns(File::open("/run/netns/peer")?, CloneFlags::CLONE_NEWNET)?;
+        anyhow::Ok(UdpSocket::bind("0.0.0.0:0")?)
+    });
+    Ok((receiver, in_peer.join().expect("it does not panic")?))
+}
+
+#[test]
 fn what_a_service_may_receive_too_is_never_held_back() -> Result<()> {
     no_agent();
     let (link, (_file, arguments)) = (Link::lay()?, config(&Link::config())?);
     let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
     let mut agent = Agent::start(&arguments)?;
     link.await_shaper()?;
-    // A socket stays in the cgroup and the namespace where it was made.
-    let home = fs::read_to_string("/proc/self/cgroup")?.trim().replace("0::", "/sys/fs/cgroup");
-    batch.set("cgroup.procs", 0)?;
-    let receiver = UdpSocket::bind("0.0.0.0:7003");
-    fs::write(format!("{home}/cgroup.procs"), "0")?;
-    let (receiver, group) = (receiver?, Ipv4Addr::new(239, 1, 1, 1));
-    receiver.join_multicast_v4(&group, &Ipv4Addr::new(10, 1, 0, 1))?;
-    receiver.set_read_timeout(Some(10 * SECOND))?;
-    let in_peer = std::thread::spawn(|| {
-        setns(File::open("/run/netns/peer")?, CloneFlags::CLONE_NEWNET)?;
-        anyhow::Ok(UdpSocket::bind("0.0.0.0:0")?)
-    });
-    let sender = in_peer.join().expect("it does not panic")?;
+    let ((receiver, sender), group) = (datagram_pair(&batch)?, Ipv4Addr::new(239, 1, 1, 1));
+    receiver.join_multicast_v4(&group, &HOST)?;
     sender.set_broadcast(true)?;
 
     let detoured = || fs::read_to_string("/sys/class/net/giveway1/statistics/tx_packets");
@@ -145,10 +203,9 @@ fn what_a_service_may_receive_too_is_never_held_back() -> Result<()> {
         }
         anyhow::Ok(detoured()? != before)
     };
-    let host = Ipv4Addr::new(10, 1, 0, 1);
-    assert!(is_held(host, 500)?, "batch's own datagrams");
+    assert!(is_held(HOST, 500)?, "batch's own datagrams");
     assert!(!is_held(group, 500)?, "multicast");
     assert!(!is_held(Ipv4Addr::BROADCAST, 500)?, "broadcast");
-    assert!(!is_held(host, 3000)?, "fragments");
+    assert!(!is_held(HOST, 3000)?, "fragments");
     stop_cleanly(&mut agent)
 }

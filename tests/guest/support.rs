@@ -177,10 +177,65 @@ pub fn protection(agent: &Agent, name: &str) -> Result<(bool, String)> {
 
 /// Waits until the kernel has freed every program of giveway's.
 pub fn await_no_programs() -> Result<()> {
-    let ours =
-        [" gw_", " runq_", " disk_", " census_", " traffic_", " shape_", " space_", " trace_"];
+    let ours = [
+        " gw_",
+        " runq_",
+        " disk_",
+        " census_",
+        " traffic_",
+        " shape_",
+        " space_",
+        " lock_",
+        " trace_",
+    ];
     wait_until("the programs to go", || {
         let loaded = run("bpftool prog")?;
         Ok(!ours.iter().any(|prefix| loaded.contains(prefix)))
     })
+}
+
+/// A config under which no time window is open.
+pub fn closed_window() -> Result<String> {
+    let hour =
+        |hours| anyhow::Ok(run(&format!("date -u -d '{hours} hours' +%H:%M"))?.trim().to_owned());
+    Ok(format!("[windows]\ntime_zone = 'UTC'\nopen = ['{}-{}']\n", hour(3)?, hour(4)?))
+}
+
+/// A frozen job is thawed for a moment twice a second, so one look can mislead.
+pub fn is_frozen(cgroup: &Cgroup) -> Result<bool> {
+    let mut frozen = 0;
+    for _ in 0..7 {
+        frozen += u32::from(cgroup.get("cgroup.freeze")? == "1");
+        sleep(0.05);
+    }
+    Ok(frozen > 3)
+}
+
+/// As `ionice` prints it.
+pub fn io_priority(pid: u32) -> Result<String> {
+    Ok(run(&format!("ionice -p {pid}"))?.trim().to_owned())
+}
+
+/// A file system on /dev/vda at /mnt, until it is dropped.
+pub struct Scratch;
+
+impl Scratch {
+    pub fn mount(mkfs: &str, options: &str) -> Result<Scratch> {
+        run(&format!("{mkfs} /dev/vda"))?;
+        run(&format!("mount -o {options} /dev/vda /mnt")).map(|_| Scratch)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = run("fsfreeze -u /mnt");
+        let _ = wait_until("/mnt to be free", || Ok(run("umount /mnt").is_ok()));
+    }
+}
+
+/// The size of a file system, and what is available.
+pub fn bytes_at(path: &str) -> Result<[u64; 2]> {
+    let figures = nix::sys::statvfs::statvfs(path)?;
+    Ok([figures.blocks(), figures.blocks_available()]
+        .map(|blocks| blocks * figures.fragment_size()))
 }

@@ -18,10 +18,7 @@ fn batch_is_frozen_outside_its_window_and_an_operators_own_freeze_is_left_alone(
     let _work = (service.load("hold 1")?, batch.load("hold 1")?, paused.load("hold 1")?);
     paused.set("cgroup.freeze", 1)?;
     let frozen = || {
-        anyhow::Ok(
-            [&service, &batch, &paused]
-                .map(|cgroup| cgroup.get("cgroup.freeze").is_ok_and(|f| f == "1")),
-        )
+        anyhow::Ok([&service, &batch, &paused].map(|cgroup| is_frozen(cgroup).is_ok_and(|is| is)))
     };
 
     let (file, arguments) = config(&window(3)?)?;

@@ -1,6 +1,7 @@
 //! The ways of protecting a service that are compared.
 
 use std::any::Any;
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
@@ -92,7 +93,7 @@ impl Arm {
 pub struct Scene {
     pub arm: Arm,
     /// Whatever keeps the arm in force. It is dropped before the cgroups are.
-    enforcer: Option<Box<dyn Any>>,
+    enforcer: RefCell<Option<Box<dyn Any>>>,
     scheduler: Option<String>,
     pub online: Cgroup,
     pub batch: Cgroup,
@@ -135,7 +136,12 @@ impl Scene {
             }
             _ => None,
         };
-        Ok(Scene { arm, enforcer, scheduler: loaded_scheduler(), online, batch })
+        Ok(Scene { arm, enforcer: enforcer.into(), scheduler: loaded_scheduler(), online, batch })
+    }
+
+    /// For a workload that has killed the agent.
+    pub fn replace_agent(&self, agent: Agent) {
+        self.enforcer.replace(Some(Box::new(agent)));
     }
 
     /// What to put before a batch command. scx_bpfland heeds nice values, and not cgroups.
@@ -150,7 +156,8 @@ impl Scene {
     /// A figure means nothing if the kernel ejected the scheduler on the way.
     pub fn confirm_in_force(&self) -> Result<()> {
         ensure!(loaded_scheduler() == self.scheduler, "the kernel unloaded {}", self.arm.title());
-        let agent = self.enforcer.as_ref().and_then(|enforcer| enforcer.downcast_ref::<Agent>());
+        let enforcer = self.enforcer.borrow();
+        let agent = enforcer.as_ref().and_then(|enforcer| enforcer.downcast_ref::<Agent>());
         match agent
             .map(Agent::status)
             .transpose()?

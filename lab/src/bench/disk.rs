@@ -42,13 +42,14 @@ pub fn measure(scene: &Scene, model: Model, flood: Flood, seed: u32) -> Result<M
     Ok(Measurement { figures, latencies: Some(latencies) })
 }
 
-/// With the disk's true speed, and its rate fixed at a part of that.
+/// The model is a part of the disk's true speed. Giving that part as `min` and `max` would do nothing,
+/// because the kernel applies those only once it has a reason to change the rate.
 fn set_io_cost(scene: &Scene, disk: &Disk, percent: u32) -> Result<()> {
-    let (root, device, iops) = (Cgroup::root(), disk.numbers()?, disk.iops());
+    let (root, device, iops) = (Cgroup::root(), disk.numbers()?, disk.iops() * percent / 100);
     let model =
         ["r", "w"].map(|d| format!("{d}bps=1000000000 {d}seqiops={iops} {d}randiops={iops}"));
     root.set("io.cost.model", format!("{device} ctrl=user model=linear {}", model.join(" ")))?;
-    let qos = format!("enable=1 ctrl=user rpct=0 wpct=0 min={percent} max={percent}");
+    let qos = "enable=1 ctrl=user rpct=0 rlat=1000 wpct=0 wlat=1000 min=100 max=100";
     root.set("io.cost.qos", format!("{device} {qos}"))?;
     scene.online.set("io.weight", 10_000)?;
     scene.batch.set("io.weight", 1)

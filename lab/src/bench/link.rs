@@ -15,12 +15,18 @@ use crate::rig::link::{Link, Route};
 /// Longer than giveway waits before it counts a link as quiet.
 const QUIET: Duration = Duration::from_secs(6);
 
-/// The flood comes first, and has the whole link when the requests begin. They have a second to settle.
-pub fn measure(scene: &Scene, route: Route, seconds: f64, seed: u32) -> Result<Measurement> {
+/// The flood comes first, so the link has been quiet when the requests begin.
+pub fn measure(
+    scene: &Scene,
+    route: Route,
+    is_paced: bool,
+    seconds: f64,
+    seed: u32,
+) -> Result<Measurement> {
     let link = Link::lay()?;
     if scene.arm == Arm::Giveway {
         fs::create_dir_all("/etc/giveway")?;
-        fs::write("/etc/giveway/config.toml", Link::config())?;
+        fs::write("/etc/giveway/config.toml", format!("{}pace = {is_paced}", Link::config()))?;
         Client::default().reload()?;
         link.await_shaper()?;
     }

@@ -7,6 +7,7 @@ mod fleet;
 mod layered;
 mod link;
 mod plot;
+mod postgres;
 mod redis;
 mod table;
 mod workload;

@@ -12,6 +12,7 @@ fn heading(figure: Figure) -> &'static str {
     match figure {
         Figure::P50Us => "p50 us",
         Figure::P99Us => "p99 us",
+        Figure::MaxUs => "slowest us",
         Figure::OnsetP99Us => "p99 us at first",
         Figure::SwitchNs => "ns a switch",
         Figure::ElapsedMs => "ms",

@@ -28,7 +28,8 @@ enum Kind {
     Hackbench,
     Build,
     Disk(Model, Flood),
-    Link(Route),
+    Postgres,
+    Link { route: Route, is_paced: bool },
     Crowd { cgroups: usize },
 }
 
@@ -40,12 +41,15 @@ pub struct Workload {
     kind: Kind,
 }
 
-pub const WORKLOADS: [Workload; 27] = {
+pub const WORKLOADS: [Workload; 30] = {
     const fn workload(name: &'static str, cpus: u32, kind: Kind) -> Workload {
         Workload { name, cpus, kind }
     }
     const fn link(in_pod: bool, receives: bool) -> Kind {
-        Kind::Link(Route { in_pod, is_ipv6: in_pod, receives })
+        Kind::Link { route: Route { in_pod, is_ipv6: in_pod, receives }, is_paced: true }
+    }
+    const fn in_place(receives: bool) -> Kind {
+        Kind::Link { route: Route { in_pod: false, is_ipv6: false, receives }, is_paced: false }
     }
     [
         workload("reference-20", 4, Kind::Reference { load_percent: 20 }),
@@ -69,10 +73,13 @@ pub const WORKLOADS: [Workload; 27] = {
         workload("deep-read", 2, Kind::Disk(Model::DeepQueue, Flood::Reads)),
         workload("deep-write", 2, Kind::Disk(Model::DeepQueue, Flood::DirectWrites)),
         workload("deep-buffered", 2, Kind::Disk(Model::DeepQueue, Flood::BufferedWrites)),
+        workload("postgres", 2, Kind::Postgres),
         workload("link-send", 3, link(false, false)),
         workload("link-receive", 3, link(false, true)),
         workload("link-send-pod", 3, link(true, false)),
         workload("link-receive-pod", 3, link(true, true)),
+        workload("drop-send", 3, in_place(false)),
+        workload("drop-receive", 3, in_place(true)),
         workload("agent-500", 1, Kind::Crowd { cgroups: 500 }),
         workload("agent-5000", 1, Kind::Crowd { cgroups: 5000 }),
     ]
@@ -83,6 +90,7 @@ pub const WORKLOADS: [Workload; 27] = {
 pub enum Figure {
     P50Us,
     P99Us,
+    MaxUs,
     OnsetP99Us,
     SwitchNs,
     ElapsedMs,
@@ -131,7 +139,7 @@ impl Workload {
 
     /// It adds a disk, or changes the network.
     pub fn needs_guest(self) -> bool {
-        matches!(self.kind, Kind::Disk(..) | Kind::Link(_))
+        matches!(self.kind, Kind::Disk(..) | Kind::Postgres | Kind::Link { .. })
     }
 
     /// Whether the arm belongs in this workload's table, when no arms are asked for.
@@ -145,7 +153,9 @@ impl Workload {
             Kind::Disk(..) => {
                 arm.is_for_disks() || matches!(arm, Arm::Alone | Arm::Unprotected | Arm::Giveway)
             }
-            Kind::Link(_) => matches!(arm, Arm::Alone | Arm::Unprotected | Arm::Giveway),
+            Kind::Postgres | Kind::Link { .. } => {
+                matches!(arm, Arm::Alone | Arm::Unprotected | Arm::Giveway)
+            }
             Kind::Crowd { .. } => arm == Arm::Giveway,
             _ => arm != Arm::Observe && !arm.is_for_disks(),
         }
@@ -195,7 +205,10 @@ impl Workload {
             Kind::Hackbench => elapsed(scene, &format!("hackbench --groups {cpus} --loops 100")),
             Kind::Build => build(scene, scratch.path()),
             Kind::Disk(model, flood) => super::disk::measure(scene, model, flood, seed),
-            Kind::Link(route) => super::link::measure(scene, route, seconds, seed),
+            Kind::Postgres => super::postgres::measure(scene, seed),
+            Kind::Link { route, is_paced } => {
+                super::link::measure(scene, route, is_paced, seconds, seed)
+            }
             Kind::Crowd { cgroups } => super::agent::cost(cgroups),
         }
     }
@@ -216,8 +229,8 @@ fn time_requests(scene: &Scene, service: &str) -> Result<Measurement> {
     Ok(Measurement { latencies: Some(latencies), ..measurement })
 }
 
-/// Compiles and links a generated C program with make.
-fn build(scene: &Scene, scratch: &std::path::Path) -> Result<Measurement> {
+/// A generated C program, and its Makefile.
+pub fn write_program(scratch: &std::path::Path) -> Result<()> {
     let units: Vec<_> = (0..16).map(|unit| format!("unit{unit}.o")).collect();
     for (unit, object) in units.iter().enumerate() {
         let function = |n| {
@@ -233,6 +246,12 @@ fn build(scene: &Scene, scratch: &std::path::Path) -> Result<Measurement> {
         scratch.join("Makefile"),
         format!("all.so: {}\n\t$(CC) -shared -o $@ $^\n", units.join(" ")),
     )?;
+    Ok(())
+}
+
+/// Compiles and links that.
+fn build(scene: &Scene, scratch: &std::path::Path) -> Result<Measurement> {
+    write_program(scratch)?;
     let line =
         format!("make -s -B -j{} CFLAGS='-O1 -fPIC' -C {}", 2 * rig::cpus(), scratch.display());
     elapsed(scene, &line)

@@ -2,6 +2,7 @@
 //!
 //! Work is thread CPU time, never a loop count, so it is the same on any machine.
 
+mod awkward;
 mod batch;
 mod disk;
 mod net;
@@ -19,6 +20,7 @@ use anyhow::Result;
 use clap::Subcommand;
 use nix::time::ClockId;
 
+pub use awkward::LockKind;
 pub use requests::{Latencies, READY, Requests};
 
 /// A workload. Those that print no result run until they are killed.
@@ -41,6 +43,12 @@ pub enum Load {
     },
     /// Read random blocks from a disk at random times, and print how long each read took
     Read {
+        #[command(flatten)]
+        requests: Requests,
+        file: PathBuf,
+    },
+    /// Append a line to a file and call fdatasync at random times, and print how long each took
+    Append {
         #[command(flatten)]
         requests: Requests,
         file: PathBuf,
@@ -71,6 +79,14 @@ pub enum Load {
     Disk { device: PathBuf, mebibytes: usize },
     /// Fill memory as fast as possible, and hold it
     Hold { mebibytes: usize },
+    /// Take more memory for ever
+    Leak { mebibytes_a_second: u32 },
+    /// Take a file's lock, print the seconds that took, compute for a while, and end
+    Lock { kind: LockKind, file: PathBuf, work_ms: u64 },
+    /// End the main thread, and leave another
+    Headless,
+    /// Write to a mapping of a file whose file system is frozen, so that this command line cannot be read
+    Wedge { file: PathBuf },
     /// Put a process that wakes twice a second in each child of a cgroup
     Swarm { parent: PathBuf },
     /// Use all the CPU that there is
@@ -104,6 +120,13 @@ impl Load {
             Load::Flood { flows, address, receive } => net::flood(flows, address, receive),
             Load::Disk { device, mebibytes } => disk::serve(&device, mebibytes),
             Load::Hold { mebibytes } => forever(1, batch::hold(mebibytes)),
+            Load::Append { requests, file } => requests.append(&file),
+            Load::Leak { mebibytes_a_second } => awkward::leak(mebibytes_a_second),
+            Load::Lock { kind, file, work_ms } => {
+                awkward::lock(&file, kind, Duration::from_millis(work_ms))
+            }
+            Load::Headless => awkward::outlive_main_thread(),
+            Load::Wedge { file } => awkward::wedge(&file),
             Load::Swarm { parent } => forever(1, batch::swarm(&parent)?),
             Load::Spin { threads } => forever(threads, batch::spin),
             Load::Fitful { threads } => forever(threads, batch::fitful),

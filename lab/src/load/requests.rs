@@ -40,7 +40,8 @@ pub struct Latencies {
 }
 
 impl Latencies {
-    fn of(mut samples: Vec<Duration>) -> Latencies {
+    /// From the time that each request took.
+    pub fn of(mut samples: Vec<Duration>) -> Latencies {
         samples.sort_unstable();
         let at =
             |mille: usize| samples.get((samples.len() * mille).div_ceil(1000).saturating_sub(1));
@@ -58,6 +59,11 @@ impl Latencies {
         self.at(990)
     }
 
+    /// The slowest, in microseconds.
+    pub fn max_us(&self) -> f64 {
+        self.at(1000)
+    }
+
     fn at(&self, mille: usize) -> f64 {
         self.per_mille_us.get(mille).map_or(f64::NAN, |&us| us.into())
     }
@@ -72,6 +78,13 @@ impl Requests {
         self.run(|| {
             let file = File::options().write(true).open(path)?;
             Ok(move |_| timed(|| file.write_all_at(&[0], 0)))
+        })
+    }
+
+    pub(super) fn append(&self, path: &Path) -> Result<()> {
+        self.run(|| {
+            let mut file = File::options().create(true).append(true).open(path)?;
+            Ok(move |_| timed(|| file.write_all(b"line\n").and_then(|()| file.sync_data())))
         })
     }
 

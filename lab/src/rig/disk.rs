@@ -122,6 +122,13 @@ impl Disk {
         format!("read {} --threads 10 --rate 10", self.path())
     }
 
+    /// Its line in one of the root cgroup's `io.cost` files.
+    pub fn io_cost(&self, file: &str) -> Result<String> {
+        let (text, start) =
+            (Cgroup::root().get(&format!("io.cost.{file}"))?, self.numbers()? + " ");
+        Ok(text.lines().find_map(|line| line.strip_prefix(&start)).unwrap_or_default().to_owned())
+    }
+
     /// The reads and writes that it has done.
     pub fn completed(&self) -> Result<u64> {
         let stat = self.get("../stat")?;

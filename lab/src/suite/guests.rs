@@ -52,7 +52,7 @@ fn run_freely(machine: &mut Machine) {
 }
 
 /// They start in this order, so the brief ones come last.
-const STAGES: [Stage; 14] = [
+const STAGES: [Stage; 15] = [
     Stage {
         name: "lockstep",
         form: Form::Guest,
@@ -89,15 +89,23 @@ const STAGES: [Stage; 14] = [
         name: "controller",
         form: Form::Guest,
         company: Company::Waiting,
-        modules: &["ladder", "sensing", "matching", "windows"],
+        modules: &["escalation", "sensing", "matching", "windows"],
         equip: run_freely,
         kernels: Kernels::EachIfLong("6.12"),
+    },
+    Stage {
+        name: "restraints",
+        form: Form::Guest,
+        company: Company::Waiting,
+        modules: &["freezing", "stalls", "space"],
+        equip: run_freely,
+        kernels: Kernels::EachIfLong("6.18"),
     },
     Stage {
         name: "disk",
         form: Form::Guest,
         company: Company::Busy,
-        modules: &["disk_control"],
+        modules: &["disk_control", "disk_sharing"],
         equip: |machine| machine.cpus = "2".into(),
         kernels: Kernels::EachIfLong("6.12"),
     },
@@ -145,7 +153,7 @@ const STAGES: [Stage; 14] = [
         name: "two nodes",
         form: Form::Isolation,
         company: Company::Busy,
-        modules: &["space", "numa", "cache", "released"],
+        modules: &["quotas", "numa", "cache", "released"],
         equip: |machine| {
             (machine.lockstep, machine.disk, machine.memory) = (false, true, 1536);
             (machine.cpus, machine.numa) = ("4,sockets=2".into(), true);

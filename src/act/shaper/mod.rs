@@ -1,4 +1,4 @@
-//! Loads the programs that pace batch, and keeps them on the links that the plan names.
+//! Loads the programs that hold batch back, and keeps them on the links that the plan names.
 //!
 //! They hang on BPF links, so they go with the agent however it ends. The idle veth pair that a
 //! crash leaves is removed by the next start.
@@ -29,8 +29,8 @@ const IPV4_MAPPED_BITS: u32 = 96;
 /// The fields are dropped in this order, so that no packet is sent on a detour that has gone.
 pub struct Shaper {
     links: BTreeMap<String, Attachment>,
-    _ends: [OwnedFd; 2],
-    detour: [u32; 2],
+    /// The programs on the ends of the veth pair, and their indexes. Only pacing needs it.
+    detour: Option<([OwnedFd; 2], [u32; 2])>,
     caps: Vec<Cap>,
     skel: ShaperSkel<'static>,
 }
@@ -60,6 +60,10 @@ fn attach(program: &ProgramMut, ifindex: u32, side: sys::bpf_attach_type) -> Res
     }
 }
 
+fn needs_detour(wanted: &Shaping) -> bool {
+    wanted.links.values().any(|link| link.is_paced)
+}
+
 fn counts(lane: &types::lane) -> [u64; 3] {
     [
         lane.online.iter().map(|shard| shard.bytes).fold(0, u64::wrapping_add),
@@ -69,29 +73,29 @@ fn counts(lane: &types::lane) -> [u64; 3] {
 }
 
 impl Shaper {
-    pub fn start(flows: &Flows) -> Result<Shaper> {
+    pub fn start(flows: &Flows, wanted: &Shaping) -> Result<Shaper> {
         let mut open = ShaperSkelBuilder::default().open(bpf::object_slot())?;
         open.progs.scx_lib_init_probe.set_autoload(false);
         open.maps.flows.reuse_fd(flows.tags.as_fd())?;
         open.maps.last_hashless.reuse_fd(flows.last_hashless.as_fd())?;
         let mut skel = open.load().context("the kernel refused the shaper")?;
         detour::remove()?;
-        let detour = detour::create()?;
-        let [cutter, queue] =
-            detour.map(|end| attach(&skel.progs.shape_detour, end, BPF_TCX_INGRESS));
-        let globals = skel.maps.bss_data.as_mut().context("the shaper has no globals")?;
-        [globals.cutter_ifindex, globals.queue_ifindex] = detour;
-        Ok(Shaper {
-            links: BTreeMap::new(),
-            _ends: [cutter?, queue?],
-            detour,
-            caps: Vec::new(),
-            skel,
-        })
+        let mut detour = None;
+        if needs_detour(wanted) {
+            let ends = detour::create()?;
+            let [cutter, queue] =
+                ends.map(|end| attach(&skel.progs.shape_detour, end, BPF_TCX_INGRESS));
+            let globals = skel.maps.bss_data.as_mut().context("the shaper has no globals")?;
+            [globals.cutter_ifindex, globals.queue_ifindex] = ends;
+            detour = Some(([cutter?, queue?], ends));
+        }
+        Ok(Shaper { links: BTreeMap::new(), detour, caps: Vec::new(), skel })
     }
 
-    pub fn is_intact(&self) -> bool {
-        detour::is_intact(self.detour)
+    /// Otherwise it must be started again.
+    pub fn suits(&self, wanted: &Shaping) -> bool {
+        self.detour.is_some() == needs_detour(wanted)
+            && self.detour.as_ref().is_none_or(|(_, ends)| detour::is_intact(*ends))
     }
 
     /// A link that fails holds up no other.
@@ -117,6 +121,8 @@ impl Shaper {
                 ifindex: ifindex.into(),
                 ceiling: limit.ceiling,
                 floor: limit.floor,
+                quiet: limit.quiet.unwrap_or(0),
+                is_paced: limit.is_paced.into(),
                 cuts_packets,
             };
             if known.is_none() {

@@ -1,75 +1,27 @@
-//! Links, file systems, the cache and NUMA nodes.
+//! Links, the cache and NUMA nodes.
 
 use super::*;
-use crate::model::snapshot::{Cache, Counters, FileSystem, Holding, Lane, Link, NumaNode};
-
-/// Of 1,000 GiB, so its reserve is 20.
-fn file_system(available_gib: u64, [big, small]: [u64; 2]) -> Vec<FileSystem> {
-    let holding = |job, gib| Holding { job, added: [gib * GIB, 1] };
-    vec![FileSystem {
-        path: "/data".into(),
-        total: [1000 * GIB, 1 << 20],
-        available: [available_gib * GIB, 1 << 19],
-        jobs: vec![holding(BIG, big), holding(SMALL, small)],
-        scratch: Vec::new(),
-    }]
-}
-
-#[test]
-fn a_filling_job_stops_admission_and_is_frozen_and_evicted_short_of_the_reserve() {
-    let (mut trial, mut written) = (Trial::new(""), 0);
-    trial.run(100, |host, plan| {
-        written += u64::from(!plan.jobs.freeze.contains(&SMALL) && host.jobs.len() == 2);
-        host.file_systems = file_system(50 - written, [1, written]);
-    });
-    assert_eq!(
-        trial.story()[..4],
-        ["11 stop_admitting", "28 freeze /small", "28 request_eviction /small", "58 kill /small"]
-    );
-    assert_eq!((written, trial.killed), (28, vec![SMALL]));
-}
-
-#[test]
-fn a_file_system_that_others_have_filled_costs_no_job() {
-    let mut trial = Trial::new("");
-    trial.run(60, |host, _| host.file_systems = file_system(5, [1, 0]));
-    assert_eq!(trial.story(), ["1 stop_admitting"]);
-    let mut trial = Trial::new("storage.ignore = ['/data/']");
-    trial.run(60, |host, _| host.file_systems = file_system(5, [900, 0]));
-    assert_eq!(trial.story(), [""; 0]);
-}
-
-#[test]
-fn one_allocation_that_fits_and_a_sparse_file_cost_nothing() {
-    let mut trial = Trial::new("");
-    for (available, added) in [(60, [0, 0]), (45, [0, 15]), (45, [900, 15])] {
-        trial.run(3, |host, _| host.file_systems = file_system(available, added));
-    }
-    assert_eq!(trial.story(), [""; 0]);
-}
-
-#[test]
-fn a_shortage_ends_with_the_job_that_caused_it() {
-    let (mut trial, mut written) = (Trial::new(""), 0);
-    let plan = trial.run(100, |host, plan| {
-        written += 5 * u64::from(!plan.jobs.freeze.contains(&SMALL));
-        let held = if host.jobs.len() == 2 { written } else { 0 };
-        host.file_systems = file_system(50 - held, [1, held]);
-    });
-    assert_eq!((plan.not_admitting_because.clone(), trial.killed), (None, vec![SMALL]));
-}
+use crate::model::snapshot::{Cache, Counters, Lane, Link, NumaNode};
 
 #[test]
 fn batch_is_said_to_yield_a_link_only_while_it_wants_more() {
     let mut trial = Trial::new("");
     for (seconds, batch_bytes) in [(5, 1), (5, 80), (20, 0)] {
         let lane = Lane { online_bytes: 5, batch_bytes, allowance_bytes: Some(80) };
-        let link = Link { name: "eth0".into(), rate_bytes: 100, lanes: [lane, Lane::default()] };
+        let link = Link {
+            name: "eth0".into(),
+            rate_bytes: 100,
+            is_paced: false,
+            lanes: [lane, Lane::default()],
+        };
         trial.run(seconds, |host, _| host.links = vec![link.clone()]);
     }
     assert_eq!(trial.story(), ["6 yield_link", "20 release_link"]);
     let limit = trial.plan.limits.network.as_ref().map(|shaping| shaping.links["eth0"]);
-    assert_eq!(limit.map(|limit| [limit.ceiling, limit.floor]), Some([90, 5]));
+    assert_eq!(
+        limit.map(|limit| (limit.ceiling, limit.floor, limit.quiet)),
+        Some((90, 5, Some(98)))
+    );
 }
 
 #[test]
@@ -94,6 +46,19 @@ fn the_cache_is_narrowed_only_as_far_as_helps_and_before_any_throttle() {
         "{:?}",
         trial.story()
     );
+}
+
+#[test]
+fn with_cache_control_off_a_recording_that_has_a_cache_goes_straight_to_a_throttle() {
+    let mut trial = Trial::new("");
+    for cycles in [GIB, 3 * GIB] {
+        trial.run(60, |host, _| {
+            host.cache = Some(Cache::default());
+            host.services[0].usage.counters =
+                Some(Counters { cycles, instructions: GIB, ..Counters::default() });
+        });
+    }
+    assert!(trial.took(Action::Throttle) && !trial.took(Action::NarrowCache));
 }
 
 #[test]

@@ -1,3 +1,5 @@
+//! Caps, reclaim and evictions.
+
 use super::*;
 
 fn with_available(gib: u64) -> impl FnMut(&mut Snapshot, &Plan) {
@@ -8,7 +10,11 @@ fn with_available(gib: u64) -> impl FnMut(&mut Snapshot, &Plan) {
 fn caps_leave_the_reserve_free_and_services_are_protected() {
     let mut trial = Trial::new("");
     let limits = &trial.run(1, |_, _| ()).limits;
-    assert_eq!(limits.memory_high.values().sum::<u64>().div_ceil(GIB), 100 - 20 - 5);
+    // Each has what it holds and the 43 GiB of room, less an eighth of what the other holds.
+    assert_eq!(
+        [BIG, SMALL].map(|job| limits.memory_max[&job] >> 20),
+        [(73 << 10) - 256, (45 << 10) - 3840]
+    );
     assert!((20 * GIB..23 * GIB).contains(&limits.memory_low[&SERVICE]));
 }
 
@@ -17,7 +23,7 @@ fn cache_beyond_a_cap_is_reclaimed_and_no_job_is_asked_to_leave_for_it() {
     let mut trial = Trial::new("");
     let plan = trial.run(10, |host, _| {
         host.pools[0].memory =
-            Some(Footprint { current: 76 * GIB, cache: 46 * GIB, active_cache: 0 });
+            Some(Footprint { current: 76 * GIB, cache: 46 * GIB, ..Footprint::default() });
     });
     assert!(plan.reclaim[&BIG] >= 3 * GIB && plan.evictions.is_empty());
 }
@@ -61,15 +67,20 @@ fn batch_that_holds_next_to_nothing_is_not_killed_for_a_shortage() {
 }
 
 #[test]
-fn stalls_in_reclaim_are_laid_to_the_job_that_grows() {
+fn stalls_in_reclaim_cost_the_job_that_grows_its_cache_and_no_cpu() {
     let (mut trial, mut size) = (Trial::new(""), 2 * GIB);
     trial.run(60, |_, _| ());
     trial.run(6, |host, _| {
         size += GIB / 10;
         (host.services[0].usage.reclaim_stall_ns, host.jobs[1].usage.memory) =
             (Some(50_000_000), footprint(size));
+        host.pools[1].memory =
+            Some(Footprint { current: size, cache: GIB, ..Footprint::default() });
     });
-    assert_eq!(trial.story(), ["62 stop_admitting", "65 throttle /small"]);
+    assert_eq!(
+        (trial.story(), trial.plan.reclaim.get(&SMALL)),
+        (vec!["62 stop_admitting".into()], Some(&(GIB / 2)))
+    );
 }
 
 #[test]
@@ -95,4 +106,46 @@ fn jobs_with_no_memory_controller_are_weighed_by_their_processes() {
         }
     });
     assert_eq!(trial.killed, [SMALL]);
+}
+
+#[test]
+fn a_leak_meets_a_cap_that_does_not_creep_and_leaves_its_sibling_room() {
+    let (mut trial, mut size) = (Trial::new(""), 2 * GIB);
+    let plan = trial.run(5000, |host, plan| {
+        size = (size + (10 << 20)).min(*plan.limits.memory_max.get(&SMALL).unwrap_or(&u64::MAX));
+        (host.jobs[1].usage.memory, host.pools[1].memory) = (footprint(size), footprint(size));
+        host.memory.iter_mut().for_each(|memory| memory.available = 50 * GIB - size);
+    });
+    assert!(
+        50 * GIB - size > 8 * GIB && plan.limits.memory_max[&BIG] > 33 * GIB,
+        "{size} {plan:?}"
+    );
+    assert_eq!(trial.story(), [""; 0]);
+}
+
+#[test]
+fn a_job_that_crawls_at_its_cap_is_evicted() {
+    let mut trial = Trial::new("");
+    trial.run(1, |_, _| ());
+    let cap = trial.plan.limits.memory_max[&SMALL];
+    trial.run(45, |host, _| {
+        host.memory.iter_mut().for_each(|memory| memory.available = 50 * GIB - cap);
+        for job in host.jobs.iter_mut().filter(|job| job.id == SMALL) {
+            (job.usage.memory, job.usage.pressure.get_or_insert_default().memory) =
+                (footprint(cap), 0.9);
+        }
+    });
+    assert_eq!(trial.story(), ["12 request_eviction /small", "42 kill /small"]);
+}
+
+#[test]
+fn an_emergency_spares_a_job_that_is_tiny_or_whose_memory_would_outlast_it() {
+    for (current, tmpfs) in [(GIB / 100, 0), (30 * GIB, 30 * GIB)] {
+        let mut trial = Trial::new("");
+        trial.run(60, |host, plan| {
+            with_available(1)(host, plan);
+            host.jobs[0].usage.memory = Some(Footprint { current, tmpfs, ..Footprint::default() });
+        });
+        assert_eq!(trial.killed, [SMALL]);
+    }
 }

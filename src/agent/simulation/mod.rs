@@ -1,10 +1,12 @@
 //! The whole controller, against hosts that answer to its plans.
 
 mod disk;
+mod escalation;
 mod isolation;
-mod ladder;
 mod memory;
+mod noise;
 mod properties;
+mod space;
 
 use giveway_api::Action;
 
@@ -18,6 +20,12 @@ const SERVICE: Id = 2;
 const BIG: Id = 10;
 const SMALL: Id = 11;
 const GIB: u64 = 1 << 30;
+const WITH_SIGNAL: &str =
+    "[[service]]\npath = '/web'\nsignal = { url = 'http://localhost/', series = 'x', target = 1 }";
+
+fn millis_of(host: &Snapshot, job: Id) -> u64 {
+    host.jobs.iter().find(|known| known.id == job).and_then(|job| job.usage.cpu_millis).unwrap_or(0)
+}
 
 fn footprint(bytes: u64) -> Option<Footprint> {
     Some(Footprint { current: bytes, ..Footprint::default() })
@@ -40,8 +48,12 @@ fn quiet_host() -> Snapshot {
         ..Job::default()
     };
     let jobs = vec![job(BIG, "/big", usage(4000, 30)), job(SMALL, "/small", usage(200, 2))];
-    let pool =
-        |job: &Job| Pool { id: job.id, path: job.path.clone(), memory: job.usage.memory.clone() };
+    let pool = |job: &Job| Pool {
+        id: job.id,
+        path: job.path.clone(),
+        memory: job.usage.memory.clone(),
+        oom_kills: 0,
+    };
     Snapshot {
         interval_ms: 1000,
         cpu: Some(Cpu { capacity: 8000, online: 1000 }),
@@ -90,7 +102,7 @@ impl Trial {
                 (Snapshot { at_unix_ms: self.second * 1000, ..quiet_host() }, &self.plan.jobs);
             snapshot.jobs.retain(|job| !self.killed.contains(&job.id));
             for job in &mut snapshot.jobs {
-                let limit = if limits.freeze.contains(&job.id) {
+                let limit = if limits.freeze.contains_key(&job.id) {
                     Some(0)
                 } else {
                     limits.cpu_max.get(&job.id).copied()
@@ -117,6 +129,13 @@ impl Trial {
                 format!("{second} {} {cgroup}", action.name()).trim().to_owned()
             })
             .collect()
+    }
+
+    /// The same, without the seconds.
+    fn plot(&self) -> Vec<String> {
+        let steps =
+            self.steps.iter().map(|(_, action, cgroup)| format!("{} {cgroup}", action.name()));
+        steps.map(|step| step.trim().to_owned()).collect()
     }
 
     fn took(&self, action: Action) -> bool {
@@ -153,7 +172,7 @@ fn a_window_stops_admission_ahead_of_time_and_then_freezes_or_evicts() {
     let windows =
         "[windows]\ntime_zone = 'UTC'\nlead = '20s'\nopen = ['00:00-00:01', '00:02-01:00']\n";
     let mut freezing = Trial::new(windows);
-    assert_eq!(freezing.run(70, |_, _| ()).jobs.freeze, [BIG, SMALL].into());
+    assert_eq!(Vec::from_iter(freezing.run(70, |_, _| ()).jobs.freeze.keys()), [&BIG, &SMALL]);
     assert!(freezing.run(60, |_, _| ()).jobs.freeze.is_empty());
     assert_eq!(
         freezing.story(),

@@ -1,11 +1,11 @@
-//! Any hierarchy, any measurements. `sense::roster` shows that jobs and pools hold only batch.
+//! Any hierarchy, any measurements. `workloads::index` shows that jobs and pools hold only batch.
 
 use giveway_api::Class;
 use proptest::prelude::*;
 
 use super::*;
 use crate::model::Tree;
-use crate::model::snapshot::{BatchIo, Disk, ServiceIo, Waits};
+use crate::model::snapshot::{BatchIo, Disk, DiskLoad, ServiceIo, Waits};
 use crate::workloads::{Roster, classify};
 
 /// Numbers of every size, drawn from a list that a failure can shrink.
@@ -26,6 +26,7 @@ impl Dice<'_> {
             current: self.amount(),
             cache: self.amount(),
             active_cache: self.amount(),
+            tmpfs: self.amount(),
         })
     }
 
@@ -48,7 +49,12 @@ impl Dice<'_> {
                 .then(|| Memory { total: self.amount(), available: self.amount() }),
             ..Snapshot::default()
         };
-        let mut disk = Disk { online_busy_ns: self.amount(), ..Disk::default() };
+        let load = Some(DiskLoad {
+            requests: self.amount(),
+            bytes: self.amount(),
+            busy_ms: self.amount(),
+        });
+        let mut disk = Disk { load, online_busy_ns: self.amount(), ..Disk::default() };
         for id in roster.services.iter().map(|node| node.id) {
             let waits = Waits {
                 count: 9,
@@ -67,6 +73,8 @@ impl Dice<'_> {
                 count: 9,
                 p99_ns: self.amount(),
                 tail_ns: self.amount(),
+                busy_ns: self.amount(),
+                device_ns: self.amount(),
             });
         }
         host.pools = roster
@@ -92,6 +100,7 @@ impl Dice<'_> {
                 count,
                 bytes,
                 busy_ns,
+                device_ns: self.amount(),
             });
         }
         Snapshot { disks: vec![disk], ..host }
@@ -122,9 +131,9 @@ proptest! {
                 }
                 let plan = controller.decide(&snapshot, &config);
                 let limits = &plan.limits;
-                let restrained = (plan.jobs.kill.iter().chain(&plan.jobs.freeze).chain(plan.evictions.iter().map(|e| &e.id)))
-                    .chain(plan.jobs.cpu_max.keys().chain(limits.memory_high.keys()).chain(plan.reclaim.keys()))
-                    .chain(limits.io_max.keys().map(|(id, _)| id));
+                let restrained = (plan.jobs.kill.iter().chain(plan.jobs.freeze.keys()).chain(plan.evictions.iter().map(|e| &e.id)))
+                    .chain(plan.jobs.cpu_max.keys().chain(limits.memory_max.keys()).chain(plan.reclaim.keys()))
+                    .chain(&limits.least_io_weight);
                 for inside in restrained.flat_map(|&id| tree.subtree(id)) {
                     prop_assert_eq!(classes.of(inside.id).class, Class::Batch);
                 }

@@ -10,87 +10,112 @@ use rustc_hash::FxHashMap;
 use crate::kernel::bpf::{self, intf};
 use crate::kernel::histogram::Buckets;
 use crate::model::Id;
-use crate::model::snapshot::{BatchIo, Disk, ServiceIo};
+use crate::model::snapshot::{BatchIo, Disk, DiskLoad, ServiceIo};
 use crate::workloads::Roster;
 
 type DeviceName = [libc::c_char; intf::limits_DISK_NAME_BYTES as usize];
 
+const SECTOR_BYTES: u64 = 512;
+
+/// Latencies and bytes, and the time on the device.
+type Counts = (Box<Buckets>, u64);
+
 #[derive(Default)]
 pub struct Collector {
-    io: FxHashMap<(Id, DeviceName, intf::io_direction), Box<Buckets>>,
+    io: FxHashMap<(Id, DeviceName, intf::io_direction), Counts>,
+    /// The totals of the disks in the last reading.
+    totals: BTreeMap<String, DiskLoad>,
+    /// The cgroups that did IO in it.
+    pub active: BTreeMap<Id, ()>,
 }
 
 #[derive(Default)]
-struct DiskGains {
-    online_busy_ns: u64,
-    online_bytes: u64,
-    services: BTreeMap<Id, Box<Buckets>>,
+struct Gains {
+    disk: Disk,
+    services: BTreeMap<Id, Counts>,
     batch: BTreeMap<(Id, Option<Id>, bool), BatchIo>,
 }
 
 impl Collector {
     pub fn read(&mut self, map: &MapHandle, roster: &Roster) -> Result<Vec<Disk>> {
-        let mut disks: BTreeMap<String, DiskGains> = BTreeMap::new();
+        let mut disks: BTreeMap<String, Gains> = BTreeMap::new();
         self.io.retain(|(id, ..), _| roster.owners.contains_key(id));
+        self.active.clear();
         bpf::for_each(map, |key: &intf::io_key, stats: &intf::io_stats| {
             let Some(owner) = roster.owners.get(&key.cgroup_id) else { return };
-            let last = self.io.entry((key.cgroup_id, key.device, key.direction)).or_default();
-            if last.amount == stats.bytes {
+            let (last, last_device_ns) =
+                self.io.entry((key.cgroup_id, key.device, key.direction)).or_default();
+            if last.total_ns == stats.contended.total_ns {
                 return;
             }
-            let (disk, direction) = (
-                disks.entry(limitable(crate::text::from_c(&key.device))).or_default(),
+            let (gains, direction) = (
+                disks.entry(crate::text::from_c(&key.device)).or_default(),
                 bpf::direction_of(key),
             );
-            let mut other = Buckets::default();
-            let gain = match owner.service.filter(|_| direction != Direction::Writeback) {
-                Some(service) => disk.services.entry(service).or_default(),
-                None => &mut other,
-            };
-            let (before_ns, before_bytes) = (gain.total_ns, gain.amount);
+            let mut other = Counts::default();
+            let (gain, device_ns) =
+                match owner.service.filter(|_| direction != Direction::Writeback) {
+                    Some(service) => gains.services.entry(service).or_default(),
+                    None => &mut other,
+                };
+            let before = (gain.total_ns, gain.amount, gain.count());
             last.advance([&stats.contended], stats.bytes, gain);
+            let total_ns = stats.on_device.total_ns;
+            *device_ns += total_ns.saturating_sub(std::mem::replace(last_device_ns, total_ns));
+            if direction != Direction::Writeback && owner.pool.or(owner.service).is_some() {
+                self.active.insert(key.cgroup_id, ());
+            }
             let Some(pool) = owner.pool else {
-                disk.online_busy_ns += gain.total_ns - before_ns;
-                disk.online_bytes += gain.amount - before_bytes;
+                gains.disk.online_busy_ns += gain.total_ns - before.0;
+                gains.disk.online_bytes += gain.amount - before.1;
+                gains.disk.online_count += gain.count().saturating_sub(before.2);
                 return;
             };
             let (job, is_write) = (owner.job, direction != Direction::Read);
             let new = BatchIo { pool, job, is_write, ..BatchIo::default() };
-            let io = disk.batch.entry((pool, job, is_write)).or_insert(new);
+            let io = gains.batch.entry((pool, job, is_write)).or_insert(new);
             io.count += gain.count();
             io.bytes += gain.amount;
             io.busy_ns += gain.total_ns;
+            io.device_ns += *device_ns;
         })?;
-        let summarise = |(service, gain): (Id, Box<Buckets>)| ServiceIo {
+        let summarise = |(service, (gain, device_ns)): (Id, Counts)| ServiceIo {
             service,
             count: gain.count(),
             p99_ns: gain.p99_ns(),
             tail_ns: gain.tail_ns(),
+            busy_ns: gain.total_ns,
+            device_ns,
         };
-        let disks = disks.into_iter().map(|(name, traffic)| Disk {
-            name,
-            online_busy_ns: traffic.online_busy_ns,
-            online_bytes: traffic.online_bytes,
-            services: traffic.services.into_iter().map(summarise).collect(),
-            batch: traffic.batch.into_values().collect(),
+        let before = std::mem::take(&mut self.totals);
+        let disks = disks.into_iter().map(|(name, gains)| {
+            let now = (!gains.batch.is_empty()).then(|| totals_of(&name)).flatten();
+            self.totals.extend(now.clone().map(|now| (name.clone(), now)));
+            let load = now.zip(before.get(&name)).map(|(now, before)| DiskLoad {
+                requests: now.requests.saturating_sub(before.requests),
+                bytes: now.bytes.saturating_sub(before.bytes),
+                busy_ms: now.busy_ms.saturating_sub(before.busy_ms),
+            });
+            Disk {
+                name,
+                load,
+                services: gains.services.into_iter().map(summarise).collect(),
+                batch: gains.batch.into_values().collect(),
+                ..gains.disk
+            }
         });
         Ok(disks.collect())
     }
 }
 
-/// With NVMe's own multipath, IO completes on hidden paths such as nvme0c1n2. The disk is nvme0n2.
-fn limitable(name: String) -> String {
-    let path = name.strip_prefix("nvme").and_then(|rest| rest.split_once('c'));
-    let disk = path
-        .and_then(|(subsystem, rest)| Some(format!("nvme{subsystem}n{}", rest.split_once('n')?.1)));
-    disk.unwrap_or(name)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn nvme_paths_count_as_their_disk() {
-        let disks = ["nvme10c1n2", "nvme0n1", "sdc"].map(|name| super::limitable(name.to_owned()));
-        assert_eq!(disks, ["nvme10n2", "nvme0n1", "sdc"]);
-    }
+/// Unlike the files of the disk's queue, this one takes no lock.
+fn totals_of(disk: &str) -> Option<DiskLoad> {
+    let stat =
+        std::fs::read_to_string(format!("/sys/block/{}/stat", disk.replace('/', "!"))).ok()?;
+    let numbers =
+        Vec::from_iter(stat.split_whitespace().filter_map(|word| word.parse::<u64>().ok()));
+    let &[reads, _, read, _, writes, _, written, _, _, busy_ms, ..] = numbers.as_slice() else {
+        return None;
+    };
+    Some(DiskLoad { requests: reads + writes, bytes: (read + written) * SECTOR_BYTES, busy_ms })
 }

@@ -1,30 +1,40 @@
-//! Disk time.
+//! Disk time: priority before limits.
+//!
+//! Batch always has the idle IO priority, and a disk on which it queues in the kernel gets a scheduler
+//! that heeds that. Where the queue is in the device, or is of writeback, `io.cost` keeps it short.
 
 mod collect;
-mod limit;
-mod moment;
+mod detect;
+mod enforce;
 pub mod policy;
+mod priority;
+mod queue;
 
-use std::collections::BTreeMap;
-
+use anyhow::Result;
 use giveway_api::Protection;
 use libbpf_rs::MapHandle;
 
-use crate::engine::{Host, Resource};
+use crate::engine::{Change, Host, Resource};
 use crate::host::protections::protection;
-use crate::kernel::knob::{self, Knob};
+use crate::kernel::knob::{Knob, single};
 use crate::model::{Failure, Plan, Snapshot, Step};
 use crate::workloads::Roster;
+use enforce::Disks;
+pub use enforce::lift_limits;
+use priority::IdlePriority;
 
 pub struct DiskIo {
     stats: MapHandle,
     collector: collect::Collector,
+    priority: IdlePriority,
+    disks: Disks,
 }
 
 impl DiskIo {
     /// Takes the disk probe's counts.
-    pub fn new(stats: MapHandle) -> DiskIo {
-        DiskIo { stats, collector: Default::default() }
+    pub fn new(stats: MapHandle) -> Result<DiskIo> {
+        let (collector, priority) = Default::default();
+        Ok(DiskIo { stats, collector, priority, disks: Disks::new()? })
     }
 }
 
@@ -38,20 +48,33 @@ impl Resource for DiskIo {
         snapshot.disks = snapshot.unless_missing("disk", disks).unwrap_or_default();
     }
 
+    fn recover(&mut self, host: &mut Host) {
+        self.priority.adopt(host.view);
+        self.disks.adopt(host.view.mount.root());
+    }
+
+    /// The weights come first, so that `io.cost` never shares a disk out evenly.
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
-        let (mut wanted, mut failures) = (BTreeMap::new(), Vec::new());
-        for ((id, disk), limit) in &plan.limits.io_max {
-            // The kernel keeps a count in 32 bits, and reads back the largest as "max".
-            let [reads, writes] = limit.count.map(|count| count.min(u64::from(u32::MAX) - 1));
-            let value = [limit.bytes[0], limit.bytes[1], reads, writes];
-            match knob::device_numbers(disk) {
-                Ok(device) => _ = wanted.insert((*id, Knob::IoMax(device)), value),
-                Err(error) => failures.push(Failure::new(Step::IoMax, &error).on_disk(disk)),
-            }
-        }
-        wanted.retain(|&(id, _), _| host.view.may_restrain(id));
-        let is_own = |knob: &Knob| matches!(knob, Knob::IoMax(_));
-        failures.extend(host.journal.reconcile(host.view, is_own, wanted));
+        let pools = plan.limits.least_io_weight.iter().filter(|&&id| host.view.may_restrain(id));
+        let weights = pools.map(|&id| ((id, Knob::IoWeight), single(1))).collect();
+        let is_own = |knob: &Knob| knob.step() == Step::IoCost;
+        let mut failures = host.journal.reconcile(host.view, is_own, weights);
+        failures.extend(self.disks.reconcile(
+            host.view.mount.root(),
+            &plan.limits.disks,
+            host.timeout,
+        ));
+        failures.extend(self.priority.failure());
         failures
+    }
+
+    fn resync(&mut self, host: &mut Host, change: Change) {
+        match change {
+            Change::Classes => self.priority.follow(host.view, host.is_enforcing),
+            Change::Arrivals(cgroups) => {
+                cgroups.iter().for_each(|&id| self.priority.visit(host.view, id))
+            }
+            Change::Unknown => self.priority.patrol(host.view, &self.collector.active),
+        }
     }
 }

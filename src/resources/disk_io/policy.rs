@@ -1,325 +1,290 @@
-//! A feedback loop for each disk, from services' latency on it to batch's `io.max`.
+//! What each disk needs: nothing, a scheduler that heeds priority, or `io.cost` as well.
 //!
-//! Batch is blamed only if it is a large part of what the disk has in flight. Where nobody knows
-//! how fast the disk is without batch, batch is held off it for a moment: a sounding.
+//! A limit is a part of the rate at which the disk was saturated. It is never raised to find out
+//! whether the harm would come back. Harm that neither step ends is left to the engine.
 
 use std::collections::BTreeMap;
 
-use giveway_api::{Action, Evidence, Vitals};
+use giveway_api::{ALL_BATCH, Action, Evidence, Signal, Vitals};
 
-use super::limit::{Allowance, Rate, total};
-use super::moment::{HARMLESS_SECONDS, IN_FLIGHT_MIN, Moment, User, is_over};
-use crate::engine::baseline::Baseline;
-use crate::engine::detect::BAD_SECONDS;
+use super::detect::{Detector, batch_ios, queued_share};
 use crate::engine::{Context, Harm, Policy, Proposal, Reason};
-use crate::model::IdMap;
-use crate::model::snapshot::{BatchIo, Disk, ServiceIo};
-use crate::text::bytes;
+use crate::model::snapshot::Disk;
+use crate::model::{DiskSetup, Failure, Step};
 
-/// Fewer IOs in a second may all have been lucky.
-const TELLING_COUNT: u64 = 20;
-const FIRST_CUT: f64 = 0.75;
-const FURTHER_CUT: f64 = 0.5;
-/// After this many cuts in a row, the baseline is in doubt.
-const CUTS_BEFORE_DOUBT: u32 = 3;
-const SOUNDING_MS_MAX: u64 = 4_500;
-const SOUNDING_SPACING_MS: u64 = 60_000;
-const BASELINE_LIFETIME_MS: u64 = 600_000;
-/// The limit goes when services have not used the disk, or batch its allowance, for this long.
-const QUIET_MS: u64 = 5_000;
+/// With this many IOs waiting in the kernel on average, there is a queue for priority to act on.
+const QUEUED_MIN: f64 = 1.0;
+/// mq-deadline has one lock for the disk. It is added below the first rate, and goes above the second.
+const SCHEDULER_IOPS: [f64; 2] = [50_000.0, 100_000.0];
+/// Each limit is this part of the rate before it.
+const CUT: f64 = 0.75;
+const PART_MIN: f64 = 0.25;
+/// IO that was queued before a step is still draining.
+const SETTLING_MS: u64 = 2_500;
+/// Each change stalls the disk for a moment, so a limit outlasts its use by this long.
 const UNUSED_MS: u64 = 30_000;
-/// Harm that lasts this many seconds is beyond `io.max`, and goes to the ladder.
-const HOPELESS_SECONDS: u32 = 15;
+/// A disk's scheduler goes back when batch has left it for this long. It is also the wait before a
+/// limit that was of no use is tried again.
+const FORGET_MS: u64 = 600_000;
 
-struct Sounding {
-    until: u64,
-    /// Batch's rate before it, and the latencies that went with that.
-    rate: Rate,
-    before: Disk,
+struct Limit {
+    /// In units a second.
+    saturated: f64,
+    part: f64,
+    used_at: u64,
+    /// It is on trial for this, and batch then had so many IOs in flight on the device.
+    doubt: Option<(Harm, f64)>,
+}
+
+impl Limit {
+    fn units(&self) -> f64 {
+        (self.saturated * self.part).max(1.0)
+    }
 }
 
 #[derive(Default)]
-struct Loop {
-    users: IdMap<User>,
-    allowance: Option<Allowance>,
-    sounding: Option<Sounding>,
-    may_sound_at: u64,
-    /// IO that was queued before a cut is still draining.
-    is_settling: bool,
-    cuts_in_a_row: u32,
-    last_rate: Rate,
-    busy_seconds: u32,
-    allowance_used_at: u64,
+struct DiskState {
+    detector: Detector,
+    is_prioritized: bool,
+    limit: Option<Limit>,
+    /// What the disk could do, by the last two snapshots, in units a second.
+    saturated: [f64; 2],
+    batch_seen_at: Option<u64>,
+    service_seen_at: u64,
+    settled_at: u64,
+    may_limit_at: u64,
+    /// Harm has been detected in this round, though the engine may have excused it.
+    has_harm: bool,
+    failure: Option<String>,
 }
 
 #[derive(Default)]
-pub struct Disks {
-    loops: BTreeMap<String, Loop>,
+pub struct DiskPolicy {
+    disks: BTreeMap<String, DiskState>,
     /// The last harm, and when it was.
     trouble: Option<(u64, Evidence)>,
-    proposal: Proposal,
 }
 
-impl Policy for Disks {
-    fn plan(&mut self, _: &Context, _: &[Harm]) -> Proposal {
-        let mut proposal = std::mem::take(&mut self.proposal);
-        proposal.is_suffering = self.trouble.is_some();
-        proposal.refuse.extend(self.trouble.clone().map(|(_, why)| (Reason::Harm, Some(why))));
-        proposal
+/// One disk in one round.
+struct Round<'a> {
+    context: &'a Context<'a>,
+    disk: &'a Disk,
+    out: &'a mut Proposal,
+}
+
+fn units(requests: u64, bytes: u64) -> f64 {
+    requests as f64 + bytes as f64 / DiskSetup::UNIT_BYTES as f64
+}
+
+impl Policy for DiskPolicy {
+    fn feedback(&mut self, failures: &[Failure]) {
+        for failure in failures.iter().filter(|failure| failure.step == Step::IoCost) {
+            let state = failure.disk.as_ref().and_then(|name| self.disks.get_mut(name));
+            state.into_iter().for_each(|state| state.failure = Some(failure.cause.clone()));
+        }
     }
 
-    /// Returns the harm that limits have not ended.
     fn detect(&mut self, context: &Context, vitals: &mut [Vitals]) -> Vec<Harm> {
-        let (Context { now, snapshot, config, .. }, proposal) = (*context, &mut self.proposal);
-        for disk in snapshot.disks.iter().filter(|disk| !disk.services.is_empty()) {
-            self.loops.entry(disk.name.clone()).or_default();
+        let places = context.snapshot.services.iter().enumerate();
+        let (services, mut harms) = (places.map(|(index, s)| (s.id, index)).collect(), Vec::new());
+        for state in self.disks.values_mut() {
+            (state.has_harm, state.detector.doubt) = (false, None);
         }
-        let services =
-            &snapshot.services.iter().enumerate().map(|(index, s)| (s.id, index)).collect();
-        let mut hopeless = Vec::new();
+        for disk in &context.snapshot.disks {
+            let state = self.disks.entry(disk.name.clone()).or_default();
+            let found = state.detector.detect(context, disk, &services, vitals);
+            state.has_harm = !found.is_empty();
+            harms.extend(found);
+        }
+        harms
+    }
+
+    fn plan(&mut self, context: &Context, harms: &[Harm]) -> Proposal {
+        let (Context { now, snapshot, config, .. }, mut out) = (*context, Proposal::default());
         self.trouble.take_if(|(at, _)| now >= *at + config.controller.calm.ms());
-        self.loops.retain(|name, disk_loop| {
+        self.disks.retain(|name, state| {
             let idle = Disk { name: name.clone(), ..Disk::default() };
             let disk = snapshot.disks.iter().find(|disk| &disk.name == name).unwrap_or(&idle);
-            let moment = Moment { now, disk, snapshot, config, services };
-            disk_loop.observe(&moment, vitals);
-            if let Some(harm) = disk_loop.steer(&moment, proposal) {
-                self.trouble = Some((now, harm.evidence.clone()));
-                let lasted = disk_loop.users.get(&harm.service).map_or(0, |user| user.bad_seconds);
-                hopeless.extend((lasted >= HOPELESS_SECONDS).then_some(harm));
-            }
-            disk_loop.impose(&moment, proposal);
-            !disk_loop.users.is_empty() || disk_loop.allowance.is_some()
-        });
-        hopeless
-    }
-
-    /// The ladder has found that batch was not the cause, so the present latency is the usual one.
-    fn excuse(&mut self, now: u64, harm: &Harm) {
-        let disk_loop = harm.evidence.device.as_ref().and_then(|name| self.loops.get_mut(name));
-        if let Some(user) = disk_loop.and_then(|disk_loop| disk_loop.users.get_mut(&harm.service)) {
-            *user = User {
-                baseline: Baseline::of(harm.evidence.measured),
-                learned_at: now,
-                used_at: now,
-                ..User::default()
+            let is_here = |harm: &&Harm| {
+                harm.evidence.signal == Signal::IoP99 && harm.evidence.device.as_ref() == Some(name)
             };
+            let harms = Vec::from_iter(harms.iter().filter(is_here));
+            let round = &mut Round { context, disk, out: &mut out };
+            if !snapshot.is_brief() && state.step(round, harms.first().copied()) {
+                round.out.treating.extend(harms.iter().map(|harm| harm.evidence.clone()));
+            }
+            if let Some(harm) = harms.first() {
+                self.trouble = Some((now, harm.evidence.clone()));
+            }
+            state.impose(round);
+            state.batch_seen_at.is_some() || !state.detector.is_unused()
+        });
+        if self.disks.values().any(|state| state.limit.is_some()) {
+            out.limits.least_io_weight = snapshot.pools.iter().map(|pool| pool.id).collect();
         }
+        out.is_suffering = self.trouble.is_some();
+        out.refuse.extend(self.trouble.clone().map(|(_, why)| (Reason::Harm, Some(why))));
+        out
     }
 }
 
-impl Loop {
-    fn steer(&mut self, moment: &Moment, proposal: &mut Proposal) -> Option<Harm> {
-        let Moment { now, disk, .. } = *moment;
-        let rate = total(&disk.batch, moment.snapshot.seconds());
-        // The flood may have begun within the last second.
-        let last_rate = std::mem::replace(&mut self.last_rate, rate);
-        let rate = [0, 1].map(|unit| rate[unit].max(last_rate[unit]));
-        if let Some(sounding) = self.sounding.take() {
-            return self.listen(sounding, moment, proposal);
+impl DiskState {
+    /// Returns whether it has a remedy for the harm.
+    fn step(&mut self, round: &mut Round, harm: Option<&Harm>) -> bool {
+        let (now, disk, seconds) =
+            (round.context.now, round.disk, round.context.snapshot.seconds());
+        if !disk.batch.is_empty() {
+            self.batch_seen_at = Some(now);
         }
-        if std::mem::take(&mut self.is_settling) {
-            return None;
+        if !disk.services.is_empty() {
+            self.service_seen_at = now;
         }
-        let users =
-            || disk.services.iter().filter_map(|io| Some((io, self.users.get(&io.service)?)));
-        let hurt = users()
-            .filter(|(_, user)| user.bad_seconds >= BAD_SECONDS)
-            .max_by_key(|(_, user)| user.bad_seconds);
-        let is_in_doubt = |(io, user): &(&ServiceIo, &User)| {
-            let is_stale =
-                user.baseline.samples() == 0 || now >= user.learned_at + BASELINE_LIFETIME_MS;
-            let has_target = moment.target_of(io.service).is_some();
-            let cuts_failed = self.cuts_in_a_row >= CUTS_BEFORE_DOUBT && user.bad_seconds > 0;
-            cuts_failed || is_stale && !has_target && io.tail_ns as f64 / 1e9 > HARMLESS_SECONDS
-        };
-        let may_sound = self.busy_seconds >= BAD_SECONDS && now >= self.may_sound_at;
-        if let Some((io, user)) = users().find(is_in_doubt).filter(|_| may_sound) {
-            let detail = "batch is held off the disk for a moment, to learn its speed without";
-            proposal.reasons.note(
-                Action::SoundDisk,
-                None,
-                detail,
-                Some(&moment.harm(disk, io, user).evidence),
-            );
-            self.is_settling = true;
-            self.sounding =
-                Some(Sounding { until: now + SOUNDING_MS_MAX, rate, before: disk.clone() });
-            (self.allowance, self.may_sound_at) =
-                (Some(Allowance::cut(now, rate, 0.0)), now + SOUNDING_SPACING_MS);
-            return None;
+        let busy_seconds = |busy_ms: u64| (busy_ms as f64 / 1e3).clamp(0.1 * seconds, seconds);
+        let saturated =
+            disk.load.as_ref().map(|l| units(l.requests, l.bytes) / busy_seconds(l.busy_ms));
+        self.saturated = [saturated.unwrap_or(0.0), self.saturated[0]];
+        self.batch_seen_at.take_if(|at| now >= *at + FORGET_MS);
+
+        self.prioritize(round);
+        if let Some(cause) = self.failure.take() {
+            self.release(round, &cause, FORGET_MS);
         }
-        let Some((io, user)) = hurt else {
-            self.cuts_in_a_row = 0;
-            self.consider_release(moment, proposal);
-            return None;
-        };
-        let harm = moment.harm(disk, io, user);
-        // A pool that has only now come to the disk has had no limit, so the allowance is untried.
-        let is_unlimited = |io: &&BatchIo| {
-            self.allowance.as_ref().is_some_and(|a| !a.limits.contains_key(&io.pool))
-        };
-        if total(disk.batch.iter().filter(is_unlimited), moment.snapshot.seconds())[0]
-            <= rate[0] / 2.0
-        {
-            let allowed = self.allowance.as_ref().map_or(rate, |allowance| allowance.at(now));
-            self.cut(now, [0, 1].map(|unit| rate[unit].min(allowed[unit])), &harm, proposal);
+        if now < self.settled_at {
+            return true;
         }
-        self.is_settling = true;
-        Some(harm)
+        self.review(round, harm);
+        let Some(harm) = harm.cloned().or(self.detector.doubt.take()) else { return true };
+        now < self.settled_at || now >= self.may_limit_at && self.tighten(round, harm)
     }
 
-    fn observe(&mut self, moment: &Moment, vitals: &mut [Vitals]) {
-        let matters = moment.batch_matters(&self.users);
-        let is_batch_busy = moment.batch_in_flight() >= IN_FLIGHT_MIN;
-        self.busy_seconds = if matters { self.busy_seconds.saturating_add(1) } else { 0 };
-        for io in &moment.disk.services {
-            let Some(&index) = moment.services.get(&io.service) else { continue };
-            let user = self.users.entry(io.service).or_default();
-            let evidence = moment.evidence(io, user);
-            if std::mem::replace(&mut user.used_at, moment.now) + QUIET_MS < moment.now {
-                user.bad_seconds = 0;
-            }
-            user.bad_seconds =
-                if matters && is_over(&evidence) { user.bad_seconds.saturating_add(1) } else { 0 };
-            let may_be_batch = matters || is_over(&evidence) && is_batch_busy;
-            // It was learned while the service overloaded itself.
-            if io.count >= TELLING_COUNT
-                && user.baseline.mean().is_some_and(|mean| evidence.measured < mean / 8.0)
-            {
-                user.baseline = Baseline::of(evidence.measured * 2.0);
-            } else if !may_be_batch && self.sounding.is_none() && !self.is_settling {
-                user.baseline.learn(evidence.measured);
-                user.learned_at = moment.now;
-            }
-            if evidence.threshold.is_some() && !is_over(&evidence) {
-                user.usual_count.learn(io.count as f64 / moment.snapshot.seconds());
-            }
-            vitals[index].signals.push(evidence);
-        }
-        self.users.retain(|id, _| moment.services.contains_key(id));
-    }
-
-    /// Ends a sounding, once services have used the disk while batch did not.
-    fn listen(
-        &mut self,
-        sounding: Sounding,
-        moment: &Moment,
-        proposal: &mut Proposal,
-    ) -> Option<Harm> {
-        // Its first second still holds the end of the flood.
-        let is_clear = !std::mem::take(&mut self.is_settling)
-            && moment.batch_in_flight() < IN_FLIGHT_MIN
-            && !moment.disk.services.is_empty();
-        if !is_clear && moment.now < sounding.until {
-            self.sounding = Some(sounding);
-            return None;
-        }
-        for io in moment.disk.services.iter().filter(|_| is_clear) {
-            if let Some(user) = self.users.get_mut(&io.service) {
-                (user.baseline, user.learned_at) =
-                    (Baseline::of(moment.evidence(io, user).measured), moment.now);
-            }
-        }
-        let harm_of =
-            |io: &ServiceIo| Some(moment.harm(&sounding.before, io, self.users.get(&io.service)?));
-        let is_hurt = |io: &&ServiceIo| {
-            self.users.get(&io.service).is_some_and(|user| is_over(&moment.evidence(io, user)))
+    fn prioritize(&mut self, round: &mut Round) {
+        let (disk, seconds) = (round.disk, round.context.snapshot.seconds());
+        let queued = batch_ios(disk, seconds, |io| io.busy_ns.saturating_sub(io.device_ns));
+        let count =
+            disk.batch.iter().map(|io| io.count as f64).sum::<f64>() + disk.online_count as f64;
+        let iops = disk.load.as_ref().map_or(count, |load| load.requests as f64) / seconds;
+        let is_wanted = if self.is_prioritized {
+            self.batch_seen_at.is_some() && iops < SCHEDULER_IOPS[1]
+        } else {
+            // Under a limit, batch queues in `io.cost`, which is before any scheduler.
+            let has_queue = queued >= QUEUED_MIN && self.limit.is_none();
+            has_queue && !disk.services.is_empty() && iops < SCHEDULER_IOPS[0]
         };
-        let services = &sounding.before.services;
-        let worst = services.iter().find(is_hurt).or(services.first()).and_then(harm_of);
-        let Some(harm) = worst.as_ref().filter(|harm| is_over(&harm.evidence)) else {
-            let why = if is_clear {
-                "it is no faster without batch"
-            } else {
-                "its speed without batch could not be learned"
-            };
-            self.release(why, worst.as_ref().map(|harm| &harm.evidence), moment, proposal);
-            return None;
-        };
-        self.cut(moment.now, sounding.rate, harm, proposal);
-        // What batch did in the sounding says nothing of what it wants.
-        self.allowance.as_mut()?.share_out(
-            moment.now,
-            &sounding.before,
-            moment.snapshot.seconds(),
-            |_| true,
-        );
-        self.is_settling = true;
-        Some(harm.clone())
-    }
-
-    fn cut(&mut self, now: u64, harmful: Rate, harm: &Harm, proposal: &mut Proposal) {
-        let allowance = Allowance::cut(
-            now,
-            harmful,
-            if self.cuts_in_a_row == 0 { FIRST_CUT } else { FURTHER_CUT },
-        );
-        let [count, size] = allowance.at(now);
-        if self.allowance.as_ref().is_none_or(|old| old.at(now)[0] as u64 != count as u64) {
-            let detail =
-                format!("batch is held to {count:.0} IOs and {} a second", bytes(size as u64));
-            proposal.reasons.note(Action::LimitDisk, None, detail, Some(&harm.evidence));
-        }
-        (self.allowance, self.allowance_used_at) = (Some(allowance), now);
-        self.cuts_in_a_row = self.cuts_in_a_row.saturating_add(1);
-    }
-
-    fn consider_release(&mut self, moment: &Moment, proposal: &mut Proposal) {
-        let Some(allowed) = self.allowance.as_ref().map(|allowance| allowance.at(moment.now))
-        else {
+        if std::mem::replace(&mut self.is_prioritized, is_wanted) == is_wanted {
             return;
+        }
+        self.settled_at = round.context.now + SETTLING_MS;
+        let (action, detail) = match is_wanted {
+            true => (
+                Action::PrioritizeDisk,
+                format!(
+                    "{} serves batch last, as batch has {queued:.0} IOs queued for it",
+                    disk.name
+                ),
+            ),
+            false => (Action::ReleaseDisk, format!("{} has its own scheduler again", disk.name)),
         };
-        if (0..2).any(|unit| self.last_rate[unit] > allowed[unit] / 2.0) {
-            self.allowance_used_at = moment.now;
+        round.out.reasons.note(action, None, detail, None);
+    }
+
+    /// Ends a trial, and takes away a limit that is of no use or is itself in a service's way.
+    fn review(&mut self, round: &mut Round, harm: Option<&Harm>) {
+        let (now, disk, seconds) =
+            (round.context.now, round.disk, round.context.snapshot.seconds());
+        let Some(limit) = &mut self.limit else { return };
+        let allowed = limit.units() * seconds;
+        if disk.load.as_ref().is_some_and(|load| units(load.requests, load.bytes) > allowed / 2.0) {
+            limit.used_at = now;
         }
-        if self.users.values().all(|user| moment.now >= user.used_at + QUIET_MS) {
-            self.release("no service has used it for 5 s", None, moment, proposal);
-        } else if moment.now >= self.allowance_used_at + UNUSED_MS {
-            self.release(
-                "batch has used under half of its allowance for 30 s",
-                None,
-                moment,
-                proposal,
-            );
+        let online = units(disk.online_count, disk.online_bytes) / allowed;
+        let waits_for_it = disk.services.iter().any(|io| queued_share(io) > 0.5);
+        let is_read = |(doubt, _): &mut (Harm, f64)| {
+            disk.services.iter().any(|io| io.service == doubt.service)
+        };
+        if online > 0.75 || online > 0.25 && waits_for_it && self.has_harm {
+            self.release(round, "others need more of the disk than it gives out", UNUSED_MS);
+        } else if now >= self.service_seen_at + UNUSED_MS {
+            self.release(round, "no service has used the disk for 30 s", 0);
+        } else if now >= limit.used_at + UNUSED_MS {
+            self.release(round, "under half of it has been used for 30 s", 0);
+        } else if self.has_harm && harm.is_none() {
+            self.release(round, "the harm is not batch's doing", 0);
+        } else if let Some((mut doubt, in_device)) = limit.doubt.take_if(is_read) {
+            let is_shorter = batch_ios(disk, seconds, |io| io.device_ns) < 0.9 * in_device;
+            doubt.evidence.threshold =
+                is_shorter.then(|| self.detector.start_baselines(disk, doubt.service)).flatten();
+            if doubt.evidence.threshold.is_some_and(|most| doubt.evidence.measured > most) {
+                self.announce(round, Action::LimitDisk, &doubt.evidence);
+            } else {
+                self.release(
+                    round,
+                    "services were no faster with it",
+                    if is_shorter { 0 } else { FORGET_MS },
+                );
+            }
         }
     }
 
-    fn release(
-        &mut self,
-        why: &str,
-        evidence: Option<&Evidence>,
-        moment: &Moment,
-        proposal: &mut Proposal,
-    ) {
-        (self.allowance, self.cuts_in_a_row) = (None, 0);
-        proposal.reasons.note(
-            Action::ReleaseDisk,
-            None,
-            format!("batch may have all of {}: {why}", moment.disk.name),
-            evidence,
+    /// Returns false if it can do no more.
+    fn tighten(&mut self, round: &mut Round, harm: Harm) -> bool {
+        let (now, is_trial) = (round.context.now, harm.evidence.threshold.is_none());
+        match &mut self.limit {
+            Some(_) if is_trial => return true,
+            Some(limit) if limit.part * CUT < PART_MIN => return false,
+            Some(limit) => limit.part *= CUT,
+            // Format 1 of a recording has no load, and nor has a disk whose `iostats` is off.
+            None if self.saturated == [0.0; 2] => return false,
+            None => {
+                let in_device =
+                    batch_ios(round.disk, round.context.snapshot.seconds(), |io| io.device_ns);
+                let (saturated, doubt) = (
+                    self.saturated[0].max(self.saturated[1]),
+                    is_trial.then(|| (harm.clone(), in_device)),
+                );
+                self.limit = Some(Limit { saturated, part: CUT, used_at: now, doubt });
+            }
+        }
+        self.settled_at = now + SETTLING_MS;
+        self.announce(
+            round,
+            if is_trial { Action::SoundDisk } else { Action::LimitDisk },
+            &harm.evidence,
         );
+        true
     }
 
-    fn impose(&mut self, moment: &Moment, proposal: &mut Proposal) {
-        let Some(allowance) = &mut self.allowance else { return };
-        let pools: IdMap<_> = moment.snapshot.pools.iter().map(|pool| (pool.id, pool)).collect();
-        let (name, pool_of) = (&moment.disk.name, |id| pools.get(&id));
-        if allowance.limits.is_empty() || allowance.cut_at() != moment.now {
-            allowance.share_out(moment.now, moment.disk, moment.snapshot.seconds(), |id| {
-                pool_of(id).is_some()
-            });
+    fn announce(&self, round: &mut Round, action: Action, evidence: &Evidence) {
+        let why = if action == Action::SoundDisk { ", to see whether that helps" } else { "" };
+        let detail = self.describe_limit(round.disk).unwrap_or_default() + why;
+        round.out.reasons.note(action, None, detail, Some(evidence));
+    }
+
+    fn describe_limit(&self, disk: &Disk) -> Option<String> {
+        let percent = 100.0 * self.limit.as_ref()?.part;
+        Some(format!("batch gets what others leave of {percent:.0}% of the speed of {}", disk.name))
+    }
+
+    fn release(&mut self, round: &mut Round, why: &str, rest_ms: u64) {
+        if self.limit.take().is_some() {
+            let now = round.context.now;
+            (self.may_limit_at, self.settled_at) = (now + rest_ms, now + SETTLING_MS);
+            let detail = format!("the limit on {} is lifted: {why}", round.disk.name);
+            round.out.reasons.note(Action::ReleaseDisk, None, detail, None);
         }
-        for (pool, limit) in
-            allowance.limits.iter().filter_map(|(&id, limit)| Some((pool_of(id)?, limit)))
-        {
-            let [reads, writes] = limit.count;
-            proposal.reasons.show(
-                Action::LimitDisk,
-                &pool.path,
-                format!("{reads} reads and {writes} writes a second on {name}"),
-            );
-            proposal.limits.io_max.insert((pool.id, name.clone()), *limit);
+    }
+
+    fn impose(&self, round: &mut Round) {
+        if self.batch_seen_at.is_some() {
+            let cost_units = self.limit.as_ref().map(|limit| limit.units() as u64);
+            let setup = DiskSetup { is_prioritized: self.is_prioritized, cost_units };
+            round.out.limits.disks.insert(round.disk.name.clone(), setup);
+        }
+        if self.is_prioritized {
+            let detail = format!("served last on {}", round.disk.name);
+            round.out.reasons.show(Action::PrioritizeDisk, ALL_BATCH, detail);
+        }
+        if let Some(detail) = self.describe_limit(round.disk) {
+            round.out.reasons.show(Action::LimitDisk, ALL_BATCH, detail);
         }
     }
 }

@@ -2,7 +2,9 @@
 
 mod collect;
 mod enforce;
+mod monitor;
 pub mod policy;
+mod shortage;
 
 use anyhow::{Result, anyhow};
 use libbpf_rs::MapHandle;
@@ -11,6 +13,7 @@ use tracing::warn;
 use crate::config::{Config, Storage};
 use crate::engine::{Host, Resource};
 use crate::host::protections::DISK_SPACE;
+use crate::kernel::Alarm;
 use crate::model::{Failure, Plan, Snapshot, Step};
 use crate::workloads::Roster;
 use collect::Space;
@@ -18,6 +21,7 @@ pub use enforce::Quotas;
 
 pub struct DiskSpace {
     labels: MapHandle,
+    alarm: Alarm,
     config: Storage,
     /// `None` while it is turned off.
     probe: Option<Result<Space>>,
@@ -26,8 +30,14 @@ pub struct DiskSpace {
 
 impl DiskSpace {
     /// Takes the map of classes.
-    pub fn new(labels: MapHandle) -> Result<DiskSpace> {
-        Ok(DiskSpace { labels, config: Storage::default(), probe: None, quotas: Quotas::new()? })
+    pub fn new(labels: MapHandle, alarm: Alarm) -> Result<DiskSpace> {
+        Ok(DiskSpace {
+            labels,
+            alarm,
+            config: Storage::default(),
+            probe: None,
+            quotas: Quotas::new()?,
+        })
     }
 }
 
@@ -36,7 +46,8 @@ impl Resource for DiskSpace {
     fn configure(&mut self, config: &Config) {
         self.config = config.storage.clone();
         if self.probe.is_some() != self.config.enabled {
-            self.probe = self.config.enabled.then(|| Space::attach(&self.labels));
+            self.probe =
+                self.config.enabled.then(|| Space::attach(&self.labels, self.alarm.clone()));
         }
     }
 

@@ -8,7 +8,7 @@ use crate::engine::Host;
 use crate::kernel::knob::{Knob, Value, single};
 use crate::kernel::worker::Worker;
 use crate::kernel::{Dir, View};
-use crate::model::{Failure, Id, IdSet, Plan};
+use crate::model::{Failure, Id, IdSet, Plan, Step};
 
 pub fn reconcile(host: &mut Host, plan: &Plan, reclaimer: &Worker) -> Vec<Failure> {
     let (view, limits) = (host.view, &plan.limits);
@@ -18,12 +18,20 @@ pub fn reconcile(host: &mut Host, plan: &Plan, reclaimer: &Worker) -> Vec<Failur
     if !excesses.is_empty() {
         reclaimer.offer(move || excesses.into_iter().for_each(reclaim));
     }
-    let caps = limits.memory_high.iter().filter(|&(&id, _)| view.may_restrain(id));
+    let caps = limits.memory_max.iter().filter(|&(&id, _)| view.may_restrain(id));
     let mut wanted =
-        BTreeMap::from_iter(caps.map(|(&id, &bytes)| ((id, Knob::MemoryHigh), single(bytes))));
+        BTreeMap::from_iter(caps.map(|(&id, &bytes)| ((id, Knob::MemoryMax), single(bytes))));
     let protected = protection(view, &limits.memory_low);
     wanted.extend(protected.into_iter().map(|(id, bytes)| ((id, Knob::MemoryLow), bytes)));
-    host.journal.reconcile(view, |knob| matches!(knob, Knob::MemoryHigh | Knob::MemoryLow), wanted)
+    let is_own = |knob: &Knob| knob.step() == Step::Memory && *knob != Knob::OomGroup;
+    let mut failures = host.journal.reconcile(view, is_own, wanted);
+
+    // Half of a job is of no use. But what happens at an operator's own limit is the operator's choice.
+    let groups =
+        limits.oom_groups.iter().filter(|&&id| host.journal.is_changed(id, Knob::MemoryMax));
+    let wanted = groups.map(|&id| ((id, Knob::OomGroup), single(1))).collect();
+    failures.extend(host.journal.reconcile(view, |knob| *knob == Knob::OomGroup, wanted));
+    failures
 }
 
 /// `memory.low` counts only as far as each ancestor's covers it, so the sum of those below is

@@ -1,8 +1,11 @@
 //! Memory: batch is capped, reclaimed and killed first.
 
+mod caps;
+mod collect;
 mod enforce;
 mod oom_order;
 pub mod policy;
+mod stalls;
 
 use anyhow::Result;
 use giveway_api::Protection;
@@ -10,11 +13,15 @@ use tracing::warn;
 
 use crate::engine::{Change, Host, Resource};
 use crate::host::protections::protection;
+use crate::kernel::Mount;
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
-use crate::model::{Failure, Plan, Step};
+use crate::model::{Failure, Plan, Snapshot, Step};
+use crate::workloads::Roster;
 use oom_order::{Look, OomOrder};
 
 pub struct Memory {
+    mount: Mount,
+    oom_kills: collect::OomKills,
     oom_order: OomOrder,
     is_order_undone: bool,
     /// Reclaiming takes as long as writing pages out does.
@@ -22,16 +29,21 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new() -> Result<Memory> {
+    pub fn new(mount: Mount) -> Result<Memory> {
         // A pool that is still over its cap is asked again, so a backlog would take too much.
         let reclaimer = Worker::start("giveway-reclaim", 0, DISK_TIMEOUT)?;
-        Ok(Memory { oom_order: OomOrder::default(), is_order_undone: true, reclaimer })
+        let (oom_kills, oom_order) = Default::default();
+        Ok(Memory { mount, oom_kills, oom_order, is_order_undone: true, reclaimer })
     }
 }
 
 impl Resource for Memory {
     fn probe(&self) -> Vec<Protection> {
         vec![protection("memory", Ok("batch is capped, reclaimed and killed first".into()))]
+    }
+
+    fn collect(&mut self, workloads: &Roster, snapshot: &mut Snapshot) {
+        self.oom_kills.collect(&self.mount, workloads, snapshot);
     }
 
     fn recover(&mut self, host: &mut Host) {

@@ -22,6 +22,7 @@ const BATCH: i16 = 1000;
 const SERVICE: i16 = 0;
 /// An attribute holds 64 KiB. Any more processes go back to the usual value.
 const NOTED_MAX: usize = 2048;
+const CGROUPS_NOTED_MAX: usize = 512;
 const GENERATIONS_MAX: usize = 32;
 const PATROL_CGROUPS: usize = 2;
 const PATROL_READS: usize = 16;
@@ -38,6 +39,10 @@ struct Scores {
     usual: Option<i16>,
     /// Process ids and values, in order of id.
     noted: Vec<(i32, i16)>,
+    /// By cgroup, the last that it changed there, of those that are not negative. A daemon has left
+    /// its ancestors, but seldom its cgroup.
+    #[serde(default)]
+    by_cgroup: Vec<(Id, i16)>,
 }
 
 impl Scores {
@@ -52,18 +57,27 @@ impl Scores {
 
     /// What a process would have without giveway, if its present value may be from here. A guess
     /// never makes it harder to kill than is normal.
-    fn original(&self, pid: i32, now: i16) -> Option<i16> {
+    fn original(&self, pid: i32, now: i16, mut cgroups: impl Iterator<Item = Id>) -> Option<i16> {
         let usual = self.usual.filter(|_| now == self.given)?;
-        self.of_line(&line_of(pid)).or((usual >= 0).then_some(usual))
+        let of_cgroup =
+            |id| self.by_cgroup.iter().find(|(known, _)| *known == id).map(|last| last.1);
+        let guess = || cgroups.find_map(of_cgroup).or((usual >= 0).then_some(usual));
+        self.of_line(&line_of(pid)).or_else(guess)
     }
 
     fn target(&self, original: i16) -> i16 {
         if self.given == BATCH { BATCH } else { original.min(self.given) }
     }
 
-    fn note(&mut self, pid: i32, original: i16) {
+    fn note(&mut self, pid: i32, cgroup: Id, original: i16) {
         if original != self.given {
             self.usual.get_or_insert(original);
+        }
+        if original != self.given && original >= 0 && !self.by_cgroup.contains(&(cgroup, original))
+        {
+            self.by_cgroup.retain(|(known, _)| *known != cgroup);
+            self.by_cgroup.insert(0, (cgroup, original));
+            self.by_cgroup.truncate(CGROUPS_NOTED_MAX);
         }
         match self.find(pid) {
             Ok(index) => self.noted[index].1 = original,
@@ -219,11 +233,11 @@ impl OomOrder {
                 || self.brought_in(pid, now, own, was_under.flatten().iter().chain(&enclosing));
             let original = is_newcomer.then(brought).flatten().unwrap_or(now);
             let target = scores.as_ref().map_or(original, |scores| scores.target(original));
-            if let Some(scores) = scores
-                .as_mut()
-                .filter(|s| target == s.given && (target != original || look == Look::First))
-            {
-                scores.note(pid, original);
+            // One that came with a negative score has inherited nothing from giveway.
+            let is_own =
+                target != original || look == Look::First || self.arrived.contains_key(&pid);
+            if let Some(scores) = scores.as_mut().filter(|s| target == s.given && is_own) {
+                scores.note(pid, id, original);
             }
             writes.extend((target != now).then_some((pid, target)));
         }
@@ -247,7 +261,11 @@ impl OomOrder {
         own: Option<Id>,
         mut former: impl Iterator<Item = &'a Id>,
     ) -> Option<i16> {
-        former.find_map(|source| self.sources.get(source)?.original(pid, now)).or_else(|| {
+        let from = |source: &Id| {
+            let scores = self.sources.get(source)?;
+            scores.original(pid, now, scores.by_cgroup.first().map(|last| last.0).into_iter())
+        };
+        former.find_map(from).or_else(|| {
             let is_out_of_place =
                 now == BATCH && own.is_none_or(|own| self.sources[&own].given != BATCH);
             let line = is_out_of_place.then(|| line_of(pid))?;
@@ -273,8 +291,9 @@ fn restore(view: View, source: Id, dir: &Dir, scores: &Scores) -> Result<()> {
     let mut stack = Vec::from_iter(view.tree.get(source).filter(|_| scores.usual.is_some()));
     while let Some(node) = stack.pop() {
         for pid in view.mount.dir(&node.path).processes() {
-            if let Some(original) =
-                score(pid).and_then(|now| scores.original(pid, now).filter(|&was| was != now))
+            let cgroups = view.tree.ancestry(node.id).map(|node| node.id);
+            if let Some(original) = score(pid)
+                .and_then(|now| scores.original(pid, now, cgroups).filter(|&was| was != now))
             {
                 set_score(pid, original)?;
             }

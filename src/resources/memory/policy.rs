@@ -1,120 +1,114 @@
 //! Batch's memory: caps that leave the reserve free, protection for services, and evictions.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use giveway_api::{Action, Evidence, Signal};
+use giveway_api::{Action, Evidence, Signal, Vitals};
 
+use super::caps::{Caps, MIB};
+use super::stalls::Stalls;
 use crate::engine::{Cause, Context, Harm, Policy, Proposal, Reason, Request, eviction, rank};
-use crate::model::snapshot::{Footprint, Job, Memory};
+use crate::model::snapshot::{Job, Memory};
 use crate::model::{Id, IdMap, Snapshot};
-use crate::text::bytes;
 use crate::wire;
 
-const MIB: u64 = 1 << 20;
-/// What a pool may always have beyond what it holds, or it could not even keep its own code.
-const ROOM_MIN: u64 = 16 * MIB;
 /// Batch that holds less than one part in this of the host is not why memory is short.
 const BLAMELESS_PARTS: u64 = 100;
+/// The smallest jobs are spared, as long as together they hold under one part in this of what is needed.
+const NO_HELP_PARTS: u64 = 10;
 /// Reclaim gets this long to end a shortage.
-const PATIENCE_MS: u64 = 3_000;
+const RECLAIM_MS: u64 = 3_000;
 /// A service that loses this much of its time to memory makes a shortage an emergency.
 const EMERGENCY_PRESSURE: f32 = 0.2;
+/// A job at its cap that loses this much of its time to memory, for this long, is asked to leave.
+const THRASHING_PRESSURE: f32 = 0.5;
+const THRASHING_MS: u64 = 10_000;
 
 #[derive(Default)]
-pub struct MemoryGuard {
-    high: BTreeMap<Id, u64>,
+pub struct MemoryPolicy {
+    caps: Caps,
+    stalls: Stalls,
     low: BTreeMap<Id, u64>,
-    /// The pools that have come up against their caps.
-    full: BTreeSet<Id>,
     short_since: Option<u64>,
+    thrashing_since: IdMap<u64>,
 }
 
-impl Policy for MemoryGuard {
-    fn plan(&mut self, context: &Context, _: &[Harm]) -> Proposal {
-        let mut proposal = Proposal::default();
-        let total = context.snapshot.memory.as_ref().map_or(0, |memory| memory.total);
-        let shortage =
-            self.guard(context.config.lending.memory_reserve(total), context, &mut proposal);
-        proposal.refuse.extend(shortage.map(|evidence| (Reason::Memory, Some(evidence))));
-        proposal
+impl Policy for MemoryPolicy {
+    fn detect(&mut self, context: &Context, vitals: &mut [Vitals]) -> Vec<Harm> {
+        self.stalls.detect(context.snapshot, vitals)
     }
-}
 
-impl MemoryGuard {
-    /// Returns the evidence, if there is no memory for more batch.
-    pub fn guard(
-        &mut self,
-        reserve: u64,
-        context: &Context,
-        proposal: &mut Proposal,
-    ) -> Option<Evidence> {
-        // Without a reading, what is in force stays.
-        let shortage = context.snapshot.memory.as_ref().and_then(|memory| {
-            let snapshot = context.snapshot;
-            // Cache can be stale, so it never takes more than half of what batch could have.
-            let lendable =
-                memory.available.saturating_add(snapshot.held_by_batch()).saturating_sub(reserve);
-            let kept_back = reserve.saturating_add(snapshot.active_cache(memory).min(lendable / 2));
-            self.cap(memory, kept_back, context, proposal);
-            self.protect(memory, snapshot);
-            if memory.available >= reserve.saturating_add(reserve / 4) {
-                proposal.withdraw.push((Cause::Memory, None));
-            }
-            if memory.available < reserve {
-                return Some(self.relieve(memory, reserve, context, proposal));
-            }
-            self.short_since = None;
-            (memory.available < kept_back).then(|| evidence(memory, kept_back))
-        });
-        let snapshot = context.snapshot;
-        if snapshot.memory.is_none() {
-            self.high.retain(|&id, _| snapshot.pools.iter().any(|pool| pool.id == id));
+    fn plan(&mut self, context: &Context, harms: &[Harm]) -> Proposal {
+        let (snapshot, mut out) = (context.snapshot, Proposal::default());
+        for pool in snapshot.pools.iter().filter(|pool| pool.oom_kills > 0) {
+            let detail =
+                "the kernel has killed a job here, which needed more memory than it could have";
+            out.reasons.note(Action::Kill, Some(&pool.path), detail, None);
+        }
+        if let Some(memory) = &snapshot.memory {
+            let shortage = self.guard(memory, context, &mut out);
+            out.refuse.extend(shortage.map(|evidence| (Reason::Memory, Some(evidence))));
+        } else {
+            // Without a reading, what is in force stays.
+            let is_pool = |id: &Id| snapshot.pools.iter().any(|pool| pool.id == *id);
+            self.caps.max.retain(|id, _| is_pool(id) || context.jobs.contains_key(id));
             self.low.retain(|&id, _| snapshot.services.iter().any(|service| service.id == id));
         }
-        (proposal.limits.memory_high, proposal.limits.memory_low) =
-            (self.high.clone(), self.low.clone());
-        shortage
+        self.stalls.treat(context, harms, &mut out);
+        (out.limits.memory_max, out.limits.memory_low) = (self.caps.max.clone(), self.low.clone());
+        out
+    }
+}
+
+impl MemoryPolicy {
+    /// Returns the evidence, if there is no memory for more batch.
+    fn guard(
+        &mut self,
+        memory: &Memory,
+        context: &Context,
+        out: &mut Proposal,
+    ) -> Option<Evidence> {
+        let (snapshot, reserve) =
+            (context.snapshot, context.config.lending.memory_reserve(memory.total));
+        // Cache can be stale, so it never takes more than half of what batch could have.
+        let lendable =
+            memory.available.saturating_add(snapshot.held_by_batch()).saturating_sub(reserve);
+        let kept_back = reserve.saturating_add(snapshot.active_cache(memory).min(lendable / 2));
+        self.caps.plan(memory, [reserve, kept_back], context, out);
+        self.evict_thrashers(&evidence(memory, kept_back), context, out);
+        self.protect(memory, snapshot);
+        if memory.available >= reserve.saturating_add(reserve / 4) {
+            out.withdraw.push((Cause::Memory, None));
+        }
+        if memory.available < reserve {
+            return Some(self.relieve(memory, reserve, context, out));
+        }
+        self.short_since = None;
+        (memory.available < kept_back).then(|| evidence(memory, kept_back))
     }
 
-    /// Half of the room is shared out evenly, and half by size, so a growing job gets more and more.
-    fn cap(&mut self, memory: &Memory, kept_back: u64, context: &Context, proposal: &mut Proposal) {
-        let room = memory.available.saturating_sub(kept_back);
-        let pools =
-            || context.snapshot.pools.iter().filter_map(|pool| Some((pool, pool.memory.as_ref()?)));
-        let (count, size) = pools()
-            .fold((0.0, 0.0), |(count, size), (_, f)| (count + 1.0, size + f.current as f64 + 1.0));
-        let (before, were_full) = (std::mem::take(&mut self.high), std::mem::take(&mut self.full));
-        for (pool, footprint) in pools() {
-            let share = (room as f64
-                * (0.5 / count + 0.5 * (footprint.current as f64 + 1.0) / size))
-                as u64;
-            let cap = footprint.held().saturating_add(share.max(ROOM_MIN)) / MIB * MIB;
-            // A write below what the pool has now would make the agent's own thread reclaim it.
-            let lowest = footprint.current.div_ceil(MIB).saturating_mul(MIB).max(cap);
-            let high = match before.get(&pool.id) {
-                Some(&old) if old.abs_diff(cap) <= (share / 8).max(2 * MIB) => old,
-                Some(&old) if cap < old || room == 0 => old.min(lowest),
-                Some(_) => cap,
-                None => lowest,
-            };
-            self.high.insert(pool.id, high);
-            if high > cap && footprint.current > cap.saturating_add(share / 8) {
-                proposal.reclaim.insert(pool.id, footprint.current - cap);
-            }
-            let slack = if were_full.contains(&pool.id) { 4 * ROOM_MIN } else { 2 * ROOM_MIN };
-            if room < slack && footprint.held() > ROOM_MIN {
-                self.full.insert(pool.id);
-                let detail = format!("memory held to {}", bytes(high));
-                if !were_full.contains(&pool.id) {
-                    let evidence = evidence(memory, kept_back.saturating_add(slack));
-                    proposal.reasons.note(
-                        Action::CapMemory,
-                        Some(&pool.path),
-                        &detail,
-                        Some(&evidence),
-                    );
+    /// With swap, or with code that it can page out, a job can crawl at its cap and never be killed.
+    fn evict_thrashers(&mut self, evidence: &Evidence, context: &Context, out: &mut Proposal) {
+        let before = std::mem::take(&mut self.thrashing_since);
+        for job in &context.snapshot.jobs {
+            let sizes = job.usage.memory.as_ref().zip(self.caps.max.get(&job.id));
+            let is_at_cap =
+                sizes.is_some_and(|(footprint, cap)| footprint.current >= cap - cap / 16);
+            let since = before.get(&job.id).copied();
+            if is_at_cap
+                && job.usage.pressure.as_ref().is_some_and(|p| p.memory >= THRASHING_PRESSURE)
+            {
+                let since =
+                    *self.thrashing_since.entry(job.id).or_insert(since.unwrap_or(context.now));
+                if context.now >= since + THRASHING_MS {
+                    out.evict.push(Request::new(
+                        job,
+                        Cause::Thrashing,
+                        context.after_grace(),
+                        evidence,
+                    ));
                 }
-                proposal.reasons.show(Action::CapMemory, &pool.path, detail);
+            } else if since.is_some() {
+                out.withdraw.push((Cause::Thrashing, Some(job.id)));
             }
         }
     }
@@ -158,7 +152,7 @@ impl MemoryGuard {
             || usages.any(|usage| {
                 usage.pressure.as_ref().is_some_and(is_stalled) && usage.reclaim_stall_ns > Some(0)
             });
-        let has_lasted = now >= *self.short_since.get_or_insert(now) + PATIENCE_MS;
+        let has_lasted = now >= *self.short_since.get_or_insert(now) + RECLAIM_MS;
         if !(is_emergency || has_lasted)
             || frees.values().copied().fold(0, u64::saturating_add) < memory.total / BLAMELESS_PARTS
         {
@@ -171,18 +165,25 @@ impl MemoryGuard {
         };
         let is_going =
             |(job, _): &(&Job, u64)| context.evictions.gone_by(job).is_some_and(|d| d <= deadline);
-        let (going, staying): (Vec<_>, Vec<_>) =
-            snapshot.jobs.iter().map(|job| (job, frees[&job.id])).partition(is_going);
+        let jobs = snapshot.jobs.iter().filter(|job| !context.evictions.has_survived(job.id));
+        let (going, mut staying): (Vec<_>, Vec<_>) =
+            jobs.map(|job| (job, frees[&job.id])).partition(is_going);
         let expected =
             going.iter().fold(memory.available, |sum, (_, frees)| sum.saturating_add(*frees));
-        for job in eviction::choose(&staying, goal.saturating_sub(expected)) {
+        let needed = goal.saturating_sub(expected);
+        let mut trifle = needed / NO_HELP_PARTS;
+        staying.sort_by_key(|&(_, frees)| frees);
+        staying.retain(|&(_, frees)| {
+            trifle.checked_sub(frees).inspect(|&rest| trifle = rest).is_none()
+        });
+        for job in eviction::choose(&staying, needed) {
             proposal.evict.push(Request::new(job, Cause::Memory, deadline, &evidence));
         }
         evidence
     }
 }
 
-fn evidence(memory: &Memory, threshold: u64) -> Evidence {
+pub fn evidence(memory: &Memory, threshold: u64) -> Evidence {
     wire!(Evidence {
         signal: Signal::MemoryAvailable,
         measured: memory.available as f64,
@@ -192,6 +193,7 @@ fn evidence(memory: &Memory, threshold: u64) -> Evidence {
 
 /// What killing each job would free.
 fn frees(snapshot: &Snapshot) -> IdMap<u64> {
-    let held = |job: &Job| job.usage.memory.as_ref().map(Footprint::held).max(job.resident_bytes);
+    let own = |job: &Job| job.usage.memory.as_ref().map(|f| f.held().saturating_sub(f.tmpfs));
+    let held = |job: &Job| own(job).max(job.resident_bytes);
     snapshot.jobs.iter().map(|job| (job.id, held(job).unwrap_or(0))).collect()
 }

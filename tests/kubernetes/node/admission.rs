@@ -38,7 +38,7 @@ fn admission_stops_when_online_load_rises() -> Result<()> {
         println!(
             "Admission stopped {seconds:.2} s after the load began, from an offer of {before}"
         );
-        assert!(seconds < 3.0 || !is_long());
+        assert!(seconds < 3.0);
         offers.stop()?;
         cluster.event(NODE_NAME, "GivewayNoSpareCapacity")?;
         cluster.plane.install_chart(&values())?;

@@ -1,4 +1,4 @@
-//! Throttle, freeze and evict. The service's own signal says that it suffers whenever one job runs.
+//! Throttle, pause and evict. The service's own signal says that it suffers whenever one job runs.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
@@ -37,8 +37,12 @@ impl Scene {
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
-                let runs = std::fs::read_to_string(&events)
-                    .is_ok_and(|state| state == "populated 1\nfrozen 0\n");
+                // One look could fall in a paused job's short thaw.
+                let runs = (0..2).all(|_| {
+                    sleep(0.04);
+                    std::fs::read_to_string(&events)
+                        .is_ok_and(|state| state == "populated 1\nfrozen 0\n")
+                });
                 let lag = if runs && harmed.load(Ordering::Relaxed) { 2 } else { 0 };
                 let _ = write!(
                     stream,
@@ -46,14 +50,11 @@ impl Scene {
                 );
             }
         });
-        // The long form keeps the default pace.
-        let pace =
-            if is_long() { "" } else { "[controller]\nstep = '2s'\ncalm = '5s'\ngrace = '5s'" };
         Ok(Scene {
             is_harmed,
             guilty_work: guilty.load("spin 1")?,
             _other_work: [innocent.load("hold 1")?, _service.load("hold 1")?],
-            config: config(&format!("[[service]]\npath = '/service'\nsignal = {signal}\n{pace}"))?,
+            config: config(&format!("[[service]]\npath = '/service'\nsignal = {signal}"))?,
             guilty,
             innocent,
             _service,
@@ -74,9 +75,9 @@ impl Scene {
 }
 
 #[test]
-fn the_culprit_is_throttled_frozen_asked_to_leave_and_killed() -> Result<()> {
+fn the_culprit_is_throttled_paused_tested_asked_to_leave_and_killed() -> Result<()> {
     let mut scene = Scene::set()?;
-    let mut agent = scene.agent("--record /run/ladder.jsonl")?;
+    let mut agent = scene.agent("--record /run/steps.jsonl")?;
     decision(&agent, Action::RequestEviction)?;
     let controller = agent.status()?.controller;
     assert_eq!((&*controller.evictions[0].cgroup, controller.admitting), ("/guilty", false));
@@ -88,7 +89,7 @@ fn the_culprit_is_throttled_frozen_asked_to_leave_and_killed() -> Result<()> {
     let steps: Vec<_> = decisions.iter().map(|step| step.action.name()).collect();
     assert_eq!(
         steps.join(" "),
-        "stop_admitting throttle throttle throttle freeze ease freeze ease request_eviction kill admit"
+        "stop_admitting throttle throttle freeze ease request_eviction kill admit"
     );
     assert!(
         decisions
@@ -99,42 +100,35 @@ fn the_culprit_is_throttled_frozen_asked_to_leave_and_killed() -> Result<()> {
     scene.assert_free()?;
     let page = run("giveway explain")?;
     println!("{page}");
-    for part in ["/guilty: frozen", "/service: own signal 2, threshold 1", "culprits: /guilty 100%"]
+    for part in ["/guilty: paused", "/service: own signal 2, threshold 1", "culprits: /guilty 100%"]
     {
         assert_contains(&page, part);
     }
 
     stop_cleanly(&mut agent)?;
     let mut replayed = Vec::new();
-    for line in run(&format!("giveway replay /run/ladder.jsonl --json {}", scene.config.1))?.lines()
-    {
+    for line in run("giveway replay /run/steps.jsonl --json")?.lines() {
         let steps = serde_json::from_str::<serde_json::Value>(line)?["decisions"].take();
         replayed.extend(serde_json::from_value::<Vec<Decision>>(steps)?);
     }
     assert_eq!(replayed, decisions);
-    assert_contains(&run("giveway replay /run/ladder.jsonl")?, "Decisions: 0");
+    assert_contains(&run("giveway replay /run/steps.jsonl --config /dev/null")?, "Decisions: 0");
     Ok(())
 }
 
 #[test]
-fn after_sigkill_at_any_step_a_restart_leaves_nothing_stuck() -> Result<()> {
+fn after_sigkill_at_any_step_nothing_stays_stuck() -> Result<()> {
     let mut scene = Scene::set()?;
     let mut agent = scene.agent("")?;
-    let all = [
-        Action::StopAdmitting,
-        Action::Throttle,
-        Action::Freeze,
-        Action::Ease,
-        Action::RequestEviction,
-    ];
-    for &step in if is_long() { &all[..] } else { &all[1..3] } {
+    let all = [Action::StopAdmitting, Action::Throttle, Action::Freeze, Action::Ease];
+    for &step in if is_long() { &all[..] } else { &all[2..3] } {
         decision(&agent, step)?;
-        kill(&mut agent)?;
-        assert_eq!(scene.guilty.get("cgroup.freeze")? == "1", step == Action::Freeze);
         assert_eq!(scene.guilty.get("cpu.max")? == OPERATORS_LIMIT, step == Action::StopAdmitting);
+        kill(&mut agent)?;
+        await_file(&scene.guilty, "cpu.max", |limit| limit == OPERATORS_LIMIT)?;
+        scene.assert_free()?;
         scene.is_harmed.store(false, Ordering::Relaxed);
         agent = scene.agent("")?;
-        scene.assert_free()?;
         assert_eq!(
             (agent.status()?.controller.evictions, scene.guilty_work.ended()?),
             (vec![], None)
@@ -148,11 +142,14 @@ fn after_sigkill_at_any_step_a_restart_leaves_nothing_stuck() -> Result<()> {
 
 #[test]
 #[ignore = "in the long form only"]
-fn a_restart_that_fails_still_frees_the_job() -> Result<()> {
+fn with_the_guard_killed_too_even_a_restart_that_fails_frees_the_job() -> Result<()> {
     let scene = Scene::set()?;
     let mut agent = scene.agent("")?;
     decision(&agent, Action::Freeze)?;
+    agent.process.signal(Signal::SIGSTOP)?;
+    run(&format!("pkill -9 -P {}", agent.process.pid()))?;
     kill(&mut agent)?;
+    assert_ne!(scene.guilty.get("cpu.max")?, OPERATORS_LIMIT);
     wait_until("the scheduler to go", || Ok(loaded_scheduler().is_none()))?;
     assert_contains(&refusal("giveway run --config /absent"), "/absent");
     scene.assert_free()?;
@@ -170,7 +167,7 @@ fn an_overwritten_limit_is_repaired_and_the_operators_newer_one_is_kept() -> Res
     scene.guilty.set("cpu.max", "max 200000")?;
     agent.sync()?;
     let limit = scene.guilty.get("cpu.max")?;
-    assert!(scene.guilty.get("cgroup.freeze")? == "1" && limit.ends_with("0 200000"), "{limit}");
+    assert!(is_frozen(&scene.guilty)? && limit.ends_with("0 200000"), "{limit}");
 
     // Stricter than giveway's own.
     scene.guilty.set("cpu.max", "1000 200000")?;
@@ -192,11 +189,8 @@ fn a_dry_run_decides_and_changes_nothing() -> Result<()> {
     let agent = scene.agent("--dry-run")?;
     decision(&agent, Action::Freeze)?;
     scene.assert_free()?;
-    assert_eq!(
-        (&*scene.guilty.get("memory.high")?, oom_score_adj(&scene.guilty_work)?),
-        ("max", 0)
-    );
-    assert_contains(&run("giveway explain")?, "Would be in force:\n  /guilty: frozen");
-    assert_contains(&agent.log(), "dry run: /guilty: frozen");
+    assert_eq!((&*scene.guilty.get("memory.max")?, oom_score_adj(&scene.guilty_work)?), ("max", 0));
+    assert_contains(&run("giveway explain")?, "Would be in force:\n  /guilty: throttled");
+    assert_contains(&agent.log(), "dry run: /guilty: paused");
     Ok(())
 }

@@ -1,0 +1,153 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Who waits for whose file lock: flock, POSIX and open-file-description locks alike.
+ *
+ * A lock belongs to an open file, and the process that took it may have gone. So each file is noted
+ * with the cgroup that last locked it. Waits are noted too, and are matched to holders when the
+ * agent asks, because a lock can change hands without waking all who wait for it.
+ */
+#include "base.bpf.h"
+
+#define HOLDERS_MAX 32768
+#define WAITS_MAX 1024
+#define LOCKS_PER_FILE_MAX 64
+/* One who is refused a lock is likely to try again, and counts as waiting for this long. */
+#define RETRY_NS (2 * SECOND)
+
+#define F_UNLCK 2
+#define FILE_LOCK_DEFERRED 1
+
+struct wait {
+	u64 cgroup_id;
+	u64 file;
+	u64 inode;
+	/* The request, which lives for as long as its task is blocked. It is 0 after a refusal. */
+	u64 request;
+	u64 refused_at;
+	s64 start, end;
+	bool is_flock;
+};
+
+/* Cgroup ids, by the file's address. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, HOLDERS_MAX);
+	__type(key, u64);
+	__type(value, u64);
+} lock_holders SEC(".maps");
+
+/* By thread id. */
+HASH_MAP(lock_waits, u64, struct wait, WAITS_MAX);
+/* What `lock_match` has found. The agent empties it. */
+HASH_MAP(lock_edges, struct lock_edge, u32, WAITS_MAX);
+
+static __always_inline void note_holder(u64 file, u64 cgroup_id)
+{
+	u64 *known = bpf_map_lookup_elem(&lock_holders, &file);
+
+	if (!known || *known != cgroup_id)
+		bpf_map_update_elem(&lock_holders, &file, &cgroup_id, BPF_ANY);
+}
+
+static __always_inline int on_lock(struct inode *inode, struct file_lock *request, int outcome,
+				   bool is_flock)
+{
+	u64 thread = (u32)bpf_get_current_pid_tgid();
+	struct wait wait = {};
+
+	wait.cgroup_id = bpf_get_current_cgroup_id();
+	wait.file = (u64)BPF_CORE_READ(request, c.flc_file);
+	if (outcome != FILE_LOCK_DEFERRED && outcome != -EAGAIN) {
+		struct wait *ended = bpf_map_lookup_elem(&lock_waits, &thread);
+
+		if (outcome || BPF_CORE_READ(request, c.flc_type) == F_UNLCK)
+			return 0;
+		note_holder(wait.file, wait.cgroup_id);
+		if (ended && ended->request)
+			bpf_map_delete_elem(&lock_waits, &thread);
+		return 0;
+	}
+	wait.inode = (u64)inode;
+	wait.request = outcome == FILE_LOCK_DEFERRED ? (u64)request : 0;
+	wait.refused_at = bpf_ktime_get_ns();
+	wait.start = BPF_CORE_READ(request, fl_start);
+	wait.end = BPF_CORE_READ(request, fl_end);
+	wait.is_flock = is_flock;
+	bpf_map_update_elem(&lock_waits, &thread, &wait, BPF_ANY);
+	return 0;
+}
+
+SEC("tp_btf/flock_lock_inode")
+int BPF_PROG(lock_flock, struct inode *inode, struct file_lock *request, int outcome)
+{
+	return on_lock(inode, request, outcome, true);
+}
+
+SEC("tp_btf/posix_lock_inode")
+int BPF_PROG(lock_posix, struct inode *inode, struct file_lock *request, int outcome)
+{
+	return on_lock(inode, request, outcome, false);
+}
+
+/* For locks that were taken before the agent started, or before their process was moved. */
+SEC("iter/task_file")
+int lock_search(struct bpf_iter__task_file *ctx)
+{
+	struct task_struct *task = ctx->task;
+	struct file *file = ctx->file;
+
+	if (task && file && BPF_CORE_READ(file, f_inode, i_flctx))
+		note_holder((u64)file, cgroup_of(task)->kn->id);
+	return 0;
+}
+
+/* A signal ends a wait with no tracepoint. The request's memory may then be anything. */
+static __always_inline bool still_waits(struct wait *wait)
+{
+	struct file_lock *request = (void *)wait->request;
+
+	if (!request)
+		return bpf_ktime_get_ns() < wait->refused_at + RETRY_NS;
+	return BPF_CORE_READ(request, c.flc_blocker) &&
+	       (u64)BPF_CORE_READ(request, c.flc_file) == wait->file;
+}
+
+/* It takes no lock, so a list that changes meanwhile gives an answer that is wrong until the next.
+ */
+static long match(struct bpf_map *map, u64 *thread, struct wait *wait, void *unused)
+{
+	struct file_lock_context *locks = BPF_CORE_READ((struct inode *)wait->inode, i_flctx);
+	struct list_head *head = wait->is_flock ? &locks->flc_flock : &locks->flc_posix, *at = head;
+	u32 nothing = 0;
+
+	if (!still_waits(wait)) {
+		bpf_map_delete_elem(&lock_waits, thread);
+		return 0;
+	}
+	for (int i = 0; i < LOCKS_PER_FILE_MAX; i++) {
+		struct lock_edge edge = {.waiter = wait->cgroup_id};
+		struct file_lock *lock;
+		u64 file, *holder;
+
+		at = BPF_CORE_READ(at, next);
+		if (!at || at == head)
+			break;
+		lock = (void *)at - bpf_core_field_offset(struct file_lock, c.flc_list);
+		if (BPF_CORE_READ(lock, fl_start) > wait->end ||
+		    BPF_CORE_READ(lock, fl_end) < wait->start)
+			continue;
+		file = (u64)BPF_CORE_READ(lock, c.flc_file);
+		holder = bpf_map_lookup_elem(&lock_holders, &file);
+		edge.holder = holder ? *holder : 0;
+		if (edge.holder && edge.holder != edge.waiter)
+			bpf_map_update_elem(&lock_edges, &edge, &nothing, BPF_ANY);
+	}
+	return 0;
+}
+
+SEC("syscall")
+int lock_match(void *ctx)
+{
+	bpf_for_each_map_elem(&lock_waits, match, NULL, 0);
+	return 0;
+}

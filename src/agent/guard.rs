@@ -1,0 +1,106 @@
+//! A second process, which frees the jobs if the agent dies, and thaws them while it is stalled.
+//!
+//! The agent writes a byte to the guard's stdin each round. However the agent ends, the kernel closes
+//! that pipe.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result};
+use giveway_common::trouble::Trouble;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::SigSet;
+
+use super::view;
+use crate::act;
+use crate::host::{InstanceLock, privilege};
+use crate::kernel::{Dir, Mount, undo};
+use crate::model::Classes;
+use crate::workloads::Watcher;
+
+/// Jobs are thawed when the agent has been silent for this many milliseconds.
+const STALL_MS: u16 = 3_000;
+const SOME_FROZEN: u8 = b'f';
+const NONE_FROZEN: u8 = b'.';
+
+/// The agent's end.
+pub struct Guard {
+    child: Option<Child>,
+    trouble: Trouble,
+}
+
+impl Guard {
+    pub fn new() -> Guard {
+        Guard { child: None, trouble: Trouble::with("start the process that guards frozen jobs") }
+    }
+
+    /// Starts the guard too, if there is none or it has died.
+    pub fn beat(&mut self, is_any_frozen: bool) {
+        self.child.take_if(|child| !matches!(child.try_wait(), Ok(None)));
+        if self.child.is_none() {
+            self.child = self.trouble.check(spawn());
+        }
+        let pipe = self.child.as_mut().and_then(|child| child.stdin.as_mut());
+        let _ =
+            pipe.map(|pipe| pipe.write(&[if is_any_frozen { SOME_FROZEN } else { NONE_FROZEN }]));
+    }
+
+    /// For when the agent has undone everything itself.
+    pub fn dismiss(&mut self) {
+        let _ = self.child.take().map(|mut child| child.kill().and(child.wait()));
+    }
+}
+
+fn spawn() -> Result<Child> {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("giveway").args(["guard", "--watch"]).process_group(0);
+    let child =
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    fcntl(child.stdin.as_ref().context("it has no stdin")?, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(child)
+}
+
+/// The guard's own life. Without `watch`, the agent has ended already.
+pub fn run(watch: bool) -> Result<()> {
+    if !watch {
+        return super::start::free_jobs();
+    }
+    privilege::require("freeing jobs")?;
+    SigSet::all().thread_block()?;
+    let _ = nix::sys::prctl::set_name(c"giveway-guard");
+    privilege::outlast_shortages();
+    let mount = Mount::find()?;
+    // A container runtime kills all that is in the agent's cgroup. systemd runs a guard afterwards.
+    if std::env::var_os("NOTIFY_SOCKET").is_none() && mount.is_whole() {
+        let _ = mount.root().write("cgroup.procs", "0");
+    }
+    let (mut beats, mut is_any_frozen) = (io::stdin().lock(), false);
+    loop {
+        let timeout = is_any_frozen.then_some(STALL_MS);
+        if poll(&mut [PollFd::new(beats.as_fd(), PollFlags::POLLIN)], timeout) == Ok(0) {
+            thaw(&mount)?;
+            is_any_frozen = false;
+            continue;
+        }
+        // As large as stdin's own buffer, so that none wait there unseen.
+        let mut bytes = [0; 8192];
+        match beats.read(&mut bytes)? {
+            0 => break,
+            count => is_any_frozen = bytes[count - 1] == SOME_FROZEN,
+        }
+    }
+    let _lock = InstanceLock::take_for_cleanup()?;
+    act::free_jobs(view(&Watcher::start(mount)?, &Classes::default()))
+}
+
+/// The records stay. When the agent goes on, it sees these writes and freezes the jobs again.
+fn thaw(mount: &Mount) -> Result<()> {
+    let is_frozen = |dir: &Dir| undo::names(dir).iter().any(|name| name == "cgroup.freeze");
+    let watcher = Watcher::start(mount.clone())?;
+    let dirs = watcher.tree().iter().map(|node| mount.dir(&node.path));
+    dirs.filter(is_frozen).for_each(|dir| _ = dir.write("cgroup.freeze", "0"));
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! Kills a job, and learns whether that worked.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use nix::errno::Errno;
+
+use crate::kernel::{Dir, View};
+use crate::model::{Failure, Id, Step};
+
+/// Freeing much memory takes a while.
+const DYING: Duration = Duration::from_secs(5);
+/// How many descriptors are open at once.
+const CHUNK: usize = 256;
+
+#[derive(Default)]
+pub struct Kills {
+    /// When each job was first killed, and the threads that it had at the last kill.
+    dying: BTreeMap<Id, (Instant, Vec<i32>)>,
+}
+
+impl Kills {
+    /// Kills these. Returns each kill that failed now, or that its job has outlived.
+    pub fn reconcile<'a>(
+        &mut self,
+        view: View,
+        jobs: impl Iterator<Item = &'a Id>,
+    ) -> Vec<Failure> {
+        let mut failures = Vec::new();
+        for &id in jobs.filter(|&&id| view.may_restrain(id)) {
+            let Some(top) = view.living(id) else { continue };
+            let dirs = dirs_of(view, id);
+            let outcome = top.write("cgroup.kill", "1").and(dirs.iter().try_for_each(kill_threads));
+            self.dying.entry(id).or_insert((Instant::now(), Vec::new())).1 = threads_of(&dirs);
+            let error = outcome.err().filter(|_| view.living(id).is_some());
+            failures.extend(error.map(|error| Failure::new(Step::Kill, &error).in_cgroup(id)));
+        }
+        self.dying.retain(|&id, (since, killed)| {
+            if since.elapsed() < DYING {
+                return true;
+            }
+            let Some(dir) = view.living(id) else { return false };
+            let left = threads_of(&dirs_of(view, id));
+            killed.retain(|thread| left.binary_search(thread).is_ok());
+            let cause = anyhow!("{dir} has outlived its kill: a thread is stuck in the kernel");
+            failures.extend(killed.first().map(|_| Failure::new(Step::Kill, &cause).in_cgroup(id)));
+            !killed.is_empty()
+        });
+        failures
+    }
+}
+
+fn dirs_of(view: View, job: Id) -> Vec<Dir> {
+    view.tree.subtree(job).map(|node| view.mount.dir(&node.path)).collect()
+}
+
+fn threads_of(dirs: &[Dir]) -> Vec<i32> {
+    let mut threads = Vec::from_iter(dirs.iter().flat_map(Dir::threads));
+    threads.sort_unstable();
+    threads
+}
+
+/// `cgroup.kill` passes over a process whose main thread has exited. A thread is signalled only if it
+/// is still in the cgroup once its pidfd is open, so that a reused id cannot hit a stranger.
+fn kill_threads(dir: &Dir) -> Result<()> {
+    for chunk in dir.threads().chunks(CHUNK) {
+        let pidfds = Vec::from_iter(chunk.iter().filter_map(|&id| Some((id, pidfd_of(id)?))));
+        let members = threads_of(std::slice::from_ref(dir));
+        for (id, pidfd) in pidfds.iter().filter(|(id, _)| members.binary_search(id).is_ok()) {
+            // SAFETY: with no siginfo, it reads no memory.
+            let code = unsafe {
+                libc::syscall(libc::SYS_pidfd_send_signal, pidfd.as_raw_fd(), libc::SIGKILL, 0, 0)
+            };
+            match Errno::result(code) {
+                Ok(_) | Err(Errno::ESRCH) => {}
+                Err(error) => return Err(anyhow!("cannot kill thread {id} of {dir}: {error}")),
+            }
+        }
+    }
+    Ok(())
+}
+
+fn pidfd_of(thread: i32) -> Option<OwnedFd> {
+    // SAFETY: it takes only numbers.
+    let code = unsafe { libc::syscall(libc::SYS_pidfd_open, thread, libc::PIDFD_THREAD) };
+    // SAFETY: it is a new descriptor, which nothing else owns.
+    (code >= 0).then(|| unsafe { OwnedFd::from_raw_fd(code as RawFd) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::fake::FakeKernel;
+    use crate::workloads::classify;
+
+    #[test]
+    fn a_kill_that_the_kernel_refuses_is_reported() {
+        let mut kernel = FakeKernel::with(&["/job batch"]);
+        kernel.classes = classify(&kernel.tree, &[]);
+        let (job, mut kills) = (kernel.id("/job"), Kills::default());
+        assert_eq!(kills.reconcile(kernel.view(), [job].iter()), []);
+        kernel.break_file("/job", "cgroup.kill");
+        let failure = kills.reconcile(kernel.view(), [job].iter()).remove(0);
+        assert_eq!((failure.step, failure.cgroup), (Step::Kill, Some(job)));
+    }
+}

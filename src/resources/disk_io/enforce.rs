@@ -1,0 +1,117 @@
+//! Brings disks' settings to what the plan wants, on a worker, because a write waits for its disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use giveway_common::lock;
+
+use super::queue::{Queue, RECORD_PREFIXES};
+use crate::kernel::worker::{DISK_TIMEOUT, Worker};
+use crate::kernel::{Dir, undo};
+use crate::model::{DiskSetup, Failure, Step};
+
+/// The last task for one disk.
+struct Progress {
+    /// `None` if everything is to be undone.
+    setup: Option<DiskSetup>,
+    /// `None` until it is done.
+    failures: Arc<Mutex<Option<Vec<Failure>>>>,
+}
+
+pub struct Disks {
+    disks: BTreeMap<String, Progress>,
+    worker: Worker,
+}
+
+fn recorded_disks(root: &Dir) -> BTreeSet<String> {
+    let disk_of =
+        |name: &String| Some(RECORD_PREFIXES.iter().find_map(|p| name.strip_prefix(p))?.to_owned());
+    undo::names(root).iter().filter_map(disk_of).collect()
+}
+
+/// With no agent, a limit could outlast the load that it was for. The scheduler only protects services.
+pub fn lift_limits(root: &Dir) -> Result<()> {
+    let outcomes = recorded_disks(root).into_iter().map(|name| Queue::of(root, &name).lift_limit());
+    Vec::from_iter(outcomes).into_iter().collect()
+}
+
+impl Disks {
+    pub fn new() -> Result<Disks> {
+        Ok(Disks {
+            disks: BTreeMap::new(),
+            worker: Worker::start("giveway-disks", 1024, DISK_TIMEOUT)?,
+        })
+    }
+
+    pub fn adopt(&mut self, root: &Dir) {
+        for name in recorded_disks(root) {
+            let setup = Some(DiskSetup { is_prioritized: true, cost_units: Some(0) });
+            self.disks
+                .insert(name, Progress { setup, failures: Arc::new(Some(Vec::new()).into()) });
+        }
+    }
+
+    /// With no `timeout`, the failures are those of earlier calls.
+    pub fn reconcile(
+        &mut self,
+        root: &Dir,
+        wanted: &BTreeMap<String, DiskSetup>,
+        timeout: Duration,
+    ) -> Vec<Failure> {
+        self.worker.finish(timeout);
+        for name in wanted.keys() {
+            let new = || Progress { setup: None, failures: Arc::new(Some(Vec::new()).into()) };
+            self.disks.entry(name.clone()).or_insert_with(new);
+        }
+        for (name, progress) in &mut self.disks {
+            let (before, setup) = (progress.setup, wanted.get(name).copied());
+            let Some(has_failed) = lock(&progress.failures).as_ref().map(|all| !all.is_empty())
+            else {
+                continue;
+            };
+            // Only an undo is tried again, because each try can stall the disk.
+            if before != setup || setup.is_none() && has_failed {
+                let (root, name, slot) = (root.clone(), name.clone(), Arc::default());
+                let failures: Arc<Mutex<_>> = Arc::clone(&slot);
+                let task = move || {
+                    let failures = apply(&Queue::of(&root, &name), before, setup);
+                    *lock(&slot) = Some(failures.into_iter().map(|f| f.on_disk(&name)).collect());
+                };
+                if self.worker.offer(task) {
+                    *progress = Progress { setup, failures };
+                }
+            }
+        }
+        let mut all = Vec::new();
+        if !self.worker.finish(timeout) && !timeout.is_zero() {
+            all.push(Failure::new(Step::IoCost, &anyhow!("a disk does not answer")));
+        }
+        self.disks.retain(|_, progress| {
+            let failures = lock(&progress.failures);
+            all.extend(failures.iter().flatten().cloned());
+            progress.setup.is_some() || failures.as_ref().is_none_or(|all| !all.is_empty())
+        });
+        all
+    }
+}
+
+fn apply(queue: &Queue, before: Option<DiskSetup>, setup: Option<DiskSetup>) -> Vec<Failure> {
+    let cost = match setup.and_then(|setup| setup.cost_units) {
+        Some(units) => queue.limit(units),
+        None => queue.lift_limit(),
+    };
+    let tune = || {
+        let Some(DiskSetup { is_prioritized, .. }) = setup else { return queue.untune() };
+        if before.is_some_and(|before| before.is_prioritized && !is_prioritized) {
+            queue.untune()?;
+        }
+        queue.tune(is_prioritized)
+    };
+    let outcomes = [(Step::IoCost, cost), (Step::IoPriority, tune())];
+    outcomes
+        .into_iter()
+        .filter_map(|(step, outcome)| Some(Failure::new(step, &outcome.err()?)))
+        .collect()
+}

@@ -1,0 +1,166 @@
+//! One disk's settings: its scheduler in sysfs, and its `io.cost` in the root cgroup.
+//!
+//! Each is recorded on the root cgroup before it is written. Most writes wait until the disk has
+//! finished all that it has in flight.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::kernel::{Dir, undo};
+use crate::model::DiskSetup;
+
+/// The disk's name follows each.
+pub const RECORD_PREFIXES: [&str; 2] = ["queue.", "io.cost."];
+const DEADLINE: &str = "mq-deadline";
+/// How long mq-deadline may starve an idle request, and so whoever waits for it. The kernel's own is 10 s.
+const AGING_MS: u64 = 500;
+/// Room in the scheduler, so that batch does not take every tag before a service asks for one.
+const REQUESTS: u64 = 256;
+/// `io.cost` lets batch save up for half of a period, which is twice this. A short one keeps its
+/// requests evenly spaced.
+const COST_LATENCY_US: u64 = 1000;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Record {
+    /// A name can pass to another disk, and this number cannot.
+    diskseq: String,
+    changes: Vec<Change>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Change {
+    file: String,
+    original: String,
+    written: String,
+}
+
+pub struct Queue<'a> {
+    root: &'a Dir,
+    name: &'a str,
+    sysfs: PathBuf,
+}
+
+impl<'a> Queue<'a> {
+    /// In sysfs, `!` stands for the `/` of a name such as `cciss/c0d0`.
+    pub fn of(root: &'a Dir, name: &'a str) -> Queue<'a> {
+        Queue { root, name, sysfs: format!("/sys/block/{}", name.replace('/', "!")).into() }
+    }
+
+    /// Of a list of choices, the one in brackets.
+    pub fn read(&self, file: &str) -> Result<String> {
+        let text = fs::read_to_string(self.sysfs.join(file));
+        let text = text.with_context(|| format!("cannot read {file} of the disk {}", self.name))?;
+        Ok(text.split(['[', ']']).nth(1).unwrap_or(&text).trim().to_owned())
+    }
+
+    fn write(&self, file: &str, value: &str) -> Result<()> {
+        fs::write(self.sysfs.join(file), value)
+            .with_context(|| format!("cannot set {file} of the disk {} to {value}", self.name))
+    }
+
+    /// What was recorded for an earlier disk of this name is dropped.
+    fn record(&self, kind: usize) -> Result<(String, Record)> {
+        let (name, diskseq) = (
+            RECORD_PREFIXES[kind].to_owned() + self.name,
+            self.read("diskseq").unwrap_or_default(),
+        );
+        let record = undo::load::<Record>(self.root, &name)?.filter(|old| old.diskseq == diskseq);
+        Ok((name, record.unwrap_or(Record { diskseq, changes: Vec::new() })))
+    }
+
+    fn set(&self, file: &str, value: impl ToString) -> Result<()> {
+        let ((name, mut record), original, written) =
+            (self.record(0)?, self.read(file)?, value.to_string());
+        if original == written {
+            return Ok(());
+        }
+        record.changes.push(Change { file: file.to_owned(), original, written: written.clone() });
+        undo::save(self.root, &name, &record)?;
+        self.write(file, &written)
+    }
+
+    /// BFQ heeds priorities too, and is left as it is.
+    pub fn tune(&self, is_prioritized: bool) -> Result<()> {
+        let scheduler = || self.read("queue/scheduler");
+        let number = |file| anyhow::Ok(self.read(file)?.parse::<u64>()?);
+        if is_prioritized && scheduler()? != "bfq" {
+            self.set("queue/scheduler", DEADLINE)?;
+        }
+        if scheduler().ok().as_deref() != Some(DEADLINE) {
+            return Ok(());
+        }
+        let aging = "queue/iosched/prio_aging_expire";
+        self.set(aging, number(aging)?.min(AGING_MS))?;
+        if is_prioritized {
+            self.set("queue/nr_requests", number("queue/nr_requests")?.max(REQUESTS))?;
+        }
+        // Or a read would wait for a run of 16 writes. A disk that seeks needs those runs.
+        if is_prioritized && number("queue/rotational")? == 0 {
+            self.set("queue/iosched/fifo_batch", 1)?;
+        }
+        Ok(())
+    }
+
+    /// What anyone else has set since then stays.
+    pub fn untune(&self) -> Result<()> {
+        let (name, record) = self.record(0)?;
+        for Change { file, original, written } in record.changes.iter().rev() {
+            if self.read(file).is_ok_and(|now| now == *written) {
+                self.write(file, original)?;
+            }
+        }
+        undo::forget(self.root, &name)
+    }
+
+    /// The disk's line in one of the root cgroup's files, without its numbers.
+    fn cost_line(&self, file: &str) -> Result<Option<String>> {
+        let text = self.root.read(file)?.context("the kernel has no io.cost")?;
+        let start = self.read("dev")? + " ";
+        Ok(text.lines().find_map(|line| line.strip_prefix(&start)).map(str::to_owned))
+    }
+
+    /// The kernel gives out exactly `units` a second, and does not adjust that.
+    pub fn limit(&self, units: u64) -> Result<()> {
+        let (bps, iops) = (units * DiskSetup::UNIT_BYTES, (units * 32 / 33).max(1));
+        let costs = ["r", "w"]
+            .map(|way| format!("{way}bps={bps} {way}seqiops={iops} {way}randiops={iops}"));
+        let latencies = format!("rpct=0 rlat={COST_LATENCY_US} wpct=0 wlat={COST_LATENCY_US}");
+        let wanted = [
+            ("io.cost.model", format!("ctrl=user model=linear {}", costs.join(" ")), "ctrl=auto"),
+            (
+                "io.cost.qos",
+                format!("enable=1 ctrl=user {latencies} min=100 max=100"),
+                "enable=0 ctrl=auto",
+            ),
+        ];
+        let (name, mut record) = self.record(1)?;
+        let is_on = self.cost_line("io.cost.qos")?.is_some_and(|line| line.contains("enable=1"));
+        if record.changes.is_empty() {
+            ensure!(!is_on, "the disk {} has an io.cost of its operator's", self.name);
+            for (file, written, automatic) in wanted.clone() {
+                let own = self.cost_line(file)?.filter(|line| line.contains("ctrl=user"));
+                let original = own.unwrap_or(automatic.to_owned());
+                record.changes.push(Change { file: file.to_owned(), original, written });
+            }
+            undo::save(self.root, &name, &record)?;
+        }
+        let numbers = self.read("dev")?;
+        let mut writes = wanted.iter().take(if is_on { 1 } else { 2 });
+        writes.try_for_each(|(file, value, _)| self.root.write(file, &format!("{numbers} {value}")))
+    }
+
+    pub fn lift_limit(&self) -> Result<()> {
+        let (name, record) = self.record(1)?;
+        let marks = format!("rlat={COST_LATENCY_US} wpct=0.00 wlat={COST_LATENCY_US} min=100.00");
+        let is_anothers = |qos: String| qos.contains("enable=1") && !qos.contains(&marks);
+        if !record.changes.is_empty() && !self.cost_line("io.cost.qos")?.is_some_and(is_anothers) {
+            for Change { file, original, .. } in record.changes.iter().rev() {
+                self.root.write(file, &format!("{} {original}", self.read("dev")?))?;
+            }
+        }
+        undo::forget(self.root, &name)
+    }
+}

@@ -1,0 +1,184 @@
+//! Asks how full each watched file system is, on a worker, and the more often the fuller it is. When
+//! one is running out, it brings the next round forward, so that a fast writer is stopped in time.
+
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use giveway_common::lock;
+use libbpf_rs::{MapHandle, RingBufferBuilder};
+use nix::sys::stat::makedev;
+use nix::sys::statvfs::statvfs;
+
+use crate::config::Storage;
+use crate::host::mounts::{self, Place};
+use crate::kernel::Alarm;
+use crate::kernel::bpf::Plain;
+use crate::kernel::worker::Worker;
+use crate::model::snapshot::FileSystem;
+use crate::text::unicode;
+
+pub const MINOR_BITS: u32 = 20;
+/// A file system is still watched for this long after batch has left it.
+const WATCHED_FOR: Duration = Duration::from_secs(600);
+/// The fastest that it can be filled by writing: bytes and inodes a second.
+const FILL_RATES: [f64; 2] = [4e9, 2e5];
+const PERIOD_MIN: Duration = Duration::from_millis(10);
+/// Each task of the worker lasts this long.
+const SHIFT: Duration = Duration::from_secs(1);
+const STUCK_AFTER: Duration = Duration::from_secs(5);
+/// It alarms under this many reserves, each time that one part in so many of a reserve has gone.
+const ALARM_RESERVES: u64 = 3;
+const ALARM_PARTS: u64 = 8;
+
+#[derive(Clone)]
+struct Watched {
+    wanted_at: Instant,
+    place: Option<Arc<Place>>,
+    is_new: bool,
+    /// A thread is asking about it, and may be stuck.
+    is_busy: bool,
+    reading: Option<FileSystem>,
+    /// What was available at the last snapshot or alarm.
+    reported: Option<[u64; 2]>,
+}
+
+#[derive(Default)]
+struct State {
+    config: Storage,
+    /// By device.
+    watched: BTreeMap<u64, Watched>,
+}
+
+impl State {
+    fn watch(&mut self, device: u64) {
+        let wanted_at = Instant::now();
+        let new = Watched {
+            wanted_at,
+            place: None,
+            is_new: true,
+            is_busy: false,
+            reading: None,
+            reported: None,
+        };
+        self.watched.entry(device).or_insert(new).wanted_at = wanted_at;
+    }
+}
+
+struct Shared {
+    state: Mutex<State>,
+    mount_changes: Mutex<mounts::Changes>,
+    arrivals: MapHandle,
+    alarm: Alarm,
+}
+
+pub struct Monitor {
+    shared: Arc<Shared>,
+    worker: Worker,
+}
+
+impl Monitor {
+    /// `arrivals` is the probe's ring of devices that batch has begun to write to.
+    pub fn start(arrivals: MapHandle, alarm: Alarm) -> Result<Monitor> {
+        let (state, mount_changes) = (Mutex::default(), mounts::Changes::watch().into());
+        let shared = Arc::new(Shared { state, mount_changes, arrivals, alarm });
+        Ok(Monitor { shared, worker: Worker::start("giveway-space", 1, STUCK_AFTER)? })
+    }
+
+    /// The latest figures of these devices, and of others that batch has lately used.
+    pub fn read(
+        &self,
+        config: &Storage,
+        devices: impl Iterator<Item = u64>,
+    ) -> Vec<(u64, FileSystem)> {
+        for _ in 0..2 {
+            let shared = Arc::clone(&self.shared);
+            self.worker.offer(move || _ = shared.work());
+        }
+        let mut state = lock(&self.shared.state);
+        state.config.clone_from(config);
+        devices.for_each(|device| state.watch(device));
+        state.watched.retain(|_, watched| watched.wanted_at.elapsed() < WATCHED_FOR);
+        let report = |(&device, watched): (&u64, &mut Watched)| {
+            watched.reported = watched.reading.as_ref().map(|system| system.available);
+            Some((device, watched.reading.clone()?))
+        };
+        state.watched.iter_mut().filter_map(report).collect()
+    }
+}
+
+impl Shared {
+    fn work(&self) -> Result<()> {
+        let (until, mut builder) = (Instant::now() + SHIFT, RingBufferBuilder::new());
+        builder.add(&self.arrivals, |bytes| {
+            lock(&self.state).watch(u64::from_bytes(bytes));
+            0
+        })?;
+        let ring = builder.build()?;
+        while let Some(left) = until.checked_duration_since(Instant::now()) {
+            let have_mounts_changed = lock(&self.mount_changes).take();
+            let table = LazyCell::new(mounts::Table::read);
+            let devices = Vec::from_iter(lock(&self.state).watched.keys().copied());
+            let check = |device: u64| {
+                let numbers = makedev(device >> MINOR_BITS, device & ((1 << MINOR_BITS) - 1));
+                self.check(device, have_mounts_changed, || table.find(numbers))
+            };
+            let period = devices.into_iter().filter_map(check).fold(left, Duration::min);
+            let _ = ring.poll(period.max(PERIOD_MIN));
+        }
+        Ok(())
+    }
+
+    /// Returns how soon it could reach the level of an alarm.
+    fn check(
+        &self,
+        device: u64,
+        have_mounts_changed: bool,
+        find: impl Fn() -> Option<Place>,
+    ) -> Option<Duration> {
+        let (mut place, is_new) = {
+            let mut state = lock(&self.state);
+            let watched = state.watched.get_mut(&device).filter(|watched| !watched.is_busy)?;
+            watched.is_busy = true;
+            (watched.place.clone(), std::mem::take(&mut watched.is_new))
+        };
+        if place.as_ref().map_or(is_new || have_mounts_changed, |place| !place.is_still_there()) {
+            place = find().map(Arc::new);
+        }
+        let reading = place.as_deref().and_then(read);
+
+        let State { config, watched } = &mut *lock(&self.state);
+        let watched = watched.get_mut(&device)?;
+        (watched.place, watched.reading, watched.is_busy) = (place, reading, false);
+        let system = watched.reading.as_ref().filter(|system| config.guards(&system.path))?;
+        let (reserves, reported) =
+            (config.reserves(system.total), watched.reported.get_or_insert(system.available));
+        let mut seconds = f64::from(u16::MAX);
+        for kind in (0..2).filter(|&kind| reserves[kind] > 0) {
+            let (available, reserve) = (system.available[kind], reserves[kind]);
+            let level =
+                reported[kind].saturating_sub(reserve / ALARM_PARTS).min(ALARM_RESERVES * reserve);
+            if available < level {
+                *reported = system.available;
+                self.alarm.raise();
+            }
+            seconds = seconds.min(available.saturating_sub(level) as f64 / FILL_RATES[kind]);
+        }
+        Some(Duration::from_secs_f64(seconds))
+    }
+}
+
+fn read(place: &Place) -> Option<FileSystem> {
+    let figures = statvfs(&place.reached_by).ok()?;
+    Some(FileSystem {
+        path: unicode(&place.name),
+        total: [figures.blocks() * figures.fragment_size(), figures.files()],
+        available: [
+            figures.blocks_available() * figures.fragment_size(),
+            figures.files_available(),
+        ],
+        ..FileSystem::default()
+    })
+}

@@ -1,0 +1,185 @@
+//! One file system's bytes, or its inodes, when they run short.
+//!
+//! Jobs that keep growing are frozen, which loses no work. A job is evicted only if that frees
+//! something: its deleted files, or those that its orchestrator deletes after it.
+
+use std::collections::BTreeMap;
+
+use giveway_api::{Action, Evidence, Signal};
+
+use crate::engine::{Cause, Context, Proposal, Request, rank};
+use crate::model::snapshot::{FileSystem, Job};
+use crate::model::{Freeze, Id, IdMap, Step};
+use crate::wire;
+
+const SIGNALS: [Signal; 2] = [Signal::SpaceAvailable, Signal::InodesAvailable];
+/// A job that would free less than one part in this of the file system is not worth evicting.
+const BLAMELESS_PARTS: u64 = 100;
+/// In a shortage, a job is frozen once it has taken one part in this of the reserve.
+const GROWTH_PARTS: u64 = 50;
+
+#[derive(Default)]
+pub struct Watch {
+    /// By job: what it has added, and how much of that was since the snapshot before.
+    jobs: IdMap<(u64, u64)>,
+    /// What was available at the last snapshot, and how much of the fall before that was batch's.
+    last: Option<(u64, u64)>,
+    shortage: Option<Shortage>,
+}
+
+#[derive(Default)]
+struct Shortage {
+    /// What each job had added when this began, or when it was last thawed.
+    before: IdMap<u64>,
+    /// And when each last grew.
+    frozen: BTreeMap<Id, u64>,
+    /// The last job that was asked to leave, and what was available then.
+    asked: Option<(Id, u64)>,
+}
+
+/// One snapshot of what is short.
+struct Round<'a> {
+    context: &'a Context<'a>,
+    system: &'a FileSystem,
+    kind: usize,
+    reserve: u64,
+    evidence: &'a Evidence,
+}
+
+impl Watch {
+    pub fn is_short(&self) -> bool {
+        self.shortage.is_some()
+    }
+
+    /// Returns the evidence, if there is no room for more batch.
+    pub fn guard(
+        &mut self,
+        system: &FileSystem,
+        kind: usize,
+        reserve: u64,
+        context: &Context,
+        out: &mut Proposal,
+    ) -> Option<Evidence> {
+        let (available, before) = (system.available[kind], std::mem::take(&mut self.jobs));
+        for job in &system.jobs {
+            // At first sight of a file system, nobody knows when a job added what it has.
+            let unseen = if self.last.is_some() { 0 } else { job.added[kind] };
+            let had = before.get(&job.job).map_or(unseen, |&(had, _)| had);
+            self.jobs.insert(job.job, (job.added[kind], job.added[kind].saturating_sub(had)));
+        }
+        // A sparse file takes nothing, and one large allocation is not a pace.
+        let growth = self.jobs.values().map(|&(_, growth)| growth).fold(0, u64::saturating_add);
+        let fall = growth.min(self.last.map_or(0, |(then, _)| then.saturating_sub(available)));
+        let pace = self.last.replace((available, fall)).map_or(0, |(_, before)| before.min(fall));
+        let needed = reserve + pace.min(reserve);
+
+        let threshold = if available < needed { needed } else { 2 * reserve };
+        let mut evidence = wire!(Evidence {
+            signal: SIGNALS[kind],
+            device: Some(system.path.clone()),
+            measured: available as f64,
+            threshold: Some(threshold as f64),
+        });
+        if available >= threshold {
+            let frozen = self.shortage.take().map(|ended| ended.frozen).unwrap_or_default();
+            for job in frozen.keys().filter_map(|&id| context.job(id)) {
+                let detail = format!("thawed, as {} has room again", system.path);
+                out.reasons.note(Action::Release, Some(&job.path), detail, None);
+            }
+            return None;
+        }
+        evidence.culprits = rank(context.snapshot, |job| self.added(job.id) as f64).1;
+        if available < needed && self.shortage.is_none() {
+            // One that has grown twice in a row is not waited for a third time.
+            let start = |(&id, &(added, growth)): (&Id, &(u64, u64))| {
+                let is_steady = before.get(&id).is_some_and(|&(_, earlier)| earlier > 0);
+                (id, added - if is_steady { growth } else { 0 })
+            };
+            self.shortage = Some(Shortage {
+                before: self.jobs.iter().map(start).collect(),
+                ..Shortage::default()
+            });
+        }
+        if let Some(shortage) = &mut self.shortage {
+            let round = &Round { context, system, kind, reserve, evidence: &evidence };
+            shortage.freeze_growers(round, &self.jobs, out);
+            shortage.evict(round, out);
+        }
+        Some(evidence)
+    }
+
+    fn added(&self, job: Id) -> u64 {
+        self.jobs.get(&job).map_or(0, |&(added, _)| added)
+    }
+}
+
+impl Shortage {
+    /// Even one that has been asked to leave, or it would fill the rest meanwhile.
+    fn freeze_growers(&mut self, round: &Round, jobs: &IdMap<(u64, u64)>, out: &mut Proposal) {
+        let &Round { context, system, kind, reserve, evidence } = round;
+        let (now, available) = (context.now, system.available[kind]);
+        let detail = format!("frozen, as it is filling {}", system.path);
+        self.frozen.retain(|&id, _| context.job(id).is_some());
+        for job in &context.snapshot.jobs {
+            let (added, growth) = jobs.get(&job.id).copied().unwrap_or_default();
+            let before = self.before.entry(job.id).or_default();
+            let Some(grew_at) = self.frozen.get_mut(&job.id) else {
+                if added.saturating_sub(*before) > reserve / GROWTH_PARTS {
+                    self.frozen.insert(job.id, now);
+                    out.reasons.note(Action::Freeze, Some(&job.path), &detail, Some(evidence));
+                }
+                continue;
+            };
+            // It is let run for a lock's sake, or cannot be frozen. Only a kill stops it now.
+            let was_running = context.snapshot.awaited.contains(&job.id)
+                || context.snapshot.has_failed(Step::Freeze, job.id);
+            if growth > 0 && was_running && available < reserve / 4 {
+                out.evict.push(Request::kill(job, Cause::Space, now, evidence));
+            }
+            // Its short thaws show whether it still wants to write.
+            if growth > 0 || available < reserve / 2 {
+                *grew_at = now;
+            } else if now >= *grew_at + context.config.controller.calm.ms() {
+                *before = added;
+                self.frozen.remove(&job.id);
+                out.reasons.note(
+                    Action::Release,
+                    Some(&job.path),
+                    "thawed, as it no longer grows",
+                    None,
+                );
+            }
+        }
+        let freeze = if available < reserve / 2 { Freeze::Solid } else { Freeze::Pause };
+        for job in self.frozen.keys().filter_map(|&id| context.job(id)) {
+            out.freeze.push((job.id, freeze));
+            out.reasons.show(Action::Freeze, &job.path, &detail);
+        }
+    }
+
+    /// One at a time. If the last one's files have stayed, so would those of the next.
+    fn evict(&mut self, round: &Round, out: &mut Proposal) {
+        let &Round { context, system, kind, reserve, evidence } = round;
+        let is_leaving = |id| context.job(id).is_some() && context.evictions.deadline(id).is_some();
+        let available = system.available[kind];
+        if self.asked.is_some_and(|(id, _)| is_leaving(id))
+            || available >= reserve && self.frozen.is_empty()
+        {
+            return;
+        }
+        let are_files_deleted = self
+            .asked
+            .is_none_or(|(_, then)| available > then.saturating_add(reserve / GROWTH_PARTS));
+        let frees = system.jobs.iter().filter_map(|holding| {
+            let job = context.job(holding.job).filter(|job| !context.evictions.has(job.id))?;
+            let amounts =
+                if job.is_managed && are_files_deleted { holding.added } else { holding.unlinked };
+            Some((amounts[kind], job))
+        });
+        let is_worth_it = |&(frees, _): &(u64, &Job)| frees >= system.total[kind] / BLAMELESS_PARTS;
+        if let Some((_, job)) = frees.filter(is_worth_it).max_by_key(|&(frees, _)| frees) {
+            out.evict.push(Request::new(job, Cause::Space, context.after_grace(), evidence));
+            self.asked = Some((job.id, available));
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Whether a job that has ended was killed by the kernel, for memory.
+
+use crate::kernel::Mount;
+use crate::model::{IdMap, Snapshot};
+use crate::workloads::Roster;
+
+#[derive(Default)]
+pub struct OomKills {
+    /// By pool, when it was last read.
+    counts: IdMap<u64>,
+    /// Each job of the last snapshot, and its pool.
+    jobs: IdMap<u64>,
+}
+
+impl OomKills {
+    pub fn collect(&mut self, mount: &Mount, roster: &Roster, snapshot: &mut Snapshot) {
+        let jobs = snapshot.jobs.iter().map(|job| (job.id, job.pool)).collect();
+        let mut ended = std::mem::replace(&mut self.jobs, jobs);
+        ended.retain(|id, _| !self.jobs.contains_key(id));
+        self.counts.retain(|&id, _| roster.owner(id).pool == Some(id));
+        for (pool, node) in snapshot.pools.iter_mut().zip(&roster.pools) {
+            let before = self.counts.get(&pool.id).copied();
+            if before.is_none() || ended.values().any(|&id| id == pool.id) {
+                let events = mount.dir(&node.path).read("memory.events").ok().flatten();
+                let count = |text: String| {
+                    text.lines().find_map(|l| l.strip_prefix("oom_kill ")?.parse().ok())
+                };
+                let now: u64 = events.and_then(count).unwrap_or(0);
+                pool.oom_kills = now.saturating_sub(before.unwrap_or(now));
+                self.counts.insert(pool.id, now);
+            }
+        }
+    }
+}
