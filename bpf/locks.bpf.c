@@ -55,6 +55,8 @@ static __always_inline int on_lock(struct inode *inode, struct file_lock *reques
 	u64 thread = (u32)bpf_get_current_pid_tgid();
 	struct wait wait = {};
 
+	if (!request)
+		return 0;
 	wait.cgroup_id = bpf_get_current_cgroup_id();
 	wait.file = (u64)BPF_CORE_READ(request, c.flc_file);
 	if (outcome != FILE_LOCK_DEFERRED && outcome != -EAGAIN) {

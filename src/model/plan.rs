@@ -15,8 +15,8 @@ use super::Id;
 pub struct Limits {
     /// The disks that batch uses, by name.
     pub disks: BTreeMap<String, DiskSetup>,
-    /// The pools whose IO comes last under `io.cost`.
-    pub least_io_weight: BTreeSet<Id>,
+    /// By pool, while it uses a disk under `io.cost`.
+    pub io_weight: BTreeMap<Id, u64>,
     /// By pool, and by job.
     pub memory_max: BTreeMap<Id, u64>,
     /// The jobs among those.
@@ -35,7 +35,7 @@ impl Limits {
     /// Each field belongs to one resource, so nothing is overwritten.
     pub fn merge(&mut self, other: Limits) {
         self.disks.extend(other.disks);
-        self.least_io_weight.extend(other.least_io_weight);
+        self.io_weight.extend(other.io_weight);
         self.memory_max.extend(other.memory_max);
         self.oom_groups.extend(other.oom_groups);
         self.memory_low.extend(other.memory_low);

@@ -30,12 +30,12 @@ pub enum Arm {
     CpuIdle,
     /// ionice -c3 on batch, with the disk on mq-deadline
     Ionice,
-    /// io.cost at 85% of the disk's true speed, with io.weight 10000 against 1
+    /// io.cost at 85% of the disk's true speed, with equal weights and a period of 20 ms
     IoCost,
     /// The same, at 70%
     IoCostSlow,
-    /// The same, at 95%
-    IoCostFast,
+    /// io.cost at 85%, with io.weight 10000 against 1 and the kernel's own period
+    IoCostWeighted,
     /// EEVDF, with giveway's probes alone
     Observe,
     /// scx_layered, with a preempting layer for the service
@@ -59,7 +59,7 @@ impl Arm {
             Arm::Ionice => "ionice",
             Arm::IoCost => "io.cost 85%",
             Arm::IoCostSlow => "io.cost 70%",
-            Arm::IoCostFast => "io.cost 95%",
+            Arm::IoCostWeighted => "io.cost 85%, weighted",
             Arm::Observe => "giveway --observe",
             Arm::Layered => "scx_layered",
             Arm::Bpfland => "scx_bpfland",
@@ -72,8 +72,7 @@ impl Arm {
     pub fn io_cost_percent(self) -> Option<u32> {
         match self {
             Arm::IoCostSlow => Some(70),
-            Arm::IoCost => Some(85),
-            Arm::IoCostFast => Some(95),
+            Arm::IoCost | Arm::IoCostWeighted => Some(85),
             _ => None,
         }
     }

@@ -42,15 +42,18 @@ pub fn measure(scene: &Scene, model: Model, flood: Flood, seed: u32) -> Result<M
     Ok(Measurement { figures, latencies: Some(latencies) })
 }
 
-/// The model is a part of the disk's true speed. Giving that part as `min` and `max` would do nothing,
-/// because the kernel applies those only once it has a reason to change the rate.
+/// The model is a part of the disk's true speed. The kernel applies `min` and `max` only once it has
+/// a reason to change the rate, so they are no way to set that part.
 fn set_io_cost(scene: &Scene, disk: &Disk, percent: u32) -> Result<()> {
     let (root, device, iops) = (Cgroup::root(), disk.numbers()?, disk.iops() * percent / 100);
     let model =
         ["r", "w"].map(|d| format!("{d}bps=1000000000 {d}seqiops={iops} {d}randiops={iops}"));
     root.set("io.cost.model", format!("{device} ctrl=user model=linear {}", model.join(" ")))?;
-    let qos = "enable=1 ctrl=user rpct=0 rlat=1000 wpct=0 wlat=1000 min=100 max=100";
-    root.set("io.cost.qos", format!("{device} {qos}"))?;
+    let qos = format!("{device} enable=1 ctrl=user rpct=0 wpct=0 min=100 max=100");
+    if scene.arm != Arm::IoCostWeighted {
+        return root.set("io.cost.qos", qos + " rlat=10000 wlat=10000");
+    }
+    root.set("io.cost.qos", qos)?;
     scene.online.set("io.weight", 10_000)?;
     scene.batch.set("io.weight", 1)
 }

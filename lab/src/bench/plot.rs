@@ -94,7 +94,9 @@ fn colour(arm: Arm) -> RGBColor {
     match arm {
         Arm::Alone => BLACK,
         Arm::Unprotected => RGBColor(213, 94, 0),
-        Arm::CpuWeight | Arm::IoCostSlow | Arm::IoCost | Arm::IoCostFast => RGBColor(230, 159, 0),
+        Arm::CpuWeight | Arm::IoCostSlow | Arm::IoCost | Arm::IoCostWeighted => {
+            RGBColor(230, 159, 0)
+        }
         Arm::CpuIdle | Arm::Ionice => RGBColor(204, 121, 167),
         Arm::Observe | Arm::Rustland => RGBColor(153, 153, 153),
         Arm::Layered => RGBColor(0, 114, 178),

@@ -70,10 +70,7 @@ fn a_queue_in_the_device_is_limited_once_and_the_harm_is_never_brought_back() {
     let mut trial = Trial::new("");
     trial.run(5, load(Queue::InDevice, 50, 0));
     let plan = trial.run(3600, load(Queue::InDevice, 50, 5000));
-    assert_eq!(
-        (setup(plan).cost_units, plan.limits.least_io_weight.contains(&BIG)),
-        (Some(750), true)
-    );
+    assert_eq!((setup(plan).cost_units, plan.limits.io_weight[&BIG]), (Some(700), 100));
     assert_eq!(trial.story(), ["7 limit_disk", "7 stop_admitting", "17 admit"]);
     assert_eq!(setup(trial.run(30, load(Queue::InDevice, 0, 5000))).cost_units, None);
 }
@@ -93,9 +90,10 @@ fn with_no_baseline_a_limit_is_tried_and_kept_only_if_it_helps() {
 }
 
 #[test]
-fn a_limit_goes_when_a_service_needs_the_disk_itself() {
+fn a_service_that_needs_more_gets_more_weight_and_then_the_whole_disk() {
     let mut trial = Trial::new("");
     trial.run(10, load(Queue::InDevice, 50, 5000));
+    assert_eq!(trial.run(1, load(Queue::InDevice, 300, 5000)).limits.io_weight[&BIG], 1);
     assert_eq!(setup(trial.run(1, load(Queue::InDevice, 700, 5000))).cost_units, None);
 }
 

@@ -133,7 +133,7 @@ proptest! {
                 let limits = &plan.limits;
                 let restrained = (plan.jobs.kill.iter().chain(plan.jobs.freeze.keys()).chain(plan.evictions.iter().map(|e| &e.id)))
                     .chain(plan.jobs.cpu_max.keys().chain(limits.memory_max.keys()).chain(plan.reclaim.keys()))
-                    .chain(&limits.least_io_weight);
+                    .chain(limits.io_weight.keys());
                 for inside in restrained.flat_map(|&id| tree.subtree(id)) {
                     prop_assert_eq!(classes.of(inside.id).class, Class::Batch);
                 }

@@ -32,6 +32,8 @@ struct User {
     bad_seconds: u32,
     /// Its IOs a second, while it was well.
     usual_count: Baseline,
+    /// What it was last held to.
+    last_threshold: Option<f64>,
 }
 
 #[derive(Default)]
@@ -83,6 +85,7 @@ impl Detector {
                 let harm = blame(context, disk, io.service, path, evidence.clone());
                 if is_over.is_some() { harms.push(harm) } else { self.doubt = Some(harm) }
             }
+            user.last_threshold = evidence.threshold;
             user.learn(io, evidence.measured, is_batch_busy);
             if is_over == Some(false) {
                 user.usual_count.learn(io.count as f64 / seconds);
@@ -117,6 +120,12 @@ impl Detector {
             }
         }
         self.users.get(&of)?.threshold()
+    }
+
+    /// Whether the disk has since been seen to be about as slow without batch.
+    pub fn is_usual_now(&self, harm: &Harm) -> bool {
+        let threshold = self.users.get(&harm.service).and_then(|user| user.last_threshold);
+        threshold >= Some(harm.evidence.measured)
     }
 
     pub fn is_unused(&self) -> bool {

@@ -53,10 +53,9 @@ impl Resource for DiskIo {
         self.disks.adopt(host.view.mount.root());
     }
 
-    /// The weights come first, so that `io.cost` never shares a disk out evenly.
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
-        let pools = plan.limits.least_io_weight.iter().filter(|&&id| host.view.may_restrain(id));
-        let weights = pools.map(|&id| ((id, Knob::IoWeight), single(1))).collect();
+        let pools = plan.limits.io_weight.iter().filter(|&(&id, _)| host.view.may_restrain(id));
+        let weights = pools.map(|(&id, &weight)| ((id, Knob::IoWeight), single(weight))).collect();
         let is_own = |knob: &Knob| knob.step() == Step::IoCost;
         let mut failures = host.journal.reconcile(host.view, is_own, weights);
         failures.extend(self.disks.reconcile(

@@ -4,12 +4,13 @@
 //! whether the harm would come back. Harm that neither step ends is left to the engine.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use giveway_api::{ALL_BATCH, Action, Evidence, Signal, Vitals};
 
 use super::detect::{Detector, batch_ios, queued_share};
 use crate::engine::{Context, Harm, Policy, Proposal, Reason};
-use crate::model::snapshot::Disk;
+use crate::model::snapshot::{Disk, Pool};
 use crate::model::{DiskSetup, Failure, Step};
 
 /// With this many IOs waiting in the kernel on average, there is a queue for priority to act on.
@@ -17,8 +18,11 @@ const QUEUED_MIN: f64 = 1.0;
 /// mq-deadline has one lock for the disk. It is added below the first rate, and goes above the second.
 const SCHEDULER_IOPS: [f64; 2] = [50_000.0, 100_000.0];
 /// Each limit is this part of the rate before it.
-const CUT: f64 = 0.75;
-const PART_MIN: f64 = 0.25;
+const CUT: f64 = 0.7;
+/// Under a limit, others are sure of this many times what they have used, and of at least half.
+const ONLINE_HEADROOM: f64 = 2.5;
+const DEFAULT_WEIGHT: f64 = 100.0;
+const PART_MIN: f64 = 1.0 / 3.0;
 /// IO that was queued before a step is still draining.
 const SETTLING_MS: u64 = 2_500;
 /// Each change stalls the disk for a moment, so a limit outlasts its use by this long.
@@ -32,13 +36,36 @@ struct Limit {
     saturated: f64,
     part: f64,
     used_at: u64,
-    /// It is on trial for this, and batch then had so many IOs in flight on the device.
-    doubt: Option<(Harm, f64)>,
+    /// The part of it that everything but batch has lately used.
+    online: f64,
+    /// What it is for.
+    harm: Harm,
+    /// While it is on trial, how many IOs batch had on the device before it.
+    in_device: Option<f64>,
 }
 
 impl Limit {
     fn units(&self) -> f64 {
         (self.saturated * self.part).max(1.0)
+    }
+
+    /// Pools that are siblings share one weight. It is no lower than it has to be: the kernel stops
+    /// batch for each IO of a far heavier cgroup, and then lets it catch up in a burst.
+    fn weigh_pools(&self, round: &mut Round) {
+        let is_here = |pool: &&Pool| round.disk.batch.iter().any(|io| io.pool == pool.id);
+        let mut siblings = BTreeMap::<_, Vec<_>>::new();
+        for pool in round.context.snapshot.pools.iter().filter(is_here) {
+            siblings.entry(Path::new(&pool.path).parent()).or_default().push(pool.id);
+        }
+        let online = (ONLINE_HEADROOM * self.online).clamp(0.5, 0.99);
+        for pools in siblings.values() {
+            let weight =
+                ((DEFAULT_WEIGHT * (1.0 - online) / online) as u64 / pools.len() as u64).max(1);
+            for &pool in pools {
+                let least = round.out.limits.io_weight.entry(pool).or_insert(weight);
+                *least = weight.min(*least);
+            }
+        }
     }
 }
 
@@ -119,9 +146,6 @@ impl Policy for DiskPolicy {
             state.impose(round);
             state.batch_seen_at.is_some() || !state.detector.is_unused()
         });
-        if self.disks.values().any(|state| state.limit.is_some()) {
-            out.limits.least_io_weight = snapshot.pools.iter().map(|pool| pool.id).collect();
-        }
         out.is_suffering = self.trouble.is_some();
         out.refuse.extend(self.trouble.clone().map(|(_, why)| (Reason::Harm, Some(why))));
         out
@@ -197,24 +221,24 @@ impl DiskState {
             limit.used_at = now;
         }
         let online = units(disk.online_count, disk.online_bytes) / allowed;
+        limit.online = online.max(0.8 * limit.online);
         let waits_for_it = disk.services.iter().any(|io| queued_share(io) > 0.5);
-        let is_read = |(doubt, _): &mut (Harm, f64)| {
-            disk.services.iter().any(|io| io.service == doubt.service)
-        };
-        if online > 0.75 || online > 0.25 && waits_for_it && self.has_harm {
+        let is_read = disk.services.iter().any(|io| io.service == limit.harm.service);
+        if online > 0.75 || online > 0.5 && waits_for_it && self.has_harm {
             self.release(round, "others need more of the disk than it gives out", UNUSED_MS);
         } else if now >= self.service_seen_at + UNUSED_MS {
             self.release(round, "no service has used the disk for 30 s", 0);
         } else if now >= limit.used_at + UNUSED_MS {
             self.release(round, "under half of it has been used for 30 s", 0);
-        } else if self.has_harm && harm.is_none() {
+        } else if self.has_harm && harm.is_none() || self.detector.is_usual_now(&limit.harm) {
             self.release(round, "the harm is not batch's doing", 0);
-        } else if let Some((mut doubt, in_device)) = limit.doubt.take_if(is_read) {
+        } else if let Some(in_device) = limit.in_device.take_if(|_| is_read) {
             let is_shorter = batch_ios(disk, seconds, |io| io.device_ns) < 0.9 * in_device;
-            doubt.evidence.threshold =
-                is_shorter.then(|| self.detector.start_baselines(disk, doubt.service)).flatten();
-            if doubt.evidence.threshold.is_some_and(|most| doubt.evidence.measured > most) {
-                self.announce(round, Action::LimitDisk, &doubt.evidence);
+            let mut evidence = limit.harm.evidence.clone();
+            evidence.threshold =
+                is_shorter.then(|| self.detector.start_baselines(disk, limit.harm.service)).flatten();
+            if evidence.threshold.is_some_and(|most| evidence.measured > most) {
+                self.announce(round, Action::LimitDisk, &evidence);
             } else {
                 self.release(
                     round,
@@ -237,11 +261,14 @@ impl DiskState {
             None => {
                 let in_device =
                     batch_ios(round.disk, round.context.snapshot.seconds(), |io| io.device_ns);
-                let (saturated, doubt) = (
-                    self.saturated[0].max(self.saturated[1]),
-                    is_trial.then(|| (harm.clone(), in_device)),
-                );
-                self.limit = Some(Limit { saturated, part: CUT, used_at: now, doubt });
+                self.limit = Some(Limit {
+                    saturated: self.saturated[0].max(self.saturated[1]),
+                    part: CUT,
+                    used_at: now,
+                    online: 0.0,
+                    harm: harm.clone(),
+                    in_device: is_trial.then_some(in_device),
+                });
             }
         }
         self.settled_at = now + SETTLING_MS;
@@ -279,6 +306,7 @@ impl DiskState {
             let setup = DiskSetup { is_prioritized: self.is_prioritized, cost_units };
             round.out.limits.disks.insert(round.disk.name.clone(), setup);
         }
+        self.limit.iter().for_each(|limit| limit.weigh_pools(round));
         if self.is_prioritized {
             let detail = format!("served last on {}", round.disk.name);
             round.out.reasons.show(Action::PrioritizeDisk, ALL_BATCH, detail);

@@ -19,9 +19,9 @@ const DEADLINE: &str = "mq-deadline";
 const AGING_MS: u64 = 500;
 /// Room in the scheduler, so that batch does not take every tag before a service asks for one.
 const REQUESTS: u64 = 256;
-/// `io.cost` lets batch save up for half of a period, which is twice this. A short one keeps its
-/// requests evenly spaced.
-const COST_LATENCY_US: u64 = 1000;
+/// The period of `io.cost` is twice this. A longer one releases batch's requests in bursts. One near
+/// the kernel's tick overshoots the limit.
+const COST_LATENCY_US: u64 = 10_000;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Record {
