@@ -118,7 +118,8 @@ static __always_inline bool still_waits(struct wait *wait)
  */
 static long match(struct bpf_map *map, u64 *thread, struct wait *wait, void *unused)
 {
-	struct file_lock_context *locks = BPF_CORE_READ((struct inode *)wait->inode, i_flctx);
+	struct inode *inode = (void *)wait->inode;
+	struct file_lock_context *locks = BPF_CORE_READ(inode, i_flctx);
 	struct list_head *head = wait->is_flock ? &locks->flc_flock : &locks->flc_posix, *at = head;
 	u32 nothing = 0;
 

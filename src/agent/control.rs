@@ -75,7 +75,7 @@ impl Control {
     pub fn think(&mut self, sources: &Sources, enforcer: &mut Enforcer) -> Plan {
         let mut snapshot = self.sensor.snapshot(sources, &mut enforcer.resources);
         snapshot.failures.clone_from(&enforcer.failures);
-        snapshot.awaited = enforcer.jobs.take_awaited();
+        enforcer.jobs.collect(&mut snapshot);
         self.record(&snapshot, sources.config);
         let plan = self.controller.decide(&snapshot, sources.config);
         for (source, why) in

@@ -9,11 +9,9 @@ mod locks;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use tracing::warn;
-
 use crate::kernel::knob::{Knob, single};
 use crate::kernel::{Journal, View};
-use crate::model::{Failure, Freeze, Id, JobPlan};
+use crate::model::{Failure, Freeze, Id, JobPlan, Snapshot};
 use kill::Kills;
 use locks::LockProbe;
 
@@ -34,6 +32,8 @@ pub struct Jobs {
     plan: JobPlan,
     kills: Kills,
     locks: Option<LockProbe>,
+    /// Why there is no probe. A frozen job can then free its locks only in its short thaws.
+    locks_missing: Option<String>,
     is_search_due: bool,
     /// The jobs that are let run now, and all that have been since the last snapshot.
     awaited: BTreeSet<Id>,
@@ -48,10 +48,9 @@ pub struct Jobs {
 impl Jobs {
     /// A wait for a lock may begin before its holder is frozen, so the probe runs all the time.
     pub fn watch_locks(&mut self) {
-        let without = |error: &anyhow::Error| {
-            warn!("a frozen job can free its file locks only in its short thaws: {error:#}")
-        };
-        self.locks = LockProbe::attach().inspect_err(without).ok();
+        let probe = LockProbe::attach();
+        self.locks_missing = probe.as_ref().err().map(|error| format!("{error:#}"));
+        self.locks = probe.ok();
     }
 
     /// Kills come first, because they may be urgent and other writes may wait.
@@ -77,8 +76,9 @@ impl Jobs {
         }
     }
 
-    pub fn take_awaited(&mut self) -> Vec<Id> {
-        std::mem::replace(&mut self.were_awaited, self.awaited.clone()).into_iter().collect()
+    pub fn collect(&mut self, snapshot: &mut Snapshot) {
+        snapshot.awaited.extend(std::mem::replace(&mut self.were_awaited, self.awaited.clone()));
+        snapshot.missing.extend(self.locks_missing.clone().map(|why| ("file_locks".into(), why)));
     }
 
     fn holds(&self, id: Id) -> bool {

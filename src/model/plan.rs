@@ -13,7 +13,7 @@ use super::Id;
 /// The resources' own settings. Whatever it leaves out is to be undone.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Limits {
-    /// The disks that batch uses, by name.
+    /// The disks that are in use, by name.
     pub disks: BTreeMap<String, DiskSetup>,
     /// By pool, while it uses a disk under `io.cost`.
     pub io_weight: BTreeMap<Id, u64>,

@@ -39,7 +39,8 @@ fn a_queue_in_the_kernel_is_put_in_order_and_batch_keeps_the_rest_of_the_disk() 
         read_for(2, &disk, &service)?;
         decision(&agent, Action::PrioritizeDisk)?;
         let (p99_ms, iops) = read_for(3, &disk, &service)?;
-        assert_within(&format!("{model:?}: the p99, ms"), p99_ms, ..8.0);
+        // A read waits for batch's one request, and for the service's own. Unprotected, it takes 30 ms or more.
+        assert_within(&format!("{model:?}: the p99, ms"), p99_ms, ..12.0);
         assert_within("IOs a second, of the disk's speed", iops / f64::from(disk.iops()), 0.9..);
         assert_eq!(
             (io_priority(flooding.pid())?, batch.get("io.max")?),

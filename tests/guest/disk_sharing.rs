@@ -8,7 +8,7 @@ use crate::support::*;
 
 /// What batch does to the file, while it floods the disk.
 const SHARING: [&str; 2] = [
-    "sh -c 'while :; do dd if=/dev/zero bs=1M count=12 status=none >>/mnt/shared; sleep 2; done'",
+    "sh -c 'sleep 1; dd if=/dev/zero bs=1M count=12 status=none >>/mnt/shared; sleep 600'",
     "sh -c 'while :; do dd if=/mnt/shared of=/dev/null bs=8M iflag=direct status=none; done'",
 ];
 
@@ -37,7 +37,7 @@ fn an_append_to_a_file_that_batch_writes_or_reads_is_not_held_up() -> Result<()>
             let mut agent = Agent::start("")?;
             let slowest = slowest_append(&disk, sharing)?;
             println!("{model:?}, {sharing}: {unprotected:.3} s with no agent\n{}", agent.log());
-            assert_within("the slowest append, s", slowest, ..unprotected + 1.0);
+            assert_within("the slowest append, s", slowest, ..unprotected.min(1.0) + 1.0);
             stop_cleanly(&mut agent)?;
         }
     }

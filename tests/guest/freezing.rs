@@ -25,9 +25,10 @@ fn a_job_whose_lock_a_service_wants_runs_until_it_lets_go() -> Result<()> {
         let mut job = holder.start(&hold)?;
         job.line()?;
         let mut agent = Agent::start(&arguments)?;
+        assert_eq!(agent.status()?.controller.missing.get("file_locks"), None);
         assert!(is_frozen(&holder)?);
         let mut waiter = service.start(&want)?;
-        await_file(&holder, "cgroup.freeze", |_| is_frozen(&holder).is_ok_and(|is| !is))?;
+        wait_until("the thaw", || is_frozen(&holder).map(|is| !is))?;
         let [awaited, unwanted] = cpus_used([&holder, &other], 1.0)?;
         assert!(
             awaited > 0.3 && unwanted < 0.1 && is_frozen(&other)?,

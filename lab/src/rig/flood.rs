@@ -37,6 +37,8 @@ impl Flood {
             Flood::Reads => format!("{direct} --rw=randread --ioengine=libaio --iodepth=64"),
             Flood::DirectWrites => format!("{direct} --rw=randwrite --numjobs=32"),
             Flood::BufferedWrites => {
+                // The kernel's own throttle aims at 2 ms, so on these disks it would allow one write at a time.
+                disk.set("wbt_lat_usec", "0")?;
                 // An emulated CPU would take long to dirty the usual tenth of memory.
                 fs::write("/proc/sys/vm/dirty_background_bytes", (2 << 20).to_string())?;
                 fs::write("/proc/sys/vm/dirty_bytes", (16 << 20).to_string())?;

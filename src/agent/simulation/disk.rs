@@ -62,7 +62,7 @@ fn a_queue_in_the_kernel_needs_priority_and_no_limit() {
     let mut trial = Trial::new("");
     trial.run(1000, load(Queue::InKernel, 50, 5000));
     assert_eq!(trial.story(), ["1 prioritize_disk"]);
-    assert!(trial.run(601, load(Queue::InKernel, 50, 0)).limits.disks.is_empty());
+    assert_eq!(setup(trial.run(601, load(Queue::InKernel, 50, 0))), DiskSetup::default());
 }
 
 #[test]

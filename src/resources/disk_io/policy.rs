@@ -14,7 +14,7 @@ use crate::model::snapshot::{Disk, Pool};
 use crate::model::{DiskSetup, Failure, Step};
 
 /// With this many IOs waiting in the kernel on average, there is a queue for priority to act on.
-const QUEUED_MIN: f64 = 1.0;
+const QUEUED_MIN: f64 = 0.5;
 /// mq-deadline has one lock for the disk. It is added below the first rate, and goes above the second.
 const SCHEDULER_IOPS: [f64; 2] = [50_000.0, 100_000.0];
 /// Each limit is this part of the rate before it.
@@ -78,6 +78,7 @@ struct DiskState {
     saturated: [f64; 2],
     batch_seen_at: Option<u64>,
     service_seen_at: u64,
+    used_at: u64,
     settled_at: u64,
     may_limit_at: u64,
     /// Harm has been detected in this round, though the engine may have excused it.
@@ -144,7 +145,7 @@ impl Policy for DiskPolicy {
                 self.trouble = Some((now, harm.evidence.clone()));
             }
             state.impose(round);
-            state.batch_seen_at.is_some() || !state.detector.is_unused()
+            now < state.used_at + FORGET_MS || !state.detector.is_unused()
         });
         out.is_suffering = self.trouble.is_some();
         out.refuse.extend(self.trouble.clone().map(|(_, why)| (Reason::Harm, Some(why))));
@@ -162,6 +163,9 @@ impl DiskState {
         }
         if !disk.services.is_empty() {
             self.service_seen_at = now;
+        }
+        if disk.online_count > 0 || !disk.batch.is_empty() {
+            self.used_at = now;
         }
         let busy_seconds = |busy_ms: u64| (busy_ms as f64 / 1e3).clamp(0.1 * seconds, seconds);
         let saturated =
@@ -202,7 +206,7 @@ impl DiskState {
             true => (
                 Action::PrioritizeDisk,
                 format!(
-                    "{} serves batch last, as batch has {queued:.0} IOs queued for it",
+                    "{} serves batch last, as batch has {queued:.1} IOs queued for it",
                     disk.name
                 ),
             ),
@@ -235,8 +239,9 @@ impl DiskState {
         } else if let Some(in_device) = limit.in_device.take_if(|_| is_read) {
             let is_shorter = batch_ios(disk, seconds, |io| io.device_ns) < 0.9 * in_device;
             let mut evidence = limit.harm.evidence.clone();
-            evidence.threshold =
-                is_shorter.then(|| self.detector.start_baselines(disk, limit.harm.service)).flatten();
+            evidence.threshold = is_shorter
+                .then(|| self.detector.start_baselines(disk, limit.harm.service))
+                .flatten();
             if evidence.threshold.is_some_and(|most| evidence.measured > most) {
                 self.announce(round, Action::LimitDisk, &evidence);
             } else {
@@ -301,7 +306,8 @@ impl DiskState {
     }
 
     fn impose(&self, round: &mut Round) {
-        if self.batch_seen_at.is_some() {
+        // A request that starves is never seen, so the bound on that cannot wait for batch's first.
+        if !round.context.snapshot.pools.is_empty() {
             let cost_units = self.limit.as_ref().map(|limit| limit.units() as u64);
             let setup = DiskSetup { is_prioritized: self.is_prioritized, cost_units };
             round.out.limits.disks.insert(round.disk.name.clone(), setup);

@@ -97,9 +97,10 @@ impl<'a> Queue<'a> {
         if is_prioritized {
             self.set("queue/nr_requests", number("queue/nr_requests")?.max(REQUESTS))?;
         }
-        // Or a read would wait for a run of 16 writes. A disk that seeks needs those runs.
+        // Or a read would wait for a run of 16 writes, and an idle request that has aged for younger
+        // ones with lower sectors. A disk that seeks needs those runs.
         if is_prioritized && number("queue/rotational")? == 0 {
-            self.set("queue/iosched/fifo_batch", 1)?;
+            self.set("queue/iosched/fifo_batch", 0)?;
         }
         Ok(())
     }

@@ -17,12 +17,16 @@ const SIGNALS: [Signal; 2] = [Signal::SpaceAvailable, Signal::InodesAvailable];
 const BLAMELESS_PARTS: u64 = 100;
 /// In a shortage, a job is frozen once it has taken one part in this of the reserve.
 const GROWTH_PARTS: u64 = 50;
+/// From an alarm to a freeze, on a busy host.
+const REACTION_SECONDS: f64 = 0.25;
+/// A frozen job gets its short thaws only while this many of its largest steps would still fit.
+const STEPS_LEFT_MIN: u64 = 8;
 
 #[derive(Default)]
 pub struct Watch {
     /// By job: what it has added, and how much of that was since the snapshot before.
     jobs: IdMap<(u64, u64)>,
-    /// What was available at the last snapshot, and how much of the fall before that was batch's.
+    /// What was available at the last snapshot, and how much batch could then take before a freeze.
     last: Option<(u64, u64)>,
     shortage: Option<Shortage>,
 }
@@ -31,10 +35,22 @@ pub struct Watch {
 struct Shortage {
     /// What each job had added when this began, or when it was last thawed.
     before: IdMap<u64>,
-    /// And when each last grew.
-    frozen: BTreeMap<Id, u64>,
+    frozen: BTreeMap<Id, Grower>,
     /// The last job that was asked to leave, and what was available then.
     asked: Option<(Id, u64)>,
+}
+
+struct Grower {
+    grew_at: u64,
+    /// The most that it has added between two snapshots.
+    step: u64,
+}
+
+impl Grower {
+    fn freeze(&self, available: u64, reserve: u64) -> Freeze {
+        let has_room = available >= (reserve / 2).max(self.step.saturating_mul(STEPS_LEFT_MIN));
+        if has_room { Freeze::Pause } else { Freeze::Solid }
+    }
 }
 
 /// One snapshot of what is short.
@@ -70,6 +86,7 @@ impl Watch {
         // A sparse file takes nothing, and one large allocation is not a pace.
         let growth = self.jobs.values().map(|&(_, growth)| growth).fold(0, u64::saturating_add);
         let fall = growth.min(self.last.map_or(0, |(then, _)| then.saturating_sub(available)));
+        let fall = fall.max((fall as f64 / context.snapshot.seconds() * REACTION_SECONDS) as u64);
         let pace = self.last.replace((available, fall)).map_or(0, |(_, before)| before.min(fall));
         let needed = reserve + pace.min(reserve);
 
@@ -123,9 +140,9 @@ impl Shortage {
         for job in &context.snapshot.jobs {
             let (added, growth) = jobs.get(&job.id).copied().unwrap_or_default();
             let before = self.before.entry(job.id).or_default();
-            let Some(grew_at) = self.frozen.get_mut(&job.id) else {
+            let Some(grower) = self.frozen.get_mut(&job.id) else {
                 if added.saturating_sub(*before) > reserve / GROWTH_PARTS {
-                    self.frozen.insert(job.id, now);
+                    self.frozen.insert(job.id, Grower { grew_at: now, step: growth });
                     out.reasons.note(Action::Freeze, Some(&job.path), &detail, Some(evidence));
                 }
                 continue;
@@ -137,9 +154,10 @@ impl Shortage {
                 out.evict.push(Request::kill(job, Cause::Space, now, evidence));
             }
             // Its short thaws show whether it still wants to write.
-            if growth > 0 || available < reserve / 2 {
-                *grew_at = now;
-            } else if now >= *grew_at + context.config.controller.calm.ms() {
+            grower.step = grower.step.max(growth);
+            if growth > 0 || grower.freeze(available, reserve) == Freeze::Solid {
+                grower.grew_at = now;
+            } else if now >= grower.grew_at + context.config.controller.calm.ms() {
                 *before = added;
                 self.frozen.remove(&job.id);
                 out.reasons.note(
@@ -150,9 +168,9 @@ impl Shortage {
                 );
             }
         }
-        let freeze = if available < reserve / 2 { Freeze::Solid } else { Freeze::Pause };
-        for job in self.frozen.keys().filter_map(|&id| context.job(id)) {
-            out.freeze.push((job.id, freeze));
+        for (&id, grower) in &self.frozen {
+            let Some(job) = context.job(id) else { continue };
+            out.freeze.push((id, grower.freeze(available, reserve)));
             out.reasons.show(Action::Freeze, &job.path, &detail);
         }
     }

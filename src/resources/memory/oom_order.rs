@@ -107,7 +107,7 @@ pub struct OomOrder {
     known: FxHashMap<i32, Option<Id>>,
     /// The cgroups that have had newcomers, and the looks that are left.
     unsettled: IdMap<u8>,
-    /// When each newcomer with a negative score was first seen.
+    /// When each process with a negative score was first seen.
     arrived: FxHashMap<i32, Instant>,
     prune_at: usize,
     patrolled: Option<Id>,
@@ -176,7 +176,7 @@ impl OomOrder {
     /// Looks again at a few processes. They may have come in with clone3, or been changed since.
     pub fn patrol(&mut self, view: View) {
         self.patrols += 1;
-        self.arrived.retain(|&pid, _| process::exists(pid) && !self.known.contains_key(&pid));
+        self.arrived.retain(|&pid, _| process::exists(pid));
         let mut due = next_few(&self.members, &mut self.patrolled, PATROL_CGROUPS);
         self.unsettled.retain(|&id, looks| {
             due.push(id);
@@ -219,11 +219,14 @@ impl OomOrder {
                 self.unsettled.insert(id, SECOND_LOOKS);
             }
             // A runtime's 1000 could not be told from giveway's, and its own low score would be restored.
-            if is_newcomer
+            let is_young = now < 0
+                && self.arrived.entry(pid).or_insert_with(Instant::now).elapsed()
+                    < RUNTIME_PATIENCE;
+            if is_young
+                && is_newcomer
                 && own.is_some()
                 && look != Look::First
-                && now < 0
-                && self.arrived.entry(pid).or_insert_with(Instant::now).elapsed() < RUNTIME_PATIENCE
+                && !self.is_noted(pid)
             {
                 self.known.remove(&pid);
                 self.unsettled.insert(id, SECOND_LOOKS);
@@ -234,8 +237,9 @@ impl OomOrder {
             let original = is_newcomer.then(brought).flatten().unwrap_or(now);
             let target = scores.as_ref().map_or(original, |scores| scores.target(original));
             // One that came with a negative score has inherited nothing from giveway.
-            let is_own =
-                target != original || look == Look::First || self.arrived.contains_key(&pid);
+            let is_own = target != original
+                || look == Look::First
+                || is_newcomer && self.arrived.contains_key(&pid);
             if let Some(scores) = scores.as_mut().filter(|s| target == s.given && is_own) {
                 scores.note(pid, id, original);
             }
@@ -251,6 +255,10 @@ impl OomOrder {
             warn!("{error:#}");
             self.problem = Some(format!("{error:#}"));
         }
+    }
+
+    fn is_noted(&self, pid: i32) -> bool {
+        self.sources.values().any(|scores| scores.find(pid).is_ok())
     }
 
     /// A newcomer's own value, if it has one of giveway's from where it was, or where it was forked.
