@@ -1,8 +1,9 @@
 //! giveway makes batch cgroups give way to latency-sensitive ones.
 //!
-//! Data flows one way: `sense` measures, `decide` plans, and `act` alone changes cgroups. `sched`
-//! keeps the BPF scheduler loaded, `serve` answers questions, `store` keeps files, and
-//! `agent` is the loop around them. `top`, `trace` and `report` are commands that run outside it.
+//! Data flows one way. Each resource collects its part of a snapshot, its policy and the `engine` turn
+//! that into a plan, and the resource and `jobs` put the plan in force through `kernel`. `sched` keeps
+//! the BPF scheduler loaded, `serve` answers questions, `store` keeps files, and `agent` is the loop
+//! around them. `top`, `trace` and `report` are commands that run outside it.
 
 mod act;
 mod agent;

@@ -1,11 +1,12 @@
 //! What release 0.1.0 wrote still opens whole. tests/released/README.md lists the samples.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 
 use anyhow::Result;
 use giveway_api::{Explanation, Response, Status};
 use giveway_lab::command::output_of;
-use giveway_lab::released::{lines, lost_values};
+use giveway_lab::released::{lines, lost_fields, lost_values};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -47,10 +48,29 @@ fn the_config_is_accepted() -> Result<()> {
     Ok(())
 }
 
+/// The steps against batch are today's own. All that was measured and lent must stay.
+fn assert_same_but(sample: &Value, now: &Value, steps: &[&str]) {
+    let mut lost = lost_values(sample, now);
+    lost.retain(|path| !path.split(['/', ':']).any(|field| steps.contains(&field)));
+    assert_eq!(lost, NOTHING);
+}
+
 #[test]
-fn the_recording_replays_to_the_same_decisions() -> Result<()> {
-    let replayed = lines(&giveway("replay recording.jsonl --config config.toml --json")?)?;
-    assert_eq!(lost_values(&lines(&sample("replay.jsonl")?)?, &replayed), NOTHING);
+fn the_recording_replays_to_the_same_offers_and_finds_the_same_harm() -> Result<()> {
+    let (before, now) = (
+        lines(&sample("replay.jsonl")?)?,
+        lines(&giveway("replay recording.jsonl --config config.toml --json")?)?,
+    );
+    assert_same_but(&before, &now, &["decisions", "admitting"]);
+    let signals = |replay: &Value| {
+        let seconds = replay.as_array().into_iter().flatten();
+        let steps = seconds.flat_map(|second| second["decisions"].as_array().into_iter().flatten());
+        BTreeSet::from_iter(
+            steps.filter_map(|step| step["evidence"]["signal"].as_str().map(str::to_owned)),
+        )
+    };
+    assert_eq!(signals(&before), signals(&now));
+    assert_eq!(lost_fields(&before, &now), NOTHING);
     Ok(())
 }
 
@@ -58,6 +78,10 @@ fn the_recording_replays_to_the_same_decisions() -> Result<()> {
 fn the_recording_gives_the_same_report() -> Result<()> {
     let report: Value =
         serde_json::from_str(&giveway("report recording.jsonl --config config.toml --json")?)?;
-    assert_eq!(lost_values(&serde_json::from_str(&sample("report.json")?)?, &report), NOTHING);
+    assert_same_but(
+        &serde_json::from_str(&sample("report.json")?)?,
+        &report,
+        &["decisions", "actions", "times_blamed"],
+    );
     Ok(())
 }

@@ -8,7 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "giveway does not answer on {{ $labels.instance }}"
-          description: "Only cpu.idle holds batch back, and jobs that were frozen stay so. See `systemctl status giveway`."
+          description: "Only cpu.idle and the idle IO priority hold batch back. See `systemctl status giveway`."
       - alert: GivewayFallback
         expr: giveway_mode{mode="fallback"} == 1
         for: 10m

@@ -1,5 +1,5 @@
 //! Narrows batch's cache and memory bandwidth while a service's cycles per instruction are high.
-//! That costs batch less than a throttle, so the ladder starts only when it is not enough.
+//! That costs batch less than a throttle, so the engine steps in only when it is not enough.
 
 use giveway_api::{ALL_BATCH, Action, CacheUse, Evidence, Signal};
 

@@ -82,6 +82,7 @@ impl Families {
             Action::Throttle,
             Action::Freeze,
             Action::RequestEviction,
+            Action::PrioritizeDisk,
             Action::LimitDisk,
             Action::CapMemory,
             Action::YieldLink,

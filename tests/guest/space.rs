@@ -50,7 +50,7 @@ fn a_job_that_fills_it_is_frozen_before_a_services_write_fails_and_goes_on_when_
 
         writer.stop()?;
         filler.signal(nix::sys::signal::SIGSTOP)?;
-        run("find /mnt -type f -exec truncate -s 0 {} + -delete")?;
+        run("sh -c 'truncate -s 0 /mnt/fill && find /mnt -type f -delete'")?;
         wait_until("the thaw", || Ok(!is_frozen(&greedy)?))?;
     }
     assert!(!agent.explain()?.decisions.iter().any(|step| step.action == Action::RequestEviction));

@@ -35,7 +35,8 @@ const WRITE: u64 = 1;
 /// Runs until it is killed.
 pub fn serve(device: &Path, mebibytes: usize) -> Result<()> {
     let (kernels, ours) = UnixStream::pair()?;
-    let device = File::options().read(true).write(true).open(device)?;
+    // Some kernels mount no device that is open for writing.
+    let device = File::open(device)?;
     let ask = move |request, number: usize| {
         // SAFETY: each of these requests takes a number.
         Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), request, number) })

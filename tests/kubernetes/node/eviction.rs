@@ -37,7 +37,10 @@ fn lasting_interference_evicts_the_right_pod_and_capacity_returns() -> Result<()
             wait_until("it to be held", || {
                 Ok(cluster.node.sh("giveway explain")?.contains("has not evicted it"))
             })?;
-            assert_contains(&cluster.node.sh(&format!("cat {events}"))?, "frozen 1");
+            // It is thawed for a moment twice a second.
+            wait_until("it to be frozen", || {
+                Ok(cluster.node.sh(&format!("cat {events}"))?.contains("frozen 1"))
+            })?;
             assert_eq!(cluster.node.agent()?.controller.actions.get("kill"), None);
             cluster.plane.kubectl("delete pdb guilty")?;
         }

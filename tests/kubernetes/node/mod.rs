@@ -83,7 +83,7 @@ fn witness(mut pod: Value) -> Value {
 /// The chart's defaults, but for a quicker pace, and a signal that `eviction` serves.
 fn values() -> Value {
     let signal = "{ url = 'http://127.0.0.1:7001/lag', series = 'lag', target = 1 }";
-    let pace = json!({ "controller": { "step": "2s", "calm": "5s" } });
+    let pace = json!({ "controller": { "calm": "5s" } });
     json!({
         "agent": { "config": format!("[[service]]\npath = '/**/*pod*'\nsignal = {signal}") },
         "config": {
