@@ -43,6 +43,10 @@ struct xfs_inode___local {
 	struct inode i_vnode;
 } __attribute__((preserve_access_index));
 
+/* Past this many, a file keeps its entry only while it is open, and then stays charged. */
+#define CLAIMS_CROWDED (FILES_MAX - 2 * OPEN_FILES_MAX)
+s64 claim_count;
+
 const volatile u64 page_bytes = 4096;
 
 /* Under overlayfs, it is the file below that counts. */
@@ -112,11 +116,20 @@ static __always_inline struct claim *stake(struct task_struct *task, struct inod
 	if (!bpf_map_lookup_elem(&space_by_cgroup, &new.owner) &&
 	    !bpf_map_update_elem(&space_by_cgroup, &new.owner, &new.charged, BPF_NOEXIST))
 		bpf_ringbuf_output(&space_arrivals, &new.owner.device, sizeof(u64), 0);
-	claim = lookup_or_add(&claims, &key, &new);
+	claim = bpf_map_lookup_elem(&claims, &key);
+	if (!claim && !bpf_map_update_elem(&claims, &key, &new, BPF_NOEXIST))
+		__sync_fetch_and_add(&claim_count, 1);
+	claim = claim ?: bpf_map_lookup_elem(&claims, &key);
 	/* Further growth is the new writer's, once the old one has gone. */
 	if (claim && !bpf_map_lookup_elem(&space_by_cgroup, &claim->owner))
 		*claim = new;
 	return claim;
+}
+
+static __always_inline void drop_claim(u64 *key)
+{
+	if (!bpf_map_delete_elem(&claims, key))
+		__sync_fetch_and_add(&claim_count, -1);
 }
 
 static __always_inline void watch(struct task_struct *task, struct file *file)
@@ -136,10 +149,17 @@ static __always_inline void watch(struct task_struct *task, struct file *file)
 			claim->is_shared = true;
 		return;
 	}
+	if (bpf_map_lookup_elem(&open_files, &key))
+		return;
+	/* Batch has not had it open, so what was added meanwhile is not this task's. */
+	claim->seen_bytes = bytes_of(inode);
+	if (claim->owner.cgroup_id != cgroup_of(task)->kn->id) {
+		charge(claim, -claim->charged.bytes, -claim->charged.inodes);
+		claim->owner.cgroup_id = cgroup_of(task)->kn->id;
+	}
 	/* Others had it open before batch added anything to it. */
-	if (inode->i_writecount.counter > 1 && claim->seen_bytes && !claim->charged.bytes &&
-	    !claim->charged.inodes)
-		claim->is_shared = true;
+	claim->is_shared = inode->i_writecount.counter > 1 && claim->seen_bytes &&
+			   !claim->charged.bytes && !claim->charged.inodes;
 	bpf_map_update_elem(&open_files, &key, &nothing, BPF_NOEXIST);
 }
 
@@ -166,9 +186,13 @@ SEC("fentry/inode_init_owner")
 int BPF_PROG(space_created, struct mnt_idmap *idmap, struct inode *inode)
 {
 	struct claim *claim = can_fill(inode) ? stake(bpf_get_current_task_btf(), inode, 0) : NULL;
+	u64 key = (u64)inode;
 
-	if (claim)
-		charge(claim, 0, 1);
+	if (!claim)
+		return 0;
+	charge(claim, 0, 1);
+	if (claim_count > CLAIMS_CROWDED)
+		drop_claim(&key);
 	return 0;
 }
 
@@ -185,7 +209,7 @@ int BPF_PROG(space_freed, struct inode *inode)
 		count_unlinked(claim, false);
 	if (!inode->i_nlink)
 		charge(claim, -claim->charged.bytes, -claim->charged.inodes);
-	bpf_map_delete_elem(&claims, &key);
+	drop_claim(&key);
 	bpf_map_delete_elem(&open_files, &key);
 	return 0;
 }
@@ -205,8 +229,11 @@ static long measure(struct bpf_map *map, u64 *key, u32 *nothing, void *unused)
 		if (!inode->i_nlink || claim->charged.unlinked_bytes)
 			count_unlinked(claim, !inode->i_nlink);
 	}
-	if (!claim || inode->i_writecount.counter <= 0)
-		bpf_map_delete_elem(&open_files, key);
+	if (claim && inode->i_writecount.counter > 0)
+		return 0;
+	if (claim_count > CLAIMS_CROWDED)
+		drop_claim(key);
+	bpf_map_delete_elem(&open_files, key);
 	return 0;
 }
 

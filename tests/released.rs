@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use giveway_api::{Explanation, Response, Status};
 use giveway_lab::command::output_of;
 use giveway_lab::released::{lines, lost_fields, lost_values};
@@ -76,11 +76,18 @@ fn the_recording_replays_to_the_same_offers_and_finds_the_same_harm() -> Result<
 
 #[test]
 fn the_recording_gives_the_same_report() -> Result<()> {
-    let report: Value =
-        serde_json::from_str(&giveway("report recording.jsonl --config config.toml --json")?)?;
+    // Jobs are listed by how often a step has blamed them.
+    let parse = |text: String| {
+        let mut report: Value = serde_json::from_str(&text)?;
+        let jobs =
+            report["recordings"][0]["neighbours"].as_array_mut().context("it has no jobs")?;
+        jobs.sort_by_key(|pair| [&pair["job"], &pair["service"]].map(Value::to_string));
+        anyhow::Ok(report)
+    };
+    let now = parse(giveway("report recording.jsonl --config config.toml --json")?)?;
     assert_same_but(
-        &serde_json::from_str(&sample("report.json")?)?,
-        &report,
+        &parse(sample("report.json")?)?,
+        &now,
         &["decisions", "actions", "times_blamed"],
     );
     Ok(())

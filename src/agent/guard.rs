@@ -81,8 +81,7 @@ pub fn run(watch: bool) -> Result<()> {
     loop {
         let timeout = is_any_frozen.then_some(STALL_MS);
         if poll(&mut [PollFd::new(beats.as_fd(), PollFlags::POLLIN)], timeout) == Ok(0) {
-            thaw(&mount)?;
-            is_any_frozen = false;
+            is_any_frozen = thaw(&mount).is_err();
             continue;
         }
         // As large as stdin's own buffer, so that none wait there unseen.

@@ -4,6 +4,7 @@
 //! harm outlasts that, batch was not the cause and is let go. If it ends, each suspect in turn is put
 //! to an experiment, and only one that this convicts is evicted.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use giveway_api::{Action, Evidence, Signal, Vitals};
@@ -18,6 +19,7 @@ use crate::model::{Freeze, Id, Step};
 /// Admission stops at once, and the first step against a job follows after this long.
 const FIRST_STEP_MS: u64 = 1_000;
 const CUT_STEPS: u32 = 2;
+const SPOILED_STEPS_MAX: u32 = 5;
 /// Each step takes in the top jobs that make up this much of the blame.
 const BLAME_COVERED: f64 = 0.5;
 /// A reading from early in a slot may be of the slot before.
@@ -41,13 +43,17 @@ struct Episode {
     stepped_at: u64,
     next_step_at: u64,
     cut_steps: u32,
-    /// All are paused, but for the one in the experiment.
+    /// All are paused, but for the one in the experiment and its companions.
     suspects: BTreeSet<Id>,
     experiment: Option<Experiment>,
+    /// They run beside it until the harm comes back. Each group that is cleared is followed by one
+    /// twice as large, so that many suspects do not take long.
+    companions: BTreeSet<Id>,
     /// Whether the signal was past the threshold, at its last reading since the last step.
     is_over: Option<bool>,
     /// A suspect ran when it should not have, so the last step proves nothing.
     is_spoiled: bool,
+    spoiled_steps: u32,
     convicted: BTreeSet<Id>,
 }
 
@@ -110,6 +116,8 @@ impl Episode {
             experiment: None,
             is_over: None,
             is_spoiled: false,
+            spoiled_steps: 0,
+            companions: BTreeSet::new(),
             convicted: BTreeSet::new(),
         }
     }
@@ -125,6 +133,7 @@ impl Episode {
         self.suspects.retain(|&id| context.job(id).is_some() && !evictions.has(id));
         self.convicted.retain(|&id| context.job(id).is_some() && evictions.has(id));
         self.experiment.take_if(|experiment| !self.suspects.contains(&experiment.job));
+        self.companions.retain(|id| self.experiment.is_some() && self.suspects.contains(id));
         if let Some(harm) = harm {
             self.hurt_at = now;
             if self.suspects.is_empty() {
@@ -166,6 +175,12 @@ impl Episode {
         self.stepped_at = context.now;
         // Rounds are a little under or over a second apart.
         self.next_step_at = context.now + context.config.controller.step.ms().saturating_sub(100);
+        self.spoiled_steps = if is_spoiled { self.spoiled_steps + 1 } else { 0 };
+        let may_repeat = (1..SPOILED_STEPS_MAX).contains(&self.spoiled_steps);
+        if is_over == Some(true) && !self.companions.is_empty() {
+            (self.experiment, self.companions) = (None, BTreeSet::new());
+            return true;
+        }
         if let Some(experiment) = &mut self.experiment {
             let seed = context.snapshot.at_unix_ms.cast_unsigned();
             let (job, verdict) =
@@ -173,11 +188,11 @@ impl Episode {
             return verdict.is_none_or(|verdict| self.conclude(job, verdict, context, out));
         }
         match harm {
-            Some(harm) => self.widen(harm, context, throttles, out) || is_spoiled,
+            Some(harm) => self.widen(harm, context, throttles, out) || may_repeat,
             // It is still past the threshold, for reasons of its own.
-            None if is_over == Some(true) => is_spoiled,
+            None if is_over == Some(true) => may_repeat,
             None => {
-                self.test_next(context, out);
+                self.test_next(1, context, out);
                 true
             }
         }
@@ -221,14 +236,16 @@ impl Episode {
 
     /// The job that has most to lose runs again first, so of several that are too much together, the
     /// one of lowest priority that has done the least work is convicted.
-    fn test_next(&mut self, context: &Context, out: &mut Proposal) {
-        let jobs = self.suspects.iter().filter_map(|&id| context.job(id));
-        let job = jobs.max_by_key(|job| (job.priority, job.work_ms));
-        self.experiment = job.map(|job| {
+    fn test_next(&mut self, count: usize, context: &Context, out: &mut Proposal) {
+        let mut jobs = Vec::from_iter(self.suspects.iter().filter_map(|&id| context.job(id)));
+        jobs.sort_by_key(|job| Reverse((job.priority, job.work_ms)));
+        jobs.truncate(count);
+        self.experiment = jobs.first().map(|job| Experiment::on(job.id));
+        self.companions = jobs.iter().skip(1).map(|job| job.id).collect();
+        for job in jobs {
             let detail = "thawed, and to be paused at random if the harm comes back";
             out.reasons.note(Action::Ease, Some(&job.path), detail, None);
-            Experiment::on(job.id)
-        });
+        }
     }
 
     fn conclude(
@@ -241,7 +258,7 @@ impl Episode {
         let Some(job) = context.job(id).filter(|_| verdict != Verdict::Unrelated) else {
             return false;
         };
-        self.suspects.remove(&id);
+        self.suspects.retain(|suspect| *suspect != id && !self.companions.contains(suspect));
         if verdict == Verdict::Guilty {
             out.evict.push(Request::new(job, Cause::Harm, context.after_grace(), &self.evidence));
             self.convicted.insert(id);
@@ -256,7 +273,7 @@ impl Episode {
             out.reasons.note(Action::Ease, Some(&job.path), detail, None);
         }
         self.hurt_at = context.now;
-        self.test_next(context, out);
+        self.test_next(2 * (1 + self.companions.len()), context, out);
         true
     }
 
@@ -265,7 +282,9 @@ impl Episode {
         out.is_suffering |= context.now <= self.hurt_at + context.config.controller.calm.ms();
         for job in self.suspects.iter().filter_map(|&id| context.job(id)) {
             let experiment = self.experiment.as_ref().filter(|experiment| experiment.job == job.id);
-            if experiment.is_none_or(|experiment| experiment.is_paused) {
+            if experiment
+                .map_or(!self.companions.contains(&job.id), |experiment| experiment.is_paused)
+            {
                 out.freeze.push((job.id, Freeze::Pause));
                 let detail = "paused, to learn whether it causes the harm";
                 out.reasons.show(Action::Freeze, &job.path, detail);

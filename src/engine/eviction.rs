@@ -10,7 +10,7 @@ use crate::wire;
 
 /// What is in a killed job's cgroup after this long, with no failure reported, is a new job.
 const DYING_MS: u64 = 8_000;
-/// A job that is held for harm gets another chance after this long.
+/// A job that is held for harm or for thrashing gets another chance after this long.
 const HELD_MS: u64 = 300_000;
 const HELD: &str = "frozen, as its orchestrator has not evicted it";
 
@@ -146,7 +146,8 @@ impl Evictions {
             let may_hold = request.may_hold(job.is_spared);
             if request.stage == Stage::Held && !may_hold {
                 (request.stage, request.deadline) = (Stage::New, now + grace_ms);
-            } else if (request.stage, request.cause) == (Stage::Held, Cause::Harm)
+            } else if request.stage == Stage::Held
+                && matches!(request.cause, Cause::Harm | Cause::Thrashing)
                 && now >= request.deadline + HELD_MS
             {
                 request.stage = Stage::Withdrawn;

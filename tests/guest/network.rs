@@ -127,7 +127,8 @@ fn unless_it_is_paced_batch_is_slowed_in_place_and_loses_no_datagram() -> Result
         let (share, latencies) = route.share_during(|| route.ask(&service, 1.0, 0))?;
         // Unprotected, a request waits for 50 ms or more.
         assert_within("the p99 beside batch, us", latencies.p99_us(), ..10_000.0);
-        assert_within("batch's share beside the service", share, 0.6..0.9);
+        // Some flows lose their last packet in flight, and wait for a timeout.
+        assert_within("batch's share beside the service", share, 0.5..0.9);
         let (receiver, sender) = datagram_pair(&batch)?;
         for _ in 0..200 {
             sender.send_to(&[0; 1000], (HOST, 7003))?;

@@ -82,3 +82,18 @@ fn a_job_whose_deleted_file_fills_it_is_killed_and_that_frees_the_space() -> Res
     decision(&agent, Action::Admit)?;
     stop_cleanly(&mut agent)
 }
+
+#[test]
+#[ignore = "in the long form only"]
+fn growth_is_laid_to_the_job_that_writes_and_not_to_the_one_that_made_the_file() -> Result<()> {
+    no_agent();
+    let (_mounted, pool) = (Scratch::mount(EXT4, "rw")?, labelled("batch", Class::Batch)?);
+    let (maker, writer) = (pool.bare_child("maker")?, pool.bare_child("writer")?);
+    let mut agent = Agent::start("")?;
+    run(&format!("fallocate -l {} /mnt/ballast", bytes_at("/mnt")?[1] - (200 << 20)))?;
+    let _maker = maker.start("sh -c 'echo first >/mnt/log; exec sleep 1000'")?;
+    sleep(3.0);
+    let _writer = writer.start("sh -c 'exec dd if=/dev/zero bs=1M >>/mnt/log 2>>/mnt/log'")?;
+    assert_eq!(decision(&agent, Action::Freeze)?.cgroup.as_deref(), Some("/batch/writer"));
+    stop_cleanly(&mut agent)
+}

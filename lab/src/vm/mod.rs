@@ -73,11 +73,11 @@ pub struct Ending {
 }
 
 #[derive(Debug)]
-struct AbortedInBoot;
+struct EmulatorFault(&'static str);
 
-impl std::fmt::Display for AbortedInBoot {
+impl std::fmt::Display for EmulatorFault {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("QEMU aborted while the guest booted")
+        f.write_str(self.0)
     }
 }
 
@@ -108,14 +108,18 @@ impl Machine {
         self.boot_twice(command, Some(&mut on_line))
     }
 
-    /// With CPUs that run freely, QEMU now and then aborts while the kernel maps its devices.
+    /// With CPUs that run freely, QEMU now and then aborts while the kernel maps its devices. It can
+    /// also go on running a breakpoint that another CPU has just patched out of the kernel.
     fn boot_twice(
         &self,
         command: &[String],
         mut on_line: Option<&mut dyn FnMut(&str)>,
     ) -> Result<Ending> {
         match self.boot(command, &mut on_line) {
-            Err(error) if error.is::<AbortedInBoot>() => self.boot(command, &mut on_line),
+            Err(error) if error.is::<EmulatorFault>() => {
+                eprintln!("{error}, so the guest starts again");
+                self.boot(command, &mut on_line)
+            }
             other => other,
         }
     }
@@ -172,7 +176,16 @@ impl Machine {
         // The guest creates the file before its command starts.
         let status = fs::read_to_string(&status_file);
         let _ = fs::remove_file(status_file);
-        ensure!(status.is_ok() || exit.signal() != Some(libc::SIGABRT), AbortedInBoot);
+        ensure!(
+            status.is_ok() || exit.signal() != Some(libc::SIGABRT),
+            EmulatorFault("QEMU aborted while the guest booted")
+        );
+        // A cluster's node cannot start again unnoticed.
+        let may_repeat = !self.lockstep && !has_kvm() && self.taps.is_empty();
+        ensure!(
+            !(may_repeat && log.contains("Oops: int3")),
+            EmulatorFault("QEMU ran a stale breakpoint")
+        );
         let Ok(status) = status.unwrap_or_default().trim().parse() else {
             bail!(
                 "the guest stopped before its command did (QEMU: {exit}). Its kernel's log:\n{log}"

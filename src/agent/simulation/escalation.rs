@@ -49,6 +49,34 @@ fn a_small_culprit_is_found_behind_a_large_bystander() {
 }
 
 #[test]
+fn among_hundreds_of_suspects_the_innocent_are_soon_let_go_and_the_culprit_is_found() {
+    const CULPRIT: Id = 200;
+    for has_culprit in [false, true] {
+        let mut trial = Trial::new(WITH_SIGNAL);
+        let plan = trial.run(if has_culprit { 500 } else { 120 }, |host, plan| {
+            let job = |id| {
+                let millis = plan.jobs.cpu_max.get(&id).copied().unwrap_or(500);
+                let cpu_millis = Some(millis * u64::from(!plan.jobs.freeze.contains_key(&id)));
+                Job {
+                    id,
+                    path: format!("/{id}"),
+                    usage: Usage { cpu_millis, ..Usage::default() },
+                    ..Job::default()
+                }
+            };
+            host.jobs = (100..400).map(job).collect();
+            let is_harm =
+                if has_culprit { millis_of(host, CULPRIT) > 0 } else { host.at_unix_ms < 10_000 };
+            host.services[0].app = Some(if is_harm { 2.0 } else { 0.5 });
+        });
+        assert!(has_culprit || plan.jobs.freeze.is_empty());
+        assert!(
+            trial.killed.iter().all(|&id| id == CULPRIT) && trial.killed.is_empty() != has_culprit
+        );
+    }
+}
+
+#[test]
 fn of_two_jobs_that_are_too_much_together_the_one_of_lower_priority_goes() {
     let mut trial = Trial::new(WITH_SIGNAL);
     trial.run(400, |host, _| {
@@ -93,6 +121,11 @@ fn a_freeze_that_fails_or_is_lifted_for_a_lock_proves_nothing() {
             fault(host);
         });
         assert!(!trial.took(Action::RequestEviction), "{:?}", trial.story());
+        let plan = trial.run(60, |host, _| {
+            host.services[0].app = Some(2.0);
+            fault(host);
+        });
+        assert!(plan.jobs.freeze.is_empty(), "harm that is not batch's keeps nobody paused");
     }
 }
 

@@ -10,10 +10,10 @@ fn with_available(gib: u64) -> impl FnMut(&mut Snapshot, &Plan) {
 fn caps_leave_the_reserve_free_and_services_are_protected() {
     let mut trial = Trial::new("");
     let limits = &trial.run(1, |_, _| ()).limits;
-    // Each has what it holds and the 43 GiB of room, less an eighth of what the other holds.
+    // Each has what it holds and the 43 GiB of room, less a sixteenth of what the other holds.
     assert_eq!(
         [BIG, SMALL].map(|job| limits.memory_max[&job] >> 20),
-        [(73 << 10) - 256, (45 << 10) - 3840]
+        [(73 << 10) - 128, (45 << 10) - 1920]
     );
     assert!((20 * GIB..23 * GIB).contains(&limits.memory_low[&SERVICE]));
 }
@@ -117,7 +117,7 @@ fn a_leak_meets_a_cap_that_does_not_creep_and_leaves_its_sibling_room() {
         host.memory.iter_mut().for_each(|memory| memory.available = 50 * GIB - size);
     });
     assert!(
-        50 * GIB - size > 8 * GIB && plan.limits.memory_max[&BIG] > 33 * GIB,
+        50 * GIB - size > 6 * GIB && plan.limits.memory_max[&BIG] > 31 * GIB,
         "{size} {plan:?}"
     );
     assert_eq!(trial.story(), [""; 0]);
@@ -139,6 +139,20 @@ fn a_job_that_crawls_at_its_cap_is_evicted() {
 }
 
 #[test]
+fn a_spared_job_that_was_held_for_crawling_gets_another_chance() {
+    let mut trial = Trial::new("");
+    let cap = trial.run(1, |_, _| ()).limits.memory_max[&SMALL];
+    let plan = trial.run(45, |host, _| {
+        host.memory.iter_mut().for_each(|memory| memory.available = 50 * GIB - cap);
+        let job = &mut host.jobs[1];
+        (job.is_spared, job.usage.memory) = (true, footprint(cap));
+        job.usage.pressure.get_or_insert_default().memory = 0.9;
+    });
+    assert!(plan.jobs.freeze.contains_key(&SMALL));
+    assert!(trial.run(300, |host, _| host.jobs[1].is_spared = true).jobs.freeze.is_empty());
+}
+
+#[test]
 fn an_emergency_spares_a_job_that_is_tiny_or_whose_memory_would_outlast_it() {
     for (current, tmpfs) in [(GIB / 100, 0), (30 * GIB, 30 * GIB)] {
         let mut trial = Trial::new("");
@@ -148,4 +162,16 @@ fn an_emergency_spares_a_job_that_is_tiny_or_whose_memory_would_outlast_it() {
         });
         assert_eq!(trial.killed, [SMALL]);
     }
+}
+
+#[test]
+fn a_new_job_gets_half_of_the_room_whatever_the_others_claim() {
+    let mut trial = Trial::new("");
+    let plan = trial.run(1, |host, plan| {
+        with_available(7)(host, plan);
+        host.jobs[0].usage.memory =
+            Some(Footprint { current: 36 * GIB, cache: 6 * GIB, active_cache: 6 * GIB, tmpfs: 0 });
+        host.jobs[1].usage.memory = footprint(0);
+    });
+    assert_eq!(plan.limits.memory_max[&SMALL], GIB);
 }

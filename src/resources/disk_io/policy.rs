@@ -307,7 +307,7 @@ impl DiskState {
 
     fn impose(&self, round: &mut Round) {
         // A request that starves is never seen, so the bound on that cannot wait for batch's first.
-        if !round.context.snapshot.pools.is_empty() {
+        if !round.context.snapshot.pools.is_empty() || self.batch_seen_at.is_some() {
             let cost_units = self.limit.as_ref().map(|limit| limit.units() as u64);
             let setup = DiskSetup { is_prioritized: self.is_prioritized, cost_units };
             round.out.limits.disks.insert(round.disk.name.clone(), setup);

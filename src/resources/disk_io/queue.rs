@@ -14,6 +14,10 @@ use crate::model::DiskSetup;
 
 /// The disk's name follows each.
 pub const RECORD_PREFIXES: [&str; 2] = ["queue.", "io.cost."];
+const SCHEDULER: &str = "queue/scheduler";
+/// The last two are Kyber's.
+const RESET_BY_SCHEDULER: [&str; 3] =
+    ["queue/nr_requests", "queue/iosched/read_lat_nsec", "queue/iosched/write_lat_nsec"];
 const DEADLINE: &str = "mq-deadline";
 /// How long mq-deadline may starve an idle request, and so whoever waits for it. The kernel's own is 10 s.
 const AGING_MS: u64 = 500;
@@ -34,6 +38,7 @@ struct Record {
 struct Change {
     file: String,
     original: String,
+    /// It is empty for a value that a change of scheduler has reset.
     written: String,
 }
 
@@ -77,6 +82,11 @@ impl<'a> Queue<'a> {
         if original == written {
             return Ok(());
         }
+        for file in RESET_BY_SCHEDULER.iter().filter(|_| file == SCHEDULER) {
+            let change =
+                |original| Change { file: (*file).into(), original, written: String::new() };
+            record.changes.extend(self.read(file).map(change));
+        }
         record.changes.push(Change { file: file.to_owned(), original, written: written.clone() });
         undo::save(self.root, &name, &record)?;
         self.write(file, &written)
@@ -84,10 +94,10 @@ impl<'a> Queue<'a> {
 
     /// BFQ heeds priorities too, and is left as it is.
     pub fn tune(&self, is_prioritized: bool) -> Result<()> {
-        let scheduler = || self.read("queue/scheduler");
+        let scheduler = || self.read(SCHEDULER);
         let number = |file| anyhow::Ok(self.read(file)?.parse::<u64>()?);
         if is_prioritized && scheduler()? != "bfq" {
-            self.set("queue/scheduler", DEADLINE)?;
+            self.set(SCHEDULER, DEADLINE)?;
         }
         if scheduler().ok().as_deref() != Some(DEADLINE) {
             return Ok(());
@@ -108,9 +118,14 @@ impl<'a> Queue<'a> {
     /// What anyone else has set since then stays.
     pub fn untune(&self) -> Result<()> {
         let (name, record) = self.record(0)?;
+        let mut was_reset = false;
         for Change { file, original, written } in record.changes.iter().rev() {
-            if self.read(file).is_ok_and(|now| now == *written) {
+            let is_due = |now: String| {
+                now == *written || was_reset && written.is_empty() && now != *original
+            };
+            if self.read(file).is_ok_and(is_due) {
                 self.write(file, original)?;
+                was_reset |= file == SCHEDULER;
             }
         }
         undo::forget(self.root, &name)

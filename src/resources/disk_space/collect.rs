@@ -63,13 +63,19 @@ impl Space {
         })
     }
 
-    pub fn read(&mut self, config: &Storage, roster: &Roster) -> Result<Vec<FileSystem>> {
+    pub fn read(
+        &mut self,
+        config: &Storage,
+        roster: &Roster,
+        is_brief: bool,
+    ) -> Result<Vec<FileSystem>> {
         if self.searched_at.is_none_or(|time| time.elapsed() >= SEARCH_PERIOD) {
             self.searched_at = Some(Instant::now());
             (!roster.jobs.is_empty()).then(|| self.search.start());
         }
         let (mut holdings, mut scratch) = (self.holdings(roster)?, self.scratch(config));
-        let systems = self.monitor.read(config, holdings.keys().chain(scratch.keys()).copied());
+        let systems =
+            self.monitor.read(config, is_brief, holdings.keys().chain(scratch.keys()).copied());
         let complete = |(device, system): (u64, FileSystem)| FileSystem {
             jobs: holdings.remove(&device).unwrap_or_default().into_values().collect(),
             scratch: scratch.remove(&device).unwrap_or_default().into_values().collect(),

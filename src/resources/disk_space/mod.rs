@@ -54,7 +54,8 @@ impl Resource for DiskSpace {
     fn collect(&mut self, workloads: &Roster, snapshot: &mut Snapshot) {
         let Some(probe) = &mut self.probe else { return };
         let probe = probe.as_mut().map_err(|error| anyhow!("{error:#}"));
-        let reading = probe.and_then(|probe| probe.read(&self.config, workloads));
+        let reading =
+            probe.and_then(|probe| probe.read(&self.config, workloads, snapshot.is_brief()));
         snapshot.file_systems = snapshot.unless_missing(DISK_SPACE, reading).unwrap_or_default();
     }
 

@@ -41,7 +41,7 @@ struct Watched {
     /// A thread is asking about it, and may be stuck.
     is_busy: bool,
     reading: Option<FileSystem>,
-    /// What was available at the last snapshot or alarm.
+    /// What was available at the last full round or alarm.
     reported: Option<[u64; 2]>,
 }
 
@@ -87,10 +87,12 @@ impl Monitor {
         Ok(Monitor { shared, worker: Worker::start("giveway-space", 1, STUCK_AFTER)? })
     }
 
-    /// The latest figures of these devices, and of others that batch has lately used.
+    /// The latest figures of these devices, and of others that batch has lately used. Until a round
+    /// has had its full time, only a new low is an alarm, or churn could cut every round short.
     pub fn read(
         &self,
         config: &Storage,
+        is_brief: bool,
         devices: impl Iterator<Item = u64>,
     ) -> Vec<(u64, FileSystem)> {
         for _ in 0..2 {
@@ -102,7 +104,9 @@ impl Monitor {
         devices.for_each(|device| state.watch(device));
         state.watched.retain(|_, watched| watched.wanted_at.elapsed() < WATCHED_FOR);
         let report = |(&device, watched): (&u64, &mut Watched)| {
-            watched.reported = watched.reading.as_ref().map(|system| system.available);
+            if !is_brief {
+                watched.reported = watched.reading.as_ref().map(|system| system.available);
+            }
             Some((device, watched.reading.clone()?))
         };
         state.watched.iter_mut().filter_map(report).collect()
@@ -161,7 +165,7 @@ impl Shared {
             let level =
                 reported[kind].saturating_sub(reserve / ALARM_PARTS).min(ALARM_RESERVES * reserve);
             if available < level {
-                *reported = system.available;
+                reported[kind] = available;
                 self.alarm.raise();
             }
             seconds = seconds.min(available.saturating_sub(level) as f64 / FILL_RATES[kind]);

@@ -16,9 +16,11 @@ use crate::text::bytes;
 pub const MIB: u64 = 1 << 20;
 /// What each job may add, whatever the others do: this much, or one part in so many of what it holds.
 const HEADROOM: u64 = 16 * MIB;
-const HEADROOM_PARTS: u64 = 8;
+const HEADROOM_PARTS: u64 = 16;
+/// It also claims its active cache, up to this many times that. No job is killed for more of another's.
+const CACHE_HEADROOMS: u64 = 2;
 /// All jobs together may claim at most one part in this of what can be lent.
-const CLAIMS_PARTS: u64 = 4;
+const CLAIMS_PARTS: u64 = 8;
 
 #[derive(Default)]
 pub struct Caps {
@@ -39,8 +41,10 @@ impl Caps {
         let (snapshot, before) = (context.snapshot, std::mem::take(&mut self.max));
         let room = memory.available.saturating_sub(kept_back);
         let lendable = room.saturating_add(snapshot.held_by_batch());
-        let wanted =
-            |f: &Footprint| f.active_cache.saturating_add(HEADROOM.max(f.held() / HEADROOM_PARTS));
+        let wanted = |footprint: &Footprint| {
+            let headroom = HEADROOM.max(footprint.held() / HEADROOM_PARTS);
+            headroom + footprint.active_cache.min(CACHE_HEADROOMS * headroom)
+        };
         let footprints =
             || snapshot.jobs.iter().map(|job| job.usage.memory.clone().unwrap_or_default());
         let all_wanted = footprints().map(|f| wanted(&f) as f64).sum::<f64>();
@@ -63,7 +67,10 @@ impl Caps {
             // would kill the largest process, which is the one that has taken the room.
             let is_due = job.usage.memory.is_some() || room < lendable / 2;
             if is_due && pools.contains(&job.pool) {
-                let more = room.saturating_sub(all_claims.saturating_sub(claim(&footprint)));
+                // A newcomer gets at least half of the room. Its own growth leaves this as it is.
+                let half = room.saturating_add(footprint.held()) / 2;
+                let more =
+                    room.saturating_sub(all_claims.saturating_sub(claim(&footprint)).min(half));
                 self.max.insert(job.id, cap(job.id, &footprint, more));
                 out.limits.oom_groups.insert(job.id);
             }
