@@ -112,8 +112,16 @@ impl UnitLabels {
 
     /// Call it each second, so that what has failed is tried again.
     pub fn sync(&self) {
+        self.sync_then(|| ());
+    }
+
+    /// Returns false, and calls nothing, if the store's file system is behind.
+    pub fn sync_then(&self, done: impl FnOnce() + Send + 'static) -> bool {
         let (mirror, saving) = (Arc::clone(&self.mirror), self.saving.clone());
-        self.writer.offer(move || sync(&mirror, &saving));
+        self.writer.offer(move || {
+            sync(&mirror, &saving);
+            done();
+        })
     }
 }
 

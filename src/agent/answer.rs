@@ -1,6 +1,7 @@
 //! What the loop does for the socket's clients.
 
 use std::sync::mpsc::Sender;
+use std::time::Instant;
 
 use giveway_api::{Response, Status, VERSION};
 
@@ -11,6 +12,10 @@ use crate::wire;
 
 impl Agent {
     pub(super) fn answer(&mut self, errand: Errand, reply: Sender<Response>) {
+        let is_reloading = self.reloading_until.is_some_and(|until| Instant::now() < until);
+        if is_reloading && matches!(errand, Errand::Status(_) | Errand::Explain | Errand::Sync) {
+            return self.deferred.push((errand, reply));
+        }
         let _ = reply.send(match errand {
             Errand::Report => return self.cluster.waiting.push(reply),
             Errand::Policy(policy) => self.follow_policy(policy),
@@ -25,6 +30,11 @@ impl Agent {
             Errand::Sync => {
                 self.watcher.catch_up_fully();
                 self.apply_changes();
+                // A unit's label may have been written for a cgroup that is yet to come.
+                let later = reply.clone();
+                if self.unit_labels.sync_then(move || _ = later.send(Response::Done)) {
+                    return;
+                }
                 Response::Done
             }
             Errand::Reload => return self.start_reload(Some(reply)),

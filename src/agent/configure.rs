@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use giveway_api::{Policy, Response};
@@ -13,12 +14,16 @@ use crate::config::{Config, Listen, Rule};
 use crate::sense::Scanner;
 use crate::serve::{Errand, MetricsServer};
 
+/// Whoever asks after a SIGHUP expects the new config, and is kept waiting for it this long at most.
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
+
 impl Agent {
     /// The file is read on another thread, which then asks the loop to `reload`.
-    pub(super) fn start_reload(&self, reply: Option<Sender<Response>>) {
+    pub(super) fn start_reload(&mut self, reply: Option<Sender<Response>>) {
         let (path, slot, desk) =
             (self.options.config.clone(), Arc::clone(&self.read_config), Arc::clone(&self.desk));
         let waiting = reply.clone();
+        self.reloading_until = Some(Instant::now() + READ_TIMEOUT);
         let read = move || {
             let config = Config::load(path.as_deref());
             *lock(&slot) = Some(config);
@@ -33,6 +38,7 @@ impl Agent {
     }
 
     pub(super) fn reload(&mut self) {
+        self.reloading_until = None;
         let Some(read) = lock(&self.read_config).take() else { return };
         let loaded = read.and_then(|own| {
             let config = own.under(&self.cluster.policy)?;

@@ -56,16 +56,19 @@ impl Guard {
 
 fn spawn() -> Result<Child> {
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("giveway").args(["guard", "--watch"]).process_group(0);
+    command
+        .arg0("giveway")
+        .args(["guard", "--watch", &std::process::id().to_string()])
+        .process_group(0);
     let child =
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     fcntl(child.stdin.as_ref().context("it has no stdin")?, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     Ok(child)
 }
 
-/// The guard's own life. Without `watch`, the agent has ended already.
-pub fn run(watch: bool) -> Result<()> {
-    if !watch {
+/// The guard's own life. It is given the id of the agent, unless that has ended already.
+pub fn run(agent: Option<u32>) -> Result<()> {
+    if agent.is_none() {
         return super::start::free_jobs();
     }
     privilege::require("freeing jobs")?;
@@ -91,7 +94,10 @@ pub fn run(watch: bool) -> Result<()> {
             count => is_any_frozen = bytes[count - 1] == SOME_FROZEN,
         }
     }
-    let _lock = InstanceLock::take_for_cleanup()?;
+    if is_any_frozen {
+        let _ = thaw(&mount);
+    }
+    let _lock = InstanceLock::take_for_cleanup(agent)?;
     act::free_jobs(view(&Watcher::start(mount)?, &Classes::default()))
 }
 

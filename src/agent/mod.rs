@@ -11,11 +11,12 @@ mod start;
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use giveway_api::Class;
+use giveway_api::{Class, Response};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
@@ -32,7 +33,7 @@ use crate::model::Classes;
 use crate::resources;
 use crate::sched::Supervisor;
 use crate::sense::{Extent, Ledger, Probes, Scanner, Sources};
-use crate::serve::{Desk, Inbox, MetricsServer};
+use crate::serve::{Desk, Errand, Inbox, MetricsServer};
 use crate::workloads::{Watcher, classify};
 use cluster::Cluster;
 use control::Control;
@@ -85,6 +86,9 @@ struct Agent {
     config_reader: Worker,
     /// What it has read, until the loop takes it.
     read_config: Arc<Mutex<Option<Result<Config>>>>,
+    reloading_until: Option<Instant>,
+    /// The commands that wait for that reload.
+    deferred: Vec<(Errand, Sender<Response>)>,
     started: Instant,
     window_started: Instant,
     watcher: Watcher,
@@ -126,6 +130,8 @@ impl Agent {
             config_error: None,
             config_reader: Worker::start("giveway-config", RELOADS_WAITING_MAX, DISK_TIMEOUT)?,
             read_config: Arc::default(),
+            reloading_until: None,
+            deferred: Vec::new(),
             started: Instant::now(),
             window_started: Instant::now(),
             ledger: Ledger::default(),
@@ -193,6 +199,9 @@ impl Agent {
             }
             self.supervisor.tend(&self.labels, self.watcher.mount());
             for (errand, reply) in inbox.take() {
+                self.answer(errand, reply);
+            }
+            for (errand, reply) in std::mem::take(&mut self.deferred) {
                 self.answer(errand, reply);
             }
             if is_alarmed && self.alarm.take() || Instant::now() >= sample_at {

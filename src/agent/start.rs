@@ -25,7 +25,7 @@ pub fn run(options: Options) -> Result<()> {
 /// one that crashed. What only protects services stays.
 pub(super) fn free_jobs() -> Result<()> {
     privilege::require("freeing jobs")?;
-    let (mount, _lock) = (Mount::find()?, InstanceLock::take_for_cleanup()?);
+    let (mount, _lock) = (Mount::find()?, InstanceLock::take_for_cleanup(None)?);
     if sched_ext::occupant() != sched_ext::Occupant::Giveway {
         act::free_jobs(view(&Watcher::start(mount)?, &Classes::default()))?;
     }

@@ -11,6 +11,8 @@ use crate::kernel::{Dir, Mount};
 use crate::store::units::{Label, Unit};
 use crate::workloads::Watcher;
 
+const SYNC_TIMEOUT: Duration = Duration::from_secs(2);
+
 pub fn set(cgroup: &OsStr, class: Option<Class>, priority: Option<i32>) -> Result<()> {
     let mount = Mount::find()?;
     let dir = match (mount.resolve(cgroup), Unit::of(&mount.path_of(&Dir::new(cgroup)))) {
@@ -18,8 +20,11 @@ pub fn set(cgroup: &OsStr, class: Option<Class>, priority: Option<i32>) -> Resul
             Some(dir) if !cgroup.as_encoded_bytes().contains(&b'/') => dir,
             Some(dir) => bail!("{error:#}; that unit runs in {dir}"),
             None if class.is_none() && !matches!(unit.label(), Ok(None)) => {
-                return privilege::require("changing a unit's label")
-                    .and_then(|()| unit.keep(None));
+                privilege::require("changing a unit's label")?;
+                unit.keep(None)?;
+                // The agent must have read that before the unit starts again.
+                let _ = Client::default().with_timeout(SYNC_TIMEOUT).sync();
+                return Ok(());
             }
             None => return Err(error),
         },
@@ -47,7 +52,7 @@ fn running(unit: &Unit, mount: &Mount) -> Result<Option<Dir>> {
 
 /// Waits until the labels are in force, or says why they are not yet and returns false.
 pub fn await_agent() -> bool {
-    let outcome = Client::default().with_timeout(Duration::from_secs(2)).sync();
+    let outcome = Client::default().with_timeout(SYNC_TIMEOUT).sync();
     match &outcome {
         Ok(()) => {}
         Err(ClientError::NotRunning) => {

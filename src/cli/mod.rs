@@ -130,9 +130,9 @@ enum Command {
     /// Free the jobs of an agent that has ended. The agent and its unit run this themselves
     #[command(hide = true)]
     Guard {
-        /// First wait for stdin to close
-        #[arg(long)]
-        watch: bool,
+        /// First wait for this agent to close stdin
+        #[arg(long, value_name = "PID")]
+        watch: Option<u32>,
     },
     #[command(flatten)]
     Manuals(Manuals),

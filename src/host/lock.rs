@@ -6,11 +6,11 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use giveway_api::SOCKET_PATH;
 
-/// An agent that has been killed holds the lock until the kernel has closed its files.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+/// Whoever has just taken the lock gets this long to erase the name of the last holder.
+const NAME_TIMEOUT: Duration = Duration::from_secs(1);
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The kernel releases it when the process ends, however that happens.
@@ -20,13 +20,14 @@ pub struct InstanceLock {
 
 impl InstanceLock {
     pub fn take() -> Result<InstanceLock> {
-        let mut lock = InstanceLock::take_for_cleanup()?;
+        let mut lock = InstanceLock::take_for_cleanup(None)?;
         writeln!(lock.file, "{}", std::process::id())?;
         Ok(lock)
     }
 
-    /// An agent that starts meanwhile waits for its turn, because the file names no process.
-    pub fn take_for_cleanup() -> Result<InstanceLock> {
+    /// An agent that starts meanwhile waits for its turn, because the file names no process. An agent
+    /// that is `dying` holds the lock until the kernel has unloaded its programs, which can take seconds.
+    pub fn take_for_cleanup(dying: Option<u32>) -> Result<InstanceLock> {
         let path = Path::new(SOCKET_PATH).with_file_name("giveway.lock");
         let file = open(&path).with_context(|| format!("cannot create {}", path.display()))?;
         let start = Instant::now();
@@ -34,13 +35,15 @@ impl InstanceLock {
             let TryLockError::WouldBlock = error else {
                 return Err(error).with_context(|| format!("cannot lock {}", path.display()));
             };
-            match fs::read_to_string(&path).unwrap_or_default().trim() {
-                "" if start.elapsed() > CLEANUP_TIMEOUT => bail!("giveway is still freeing jobs"),
-                pid if !pid.is_empty() && start.elapsed() > EXIT_TIMEOUT => {
-                    bail!("giveway is already running, as process {pid}")
-                }
-                _ => std::thread::sleep(Duration::from_millis(10)),
-            }
+            let pid = fs::read_to_string(&path).unwrap_or_default();
+            let is_leaving = pid.is_empty() || pid.trim().parse().ok() == dying;
+            ensure!(
+                is_leaving || start.elapsed() < NAME_TIMEOUT,
+                "giveway is already running, as process {}",
+                pid.trim()
+            );
+            ensure!(start.elapsed() < CLEANUP_TIMEOUT, "giveway is still stopping");
+            std::thread::sleep(Duration::from_millis(10));
         }
         file.set_len(0)?;
         Ok(InstanceLock { file })
