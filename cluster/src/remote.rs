@@ -16,8 +16,8 @@ use crate::protocol::{Letter, REPORT_ROUTE, Refusal, Reply};
 /// Replicas share one address, and a standby hangs up, so each try may reach another.
 const TRIES: u32 = 12;
 const TRY_PAUSE: Duration = Duration::from_millis(40);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
-const PATIENCE: Duration = Duration::from_secs(8);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(8);
 const ANSWER_BYTES_MAX: usize = 256 << 20;
 
 #[derive(Args, Clone, Debug)]
@@ -60,7 +60,7 @@ pub fn direct() -> ClientBuilder {
     Client::builder()
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
-        .connect_timeout(CONNECT_PATIENCE)
+        .connect_timeout(CONNECT_TIMEOUT)
 }
 
 pub fn trusting(builder: ClientBuilder, ca: &Path) -> Result<ClientBuilder> {
@@ -80,7 +80,7 @@ pub async fn body_of(mut response: Response) -> Result<Vec<u8>> {
 
 impl Access {
     fn builder(&self) -> Result<ClientBuilder> {
-        let mut builder = direct().timeout(PATIENCE);
+        let mut builder = direct().timeout(TIMEOUT);
         if self.reporter.scheme() != "https" {
             let host = self.reporter.host_str().unwrap_or_default().trim_matches(['[', ']']);
             ensure!(

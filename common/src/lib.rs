@@ -3,12 +3,12 @@
 #![allow(missing_docs)]
 
 pub mod amount;
+pub mod fault;
 pub mod manuals;
 pub mod metrics;
 pub mod syntax;
 pub mod terminal;
 pub mod text;
-pub mod trouble;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use giveway_api::Class;
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 use tracing::warn;
 
 use super::cache::{CacheGroup, threads_in};
@@ -32,7 +32,7 @@ pub struct Fences {
     pub cpusets: Cpusets,
     mover: Worker,
     /// By protection.
-    troubles: BTreeMap<&'static str, Trouble>,
+    troubles: BTreeMap<&'static str, FaultLatch>,
 }
 
 impl Fences {
@@ -51,7 +51,7 @@ impl Fences {
             cache: CacheGroup::default(),
             cpusets: Cpusets::default(),
             mover: Worker::start("giveway-numa", 1, DISK_TIMEOUT)?,
-            troubles: tasks.map(|(name, task)| (name, Trouble::with(task))).into(),
+            troubles: tasks.map(|(name, task)| (name, FaultLatch::new(task))).into(),
         })
     }
 

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use giveway_common::fault::FaultLatch;
 use giveway_common::lock;
-use giveway_common::trouble::Trouble;
 use tracing::warn;
 
 use crate::kernel::Mount;
@@ -14,7 +14,7 @@ use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::model::{IdMap, Node, Tree};
 use crate::store::units::{Label, Unit};
 
-const STOP_PATIENCE: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The store as the loop sees it, so that the loop never reads a file.
 #[derive(Default)]
@@ -25,7 +25,7 @@ struct Mirror {
 }
 
 /// Writes what is unsaved, and reads what `giveway label` has written.
-fn sync(mirror: &Mutex<Mirror>, saving: &Trouble) {
+fn sync(mirror: &Mutex<Mirror>, saving: &FaultLatch) {
     let mut written = lock(mirror).unsaved.clone();
     written.retain(|unit, label| saving.check(unit.keep(*label)).is_some());
     let changed_at = Unit::changed_at();
@@ -45,14 +45,14 @@ pub struct UnitLabels {
     seen: IdMap<Option<Label>>,
     mirror: Arc<Mutex<Mirror>>,
     writer: Worker,
-    saving: Trouble,
+    saving: FaultLatch,
 }
 
 impl UnitLabels {
     pub fn new() -> Result<UnitLabels> {
         let (writer, saving) = (
             Worker::start("giveway-units", 2, DISK_TIMEOUT)?,
-            Trouble::with("keep a unit's label"),
+            FaultLatch::new("keep a unit's label"),
         );
         let mirror = Arc::default();
         sync(&mirror, &saving);
@@ -127,6 +127,6 @@ impl UnitLabels {
 
 impl Drop for UnitLabels {
     fn drop(&mut self) {
-        self.writer.finish(STOP_PATIENCE);
+        self.writer.finish(STOP_TIMEOUT);
     }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use giveway_api::{Decision, Explanation, Mode, Pressure, Protection, Scheduler, VERSION};
+use giveway_common::fault::FaultLatch;
 use giveway_common::lock;
-use giveway_common::trouble::Trouble;
 use tracing::{info, warn};
 
 use crate::act::{Enforcer, Reach};
@@ -27,7 +27,7 @@ const DECISIONS_KEPT: usize = 256;
 const SAVE_PERIOD: Duration = Duration::from_secs(60);
 /// Snapshots that may wait for a slow disk.
 const BACKLOG: usize = 30;
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Control {
     pub sensor: Sensor,
@@ -41,8 +41,8 @@ pub struct Control {
     saved_at: Instant,
     recorder: Option<Arc<Mutex<Recorder>>>,
     writer: Worker,
-    saving: Trouble,
-    recording: Trouble,
+    saving: FaultLatch,
+    recording: FaultLatch,
     /// What is wrong with any worker thread.
     workers: Vec<String>,
 }
@@ -66,8 +66,8 @@ impl Control {
             saved_at: Instant::now(),
             writer: Worker::start("giveway-files", BACKLOG, DISK_TIMEOUT)?,
             workers: Vec::new(),
-            saving: Trouble::with("save the history"),
-            recording: Trouble::with("record"),
+            saving: FaultLatch::new("save the history"),
+            recording: FaultLatch::new("record"),
         })
     }
 
@@ -131,14 +131,14 @@ impl Control {
 
     pub fn stop(mut self) {
         self.save();
-        if !self.writer.finish(STOP_PATIENCE) {
+        if !self.writer.finish(STOP_TIMEOUT) {
             warn!("the disk is too slow to save the last of the history and the recording");
         }
     }
 
     pub fn status(&self, enforcer: &Enforcer) -> giveway_api::Controller {
         use giveway_api::Controller;
-        let own_problems = [&self.saving, &self.recording].into_iter().filter_map(Trouble::text);
+        let own_problems = [&self.saving, &self.recording].into_iter().filter_map(FaultLatch::text);
         wire!(Controller {
             dry_run: enforcer.reach != Reach::Everything,
             admitting: self.plan.not_admitting_because.is_none(),

@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::SigSet;
@@ -29,12 +29,12 @@ const NONE_FROZEN: u8 = b'.';
 /// The agent's end.
 pub struct Guard {
     child: Option<Child>,
-    trouble: Trouble,
+    trouble: FaultLatch,
 }
 
 impl Guard {
     pub fn new() -> Guard {
-        Guard { child: None, trouble: Trouble::with("start the process that guards frozen jobs") }
+        Guard { child: None, trouble: FaultLatch::new("start the process that guards frozen jobs") }
     }
 
     /// Starts the guard too, if there is none or it has died.

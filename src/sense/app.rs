@@ -11,7 +11,7 @@ use giveway_common::lock;
 use crate::config::{AppSignal, Series};
 
 const PERIOD: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const PAGE_BYTES_MAX: u64 = 8 << 20;
 
 /// `None` if there is no new sample.
@@ -58,7 +58,7 @@ fn start(signal: AppSignal) -> Arc<Mutex<Reading>> {
     let fetch_until_dropped = move || {
         // The address in the config is the only one that is ever asked.
         let settings = ureq::Agent::config_builder()
-            .timeout_global(Some(PATIENCE))
+            .timeout_global(Some(TIMEOUT))
             .proxy(None)
             .max_redirects(0);
         let (client, mut buckets) = (settings.build().new_agent(), Buckets::new());

@@ -18,7 +18,7 @@ use super::{Desk, Detail, Errand};
 /// Connections at once for each user, and for all together. Root is never turned away.
 const SEATS_EACH: usize = 4;
 const SEATS: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Removes the socket's file when dropped.
 pub struct SocketServer(());
@@ -56,8 +56,8 @@ fn admit(
     seats: &mut Vec<(u32, JoinHandle<io::Result<()>>)>,
 ) -> io::Result<()> {
     let user = getsockopt(&stream, PeerCredentials)?.uid();
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
     seats.retain(|(_, thread)| !thread.is_finished());
     let taken = seats.iter().filter(|(holder, _)| *holder == user).count();
     if user != 0 && (taken >= SEATS_EACH || seats.len() >= SEATS) {

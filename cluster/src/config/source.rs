@@ -14,7 +14,7 @@ use tracing::info;
 use super::Config;
 use crate::kubernetes::in_time;
 use crate::lock;
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
 const KEY: &str = "cluster.toml";
 const PERIOD: Duration = Duration::from_secs(2);
@@ -29,7 +29,7 @@ pub enum Source {
 #[derive(Clone)]
 pub struct Live {
     config: Arc<Mutex<Arc<Config>>>,
-    pub trouble: Trouble,
+    pub trouble: FaultLatch,
 }
 
 impl Source {
@@ -84,7 +84,7 @@ impl Live {
     pub fn of(config: Config) -> Live {
         Live {
             config: Arc::new(Arc::new(config).into()),
-            trouble: Trouble::with("read the config"),
+            trouble: FaultLatch::new("read the config"),
         }
     }
 

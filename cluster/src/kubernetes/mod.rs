@@ -14,11 +14,11 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
 const BATCH_CPU: &str = "kubernetes.io/batch-cpu";
 const BATCH_MEMORY: &str = "kubernetes.io/batch-memory";
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// A watch that has been silent for longer is started again, in case its connection is dead.
 const WATCH_SECONDS: u32 = 60;
 const WATCH_PAUSE: Duration = Duration::from_secs(2);
@@ -27,15 +27,15 @@ pub async fn connect() -> Result<Client> {
     let mut config = kube::Config::infer().await.context("cannot find a Kubernetes cluster")?;
     // Its retries would escape the limit on writes, and sit on a refused eviction.
     config.default_retry = false;
-    config.connect_timeout = Some(PATIENCE);
+    config.connect_timeout = Some(TIMEOUT);
     // Or a list could wait for ever on a server that has vanished.
-    config.read_timeout = Some(Duration::from_secs(WATCH_SECONDS.into()) + 2 * PATIENCE);
+    config.read_timeout = Some(Duration::from_secs(WATCH_SECONDS.into()) + 2 * TIMEOUT);
     Ok(config.try_into()?)
 }
 
 /// An API call, with a time limit, and an error that holds the API's own words.
 pub async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    match tokio::time::timeout(PATIENCE, call).await.context("the API server did not answer")? {
+    match tokio::time::timeout(TIMEOUT, call).await.context("the API server did not answer")? {
         Err(kube::Error::Api(status)) => Err(anyhow!(Refused(*status))),
         other => Ok(other?),
     }
@@ -58,7 +58,7 @@ fn code_of(error: &anyhow::Error) -> Option<u16> {
 }
 
 /// Hands over each change, for ever.
-async fn watch<K>(api: Api<K>, fields: &str, trouble: &Trouble, mut take: impl FnMut(Event<K>))
+async fn watch<K>(api: Api<K>, fields: &str, trouble: &FaultLatch, mut take: impl FnMut(Event<K>))
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {
@@ -67,7 +67,7 @@ where
     let mut has_failed = false;
     loop {
         // A watch that has resumed says nothing until something changes.
-        let event = match tokio::time::timeout(2 * PATIENCE, events.next()).await {
+        let event = match tokio::time::timeout(2 * TIMEOUT, events.next()).await {
             Ok(Some(event)) => event,
             Ok(None) => return,
             Err(_) => {

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use crate::config::Live;
 use crate::kubernetes::host::Gate;
 use crate::lock;
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
 const RETRY: Duration = Duration::from_millis(500);
 
@@ -34,7 +34,7 @@ impl Line {
     pub fn open(agent: Client, gate: Gate, config: Live) -> Result<Line> {
         let (sender, heard) = watch::channel(Heard::default());
         let line = Line { heard, policy: Arc::default() };
-        let (policy, trouble) = (Arc::clone(&line.policy), Trouble::with("hear the agent"));
+        let (policy, trouble) = (Arc::clone(&line.policy), FaultLatch::new("hear the agent"));
         thread::Builder::new().name("agent".into()).spawn(move || {
             while !sender.is_closed() {
                 let mut heard = trouble.check(listen(&agent, &policy)).unwrap_or_else(|| {

@@ -9,9 +9,9 @@ use super::agent::{Heard, Line};
 use crate::lock;
 use crate::protocol::{Letter, PERIOD, VERSION};
 use crate::remote::Remote;
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
-const START_PATIENCE: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_MIN: Duration = Duration::from_millis(250);
 
 pub struct Forwarder {
@@ -19,14 +19,14 @@ pub struct Forwarder {
     pub yarn: crate::yarn::host::Standing,
     pub remote: Remote,
     pub line: Line,
-    pub troubles: Vec<Trouble>,
+    pub troubles: Vec<FaultLatch>,
 }
 
 impl Forwarder {
     pub async fn run(mut self) -> Result<()> {
-        let (trouble, mut pause) = (Trouble::with("report"), RETRY_MIN);
+        let (trouble, mut pause) = (FaultLatch::new("report"), RETRY_MIN);
         // An agent that is still starting may turn out to be in a dry run.
-        let _ = timeout(START_PATIENCE, self.line.heard.wait_for(|heard| heard.has_spoken)).await;
+        let _ = timeout(START_TIMEOUT, self.line.heard.wait_for(|heard| heard.has_spoken)).await;
         self.line.heard.wait_for(|heard| heard.report.version != 0).await?;
         loop {
             let (heard, due) =
@@ -42,7 +42,7 @@ impl Forwarder {
                     .map(|policy| policy.id.clone())
                     .unwrap_or_default(),
                 policy_error: heard.policy_error.clone(),
-                problems: self.troubles.iter().filter_map(Trouble::text).collect(),
+                problems: self.troubles.iter().filter_map(FaultLatch::text).collect(),
                 is_agent_unheard: !heard.has_spoken,
                 yarn: yarn.clone(),
             };

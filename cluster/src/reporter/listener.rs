@@ -19,14 +19,14 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::tls::{Acceptor, client_names};
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
 const CONNECTIONS_MAX: u64 = 50_000;
 /// Kept for talking to schedulers, however many clients there are.
 const FILES_RESERVED: u64 = 256;
 const NEW_FROM_EACH_ADDRESS: Quota = quota(20, 100);
 /// For a handshake, and for the head of each request.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const HEAD_BYTES_MAX: usize = 32 << 10;
 /// On average. A certificate is checked only when a connection starts.
 const LIFETIME: Duration = Duration::from_secs(3600);
@@ -60,7 +60,7 @@ pub async fn serve(listener: TcpListener, tls: Option<Acceptor>, router: Router)
         if tls.is_some() { files.saturating_sub(FILES_RESERVED).min(CONNECTIONS_MAX) } else { 64 };
     let seats = Arc::new(Semaphore::new(seats as usize));
     let arrivals = DefaultKeyedRateLimiter::keyed(NEW_FROM_EACH_ADDRESS);
-    let trouble = Trouble::with("take connections");
+    let trouble = FaultLatch::new("take connections");
     for count in 0u64.. {
         let Some((stream, from)) = trouble.check(listener.accept().await) else {
             sleep(Duration::from_millis(100)).await;
@@ -85,7 +85,7 @@ pub async fn serve(listener: TcpListener, tls: Option<Acceptor>, router: Router)
 async fn attend(stream: TcpStream, from: IpAddr, tls: Option<Acceptor>, router: Router) {
     let _ = stream.set_nodelay(true);
     let Some(tls) = tls else { return Box::pin(converse(stream, Peer::Local, router)).await };
-    if let Ok(Ok(stream)) = Box::pin(timeout(PATIENCE, tls.get().accept(stream))).await {
+    if let Ok(Ok(stream)) = Box::pin(timeout(TIMEOUT, tls.get().accept(stream))).await {
         let peer = Peer::Remote(from, client_names(stream.get_ref().1).map(Arc::from));
         converse(Box::new(stream), peer, router).await;
     }
@@ -98,10 +98,10 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, route
         routes.call(request)
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(HEAD_BYTES_MAX);
+    http.timer(TokioTimer::new()).header_read_timeout(TIMEOUT).max_buf_size(HEAD_BYTES_MAX);
     let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
     if timeout(LIFETIME.mul_f64(0.5 + fastrand::f64()), &mut connection).await.is_err() {
         connection.as_mut().graceful_shutdown();
-        let _ = timeout(PATIENCE, connection).await;
+        let _ = timeout(TIMEOUT, connection).await;
     }
 }

@@ -27,7 +27,7 @@ const REPORTS_FROM_EACH_NODE: Quota = quota(5, 30);
 const READS_FROM_EACH_ADDRESS: Quota = quota(5, 30);
 /// Each reader's token costs the API server two requests, whoever sent it.
 const REVIEWS: Quota = quota(10, 50);
-const BODY_PATIENCE: Duration = Duration::from_secs(10);
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Office {
     shared: Arc<Shared>,
@@ -144,7 +144,7 @@ impl Office {
             return Err(oversized());
         }
         let body =
-            tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, BODY_BYTES_MAX)).await;
+            tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, BODY_BYTES_MAX)).await;
         let body = body.map_err(|_| {
             deny(StatusCode::REQUEST_TIMEOUT, "malformed", "the report did not come in time")
         })?;

@@ -15,7 +15,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::lock;
 use crate::remote::read;
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
 const RELOAD_PERIOD: Duration = Duration::from_secs(10);
 
@@ -38,7 +38,7 @@ pub struct Acceptor(Arc<Mutex<TlsAcceptor>>);
 impl Acceptor {
     pub fn follow(files: Files) -> Result<Acceptor> {
         let acceptor = Acceptor(Arc::new(files.load()?.into()));
-        let (follower, trouble) = (acceptor.clone(), Trouble::with("reload the certificates"));
+        let (follower, trouble) = (acceptor.clone(), FaultLatch::new("reload the certificates"));
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(RELOAD_PERIOD).await;

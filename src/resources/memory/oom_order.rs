@@ -28,7 +28,7 @@ const PATROL_CGROUPS: usize = 2;
 const PATROL_READS: usize = 16;
 /// systemd and container runtimes set a score after the process has joined its cgroup.
 const SECOND_LOOKS: u8 = 3;
-const RUNTIME_PATIENCE: Duration = Duration::from_secs(2);
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the processes under one label or rule had.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -220,8 +220,7 @@ impl OomOrder {
             }
             // A runtime's 1000 could not be told from giveway's, and its own low score would be restored.
             let is_young = now < 0
-                && self.arrived.entry(pid).or_insert_with(Instant::now).elapsed()
-                    < RUNTIME_PATIENCE;
+                && self.arrived.entry(pid).or_insert_with(Instant::now).elapsed() < RUNTIME_TIMEOUT;
             if is_young
                 && is_newcomer
                 && own.is_some()

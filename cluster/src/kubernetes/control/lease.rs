@@ -11,7 +11,7 @@ use kube::{Api, Client};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::kubernetes::{code_of, in_time};
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
 /// Others take a Lease that has not changed for this long. Its holder has given up well before.
 const DURATION: Duration = Duration::from_secs(15);
@@ -25,7 +25,7 @@ pub struct Lease {
     /// Its last version, and since when.
     seen: (Option<String>, Instant),
     renewed_at: Instant,
-    trouble: Trouble,
+    trouble: FaultLatch,
 }
 
 impl Lease {
@@ -37,7 +37,7 @@ impl Lease {
             identity,
             seen: (None, now),
             renewed_at: now,
-            trouble: Trouble::with("use the Lease"),
+            trouble: FaultLatch::new("use the Lease"),
         }
     }
 

@@ -27,7 +27,7 @@ use super::{pod, watch};
 use crate::lock;
 use crate::reporter::Shared;
 use crate::scheduler::{Order, Pace, Scheduler, Setting, View};
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
 pub struct Cluster {
     client: Client,
@@ -36,13 +36,13 @@ pub struct Cluster {
     pace: Pace,
     has_synced: Notify,
     /// Of watching nodes, watching pods, and writing.
-    troubles: [Trouble; 3],
+    troubles: [FaultLatch; 3],
 }
 
 impl Cluster {
     pub fn new(client: Client, shared: Arc<Shared>) -> Cluster {
         let troubles =
-            ["watch the nodes", "watch the pods", "write to Kubernetes"].map(Trouble::with);
+            ["watch the nodes", "watch the pods", "write to Kubernetes"].map(FaultLatch::with);
         let (ledger, pace, has_synced) = Default::default();
         Cluster { client, shared, ledger, pace, has_synced, troubles }
     }
@@ -112,6 +112,6 @@ impl Scheduler for Cluster {
     }
 
     fn problems(&self) -> Vec<String> {
-        self.troubles.iter().filter_map(Trouble::text).collect()
+        self.troubles.iter().filter_map(FaultLatch::text).collect()
     }
 }

@@ -22,7 +22,7 @@ use tokio::sync::Notify;
 
 use crate::kubernetes::in_time;
 use crate::lock;
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
 /// A token for this audience is of no use against the API server.
 const AUDIENCE: &str = "giveway";
@@ -34,7 +34,7 @@ pub struct Tokens {
     subject: String,
     trust: Mutex<Arc<Trust>>,
     wants_keys: Notify,
-    pub trouble: Trouble,
+    pub trouble: FaultLatch,
 }
 
 #[derive(Default)]
@@ -63,7 +63,7 @@ impl Tokens {
     pub fn follow(client: Client, link_account: &str) -> Arc<Tokens> {
         let subject =
             format!("system:serviceaccount:{}:{link_account}", client.default_namespace());
-        let trouble = Trouble::with("fetch the keys that sign tokens");
+        let trouble = FaultLatch::new("fetch the keys that sign tokens");
         let tokens = Arc::new(Tokens {
             client,
             subject,

@@ -18,14 +18,14 @@ use crate::config::{Live, Pattern};
 use crate::kubernetes::class::Ruling;
 use crate::kubernetes::pod::{Pod, mirrored};
 use crate::{attributes, lock};
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
 const PERIOD: Duration = Duration::from_secs(2);
 /// While a new pod's cgroup is yet to be made. Without NRI, this is the race against its program.
 const EAGER_PERIOD: Duration = Duration::from_millis(100);
 const EAGER_FOR: Duration = Duration::from_secs(5);
 /// For the pod's spec, and again for the agent. The runtime drops a plugin that takes 2 s.
-const HOOK_PATIENCE: Duration = Duration::from_millis(600);
+const HOOK_TIMEOUT: Duration = Duration::from_millis(600);
 /// The kubelet sets this itself, over whatever the pod's author wrote.
 const SOURCE: &str = "kubernetes.io/config.source";
 
@@ -54,8 +54,7 @@ fn full_name(pod: &Pod) -> String {
 
 impl Labeller {
     pub fn new(cgroup_root: PathBuf, config: Live, agent: Client, gate: Gate) -> Labeller {
-        let (layout, agent) =
-            (Layout::under(cgroup_root).into(), agent.with_timeout(HOOK_PATIENCE));
+        let (layout, agent) = (Layout::under(cgroup_root).into(), agent.with_timeout(HOOK_TIMEOUT));
         Labeller { config, agent, gate, layout, known: Mutex::default(), changed: Condvar::new() }
     }
 
@@ -86,7 +85,7 @@ impl Labeller {
         lock(&self.layout).pods_with(std::iter::empty()).into_values().filter(is_it).collect()
     }
 
-    pub fn patrol(&self, trouble: &Trouble) -> ! {
+    pub fn patrol(&self, trouble: &FaultLatch) -> ! {
         let mut eager_until = Instant::now();
         loop {
             let pods = lock(&self.known).pods.clone();
@@ -158,7 +157,7 @@ impl Labeller {
             return lock(&self.known).pods.values().find(is_its).cloned();
         }
         let is_unknown = |known: &mut Known| !known.pods.contains_key(&sandbox.uid);
-        let waited = self.changed.wait_timeout_while(lock(&self.known), HOOK_PATIENCE, is_unknown);
+        let waited = self.changed.wait_timeout_while(lock(&self.known), HOOK_TIMEOUT, is_unknown);
         waited.unwrap_or_else(PoisonError::into_inner).0.pods.get(&sandbox.uid).cloned()
     }
 }

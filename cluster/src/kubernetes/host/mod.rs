@@ -20,7 +20,7 @@ pub use layout::pod_uid_in;
 
 use super::{pod, watch};
 
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
 /// Why no new batch pod may start, if none may.
 pub type Gate = Arc<Mutex<Option<String>>>;
@@ -31,9 +31,9 @@ pub fn start(
     node: &str,
     nri_socket: PathBuf,
     labeller: &Arc<Labeller>,
-) -> Result<[Trouble; 3]> {
-    let troubles =
-        ["watch the pods", "label a pod", "act before containers start (NRI)"].map(Trouble::with);
+) -> Result<[FaultLatch; 3]> {
+    let troubles = ["watch the pods", "label a pod", "act before containers start (NRI)"]
+        .map(FaultLatch::with);
     let [watching, labelling, hooking] = troubles.clone();
     let labeller = Arc::clone(labeller);
 

@@ -20,7 +20,7 @@ use crate::lock;
 use crate::remote::body_of;
 
 /// Enough to list a large cluster.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const COMPLAINT_CHARS_MAX: usize = 300;
 
 pub struct Rest {
@@ -65,7 +65,7 @@ impl Rest {
         user: String,
         principal: Option<String>,
     ) -> Result<Rest> {
-        let client = builder.timeout(PATIENCE).user_agent("giveway").build()?;
+        let client = builder.timeout(TIMEOUT).user_agent("giveway").build()?;
         let server = |mut url: Url| {
             url.set_path(&format!("{}/", url.path().trim_end_matches('/')));
             Server { url, cookie: Mutex::default(), kdc_turn: Default::default() }
@@ -172,7 +172,7 @@ impl Rest {
             })
             .await?
         };
-        tokio::time::timeout(PATIENCE, ask).await.context("Kerberos did not answer")?
+        tokio::time::timeout(TIMEOUT, ask).await.context("Kerberos did not answer")?
     }
 }
 

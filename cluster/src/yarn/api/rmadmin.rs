@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use crate::yarn::Size;
 
 /// Left alone, it would try a dead ResourceManager for a quarter of an hour.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// Each is a JVM.
 const AT_ONCE: usize = 2;
 
@@ -48,7 +48,7 @@ impl Rmadmin {
             command.env_remove("KRB5CCNAME");
         }
         let _turn = self.turns.acquire().await?;
-        let output = tokio::time::timeout(PATIENCE, command.output())
+        let output = tokio::time::timeout(TIMEOUT, command.output())
             .await
             .context("`yarn rmadmin` did not end in time")?;
         let output = output.with_context(|| {

@@ -14,8 +14,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
+use giveway_common::fault::FaultLatch;
 use giveway_common::text::printable;
-use giveway_common::trouble::Trouble;
 use tracing::{debug, info};
 
 use ledger::{Ledger, Listing};
@@ -40,11 +40,11 @@ pub struct Yarn {
     shared: Arc<Shared>,
     ledger: Mutex<Ledger>,
     pace: Pace,
-    listing: Trouble,
-    writing: Trouble,
-    preempting: Trouble,
-    ending: Trouble,
-    admitting: Trouble,
+    listing: FaultLatch,
+    writing: FaultLatch,
+    preempting: FaultLatch,
+    ending: FaultLatch,
+    admitting: FaultLatch,
 }
 
 impl Yarn {
@@ -54,11 +54,11 @@ impl Yarn {
             shared,
             ledger: Ledger::new(Instant::now()).into(),
             pace: Pace::default(),
-            listing: Trouble::with("list YARN's nodes"),
-            writing: Trouble::with("resize a NodeManager"),
-            preempting: Trouble::with("preempt containers"),
-            ending: Trouble::with("have containers ended"),
-            admitting: Trouble::with("keep room for the largest container"),
+            listing: FaultLatch::new("list YARN's nodes"),
+            writing: FaultLatch::new("resize a NodeManager"),
+            preempting: FaultLatch::new("preempt containers"),
+            ending: FaultLatch::new("have containers ended"),
+            admitting: FaultLatch::new("keep room for the largest container"),
         }
     }
 
@@ -204,7 +204,7 @@ impl Scheduler for Yarn {
     fn problems(&self) -> Vec<String> {
         [&self.listing, &self.writing, &self.preempting, &self.ending, &self.admitting]
             .into_iter()
-            .filter_map(Trouble::text)
+            .filter_map(FaultLatch::text)
             .collect()
     }
 }

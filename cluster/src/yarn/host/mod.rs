@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 use tracing::warn;
 
 use confiner::{Confiner, Home, homes_in_pod};
@@ -112,7 +112,7 @@ pub fn start(places: Places, root: &Path, pods: Option<Arc<Labeller>>) -> Result
             .collect(),
     };
     let (mut confiner, trouble) =
-        (Confiner::new(hierarchy), Trouble::with("make YARN's containers batch"));
+        (Confiner::new(hierarchy), FaultLatch::new("make YARN's containers batch"));
     let shown = standing.clone();
     let patrol = move |gathered: Result<()>, confiner: &mut Confiner| {
         let homes = homes();

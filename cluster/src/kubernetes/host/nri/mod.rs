@@ -18,7 +18,7 @@ use messages::{
 pub use messages::{Resources, Sandbox};
 use wire::{PLUGIN, RUNTIME, Trunk};
 
-use giveway_common::trouble::Trouble;
+use giveway_common::fault::FaultLatch;
 
 const RETRY: Duration = Duration::from_millis(500);
 /// The bit of the one event that is wanted.
@@ -35,7 +35,7 @@ pub trait Hook {
     fn prepare(&self, sandbox: &Sandbox, container: &str) -> Result<Option<Resources>>;
 }
 
-pub fn serve(socket: &Path, hook: &impl Hook, trouble: &Trouble) -> ! {
+pub fn serve(socket: &Path, hook: &impl Hook, trouble: &FaultLatch) -> ! {
     loop {
         let stream = UnixStream::connect(socket).with_context(|| format!("{socket:?}"));
         trouble.check(stream.and_then(|stream| converse(Trunk::new(stream), hook, trouble)));
@@ -43,7 +43,7 @@ pub fn serve(socket: &Path, hook: &impl Hook, trouble: &Trouble) -> ! {
     }
 }
 
-fn converse(mut trunk: Trunk<UnixStream>, hook: &impl Hook, trouble: &Trouble) -> Result<()> {
+fn converse(mut trunk: Trunk<UnixStream>, hook: &impl Hook, trouble: &FaultLatch) -> Result<()> {
     let register = Request {
         service: "nri.pkg.api.v1alpha1.Runtime".into(),
         method: "RegisterPlugin".into(),

@@ -7,15 +7,15 @@ use tracing::{info, warn};
 use crate::text::printable;
 
 #[derive(Clone)]
-pub struct Trouble {
+pub struct FaultLatch {
     /// Completes "cannot ...".
     task: &'static str,
     cause: Arc<Mutex<Option<String>>>,
 }
 
-impl Trouble {
-    pub fn with(task: &'static str) -> Trouble {
-        Trouble { task, cause: Arc::default() }
+impl FaultLatch {
+    pub fn with(task: &'static str) -> FaultLatch {
+        FaultLatch { task, cause: Arc::default() }
     }
 
     pub fn check<T, E: Into<anyhow::Error>>(&self, outcome: Result<T, E>) -> Option<T> {
