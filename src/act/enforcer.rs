@@ -8,14 +8,14 @@ use tracing::{info, warn};
 
 use super::Net;
 use super::fences::Fences;
-use super::nests::Nests;
 use crate::config::Config;
 use crate::engine::{Change, Host, Resource};
 use crate::jobs::Jobs;
 use crate::kernel::controllers::Controller;
 use crate::kernel::{Journal, View, undo};
 use crate::model::{Failure, Id, Plan};
-use crate::sense::Match;
+use crate::workloads::Match;
+use crate::workloads::Nests;
 use crate::workloads::Writes;
 
 /// Writes are noticed through inotify. In case one is missed, this many of each kind of setting

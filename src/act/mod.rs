@@ -4,19 +4,14 @@ mod cache;
 mod cpusets;
 mod enforcer;
 mod fences;
-mod labels;
 mod migrate;
-mod nests;
 mod net;
 mod shaper;
-mod units;
 
 use anyhow::Result;
 
 pub use enforcer::{Enforcer, Reach};
-pub use labels::Labels;
 pub use net::Net;
-pub use units::UnitLabels;
 
 use crate::kernel::knob::Knob;
 use crate::kernel::worker::DISK_TIMEOUT;

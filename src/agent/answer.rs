@@ -6,8 +6,8 @@ use std::time::Instant;
 use giveway_api::{Response, Status, VERSION};
 
 use super::Agent;
+use crate::agent::server::{Detail, Errand, Listing};
 use crate::sense::Extent;
-use crate::serve::{Detail, Errand, Listing};
 use crate::wire;
 
 impl Agent {

@@ -4,8 +4,9 @@ use std::sync::mpsc::Sender;
 
 use giveway_api::{Mode, NodeReport, Policy, Removal, Response, Signal, VERSION};
 
+use super::format;
 use crate::model::{Plan, Tree};
-use crate::{narrate, wire};
+use crate::wire;
 
 /// Keeps a report small. The rest follow as these go.
 const REMOVALS_MAX: usize = 64;
@@ -30,7 +31,7 @@ impl Cluster {
             wire!(Removal {
                 cgroup: eviction.cgroup.clone(),
                 id: eviction.id,
-                why: narrate::cause(
+                why: format::cause(
                     &eviction.evidence,
                     node.and_then(|node| node.name.as_deref()).or(service)
                 ),

@@ -10,9 +10,10 @@ use giveway_common::lock;
 use tracing::{error, info, warn};
 
 use super::Agent;
-use crate::config::{Config, Listen, Rule};
-use crate::sense::Scanner;
-use crate::serve::{Errand, MetricsServer};
+use crate::agent::server::{Errand, MetricsServer};
+use crate::config::{Config, Listen};
+use crate::workloads::Rule;
+use crate::workloads::Scanner;
 
 /// Whoever asks after a SIGHUP expects the new config, and is kept waiting for it this long at most.
 const READ_TIMEOUT: Duration = Duration::from_secs(2);

@@ -11,7 +11,10 @@ use giveway_common::fault::FaultLatch;
 use giveway_common::lock;
 use tracing::{info, warn};
 
+use super::format;
 use crate::act::{Enforcer, Reach};
+use crate::agent::store::history;
+use crate::agent::store::recording::Recorder;
 use crate::config::Config;
 use crate::engine::Controller;
 use crate::host::protections::{PROJECT_QUOTAS, protection};
@@ -19,9 +22,7 @@ use crate::kernel::Mount;
 use crate::kernel::worker::{self, DISK_TIMEOUT, Worker};
 use crate::model::{Plan, Snapshot, Step};
 use crate::sense::{Sensor, Sources};
-use crate::store::history;
-use crate::store::recording::Recorder;
-use crate::{narrate, wire};
+use crate::wire;
 
 const DECISIONS_KEPT: usize = 256;
 const SAVE_PERIOD: Duration = Duration::from_secs(60);
@@ -81,14 +82,14 @@ impl Control {
         for (source, why) in
             snapshot.missing.iter().filter(|(source, _)| !self.missing.contains_key(*source))
         {
-            info!("{}", narrate::missing(source, why));
+            info!("{}", format::missing(source, why));
         }
         (self.missing, self.pressure) = (std::mem::take(&mut snapshot.missing), snapshot.pressure);
         for decision in &plan.reasons.decisions {
             info!(
                 "{}{}",
                 if enforcer.reach == Reach::Everything { "" } else { "dry run: " },
-                narrate::decision(decision).join("; ")
+                format::decision(decision).join("; ")
             );
             *self.actions.entry(decision.action.name().to_owned()).or_default() += 1;
             self.decisions.push_back(decision.clone());

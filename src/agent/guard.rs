@@ -14,9 +14,10 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::SigSet;
 
+use super::lock::InstanceLock;
 use super::view;
 use crate::act;
-use crate::host::{InstanceLock, privilege};
+use crate::kernel::privilege;
 use crate::kernel::{Dir, Mount, undo};
 use crate::model::Classes;
 use crate::workloads::Watcher;

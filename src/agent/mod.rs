@@ -1,13 +1,18 @@
 //! The loop of `giveway run`.
 
 mod answer;
+pub mod checks;
 mod cluster;
 mod configure;
 mod control;
+pub mod format;
 pub mod guard;
+mod lock;
+mod server;
 #[cfg(test)]
 mod simulation;
 mod start;
+pub mod store;
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -24,16 +29,18 @@ use nix::sys::signalfd::SignalFd;
 use sd_notify::NotifyState;
 use tracing::{info, warn};
 
-use crate::act::{Enforcer, Labels, Reach, UnitLabels};
+use crate::act::{Enforcer, Reach};
+use crate::agent::server::{Desk, Errand, Inbox, MetricsServer};
 use crate::config::Config;
-use crate::host::sched_ext;
+use crate::kernel::labels::Labels;
+use crate::kernel::sched_ext;
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::kernel::{Alarm, Mount, View};
 use crate::model::Classes;
 use crate::resources;
 use crate::sched::Supervisor;
-use crate::sense::{Extent, Ledger, Probes, Scanner, Sources};
-use crate::serve::{Desk, Errand, Inbox, MetricsServer};
+use crate::sense::{Extent, Ledger, Probes, Sources};
+use crate::workloads::{Scanner, UnitLabels};
 use crate::workloads::{Watcher, classify};
 use cluster::Cluster;
 use control::Control;

@@ -6,13 +6,15 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, bail};
 use tracing::warn;
 
+use super::checks;
+use super::lock::InstanceLock;
 use super::{Agent, Options, view};
 use crate::act;
+use crate::agent::server::{Desk, SocketServer};
 use crate::config::Config;
-use crate::host::{InstanceLock, checks, privilege, sched_ext, signals};
 use crate::kernel::Mount;
+use crate::kernel::{privilege, sched_ext, signals};
 use crate::model::Classes;
-use crate::serve::{Desk, SocketServer};
 use crate::workloads::Watcher;
 
 /// Runs until a signal stops it, and undoes its changes whichever way it ends.

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use crate::agent::checks::{self, Check, Verdict};
 use crate::config::Config;
-use crate::host::checks::{self, Check, Verdict};
 use crate::text::printable;
 
 const FORMAT_VERSION: u32 = 1;

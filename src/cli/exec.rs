@@ -10,7 +10,7 @@ use std::{fmt, fs};
 use anyhow::{Context, Result};
 use giveway_api::Class;
 
-use crate::host::privilege;
+use crate::kernel::privilege;
 use crate::kernel::{Dir, Mount};
 use crate::text::printable;
 
@@ -77,7 +77,7 @@ fn name_for(program: &OsStr) -> String {
 fn remove_finished(parent: &Dir) {
     for name in parent.children().unwrap_or_default() {
         let pid = name.to_str().and_then(|name| name.rsplit_once('-')?.1.parse().ok());
-        if pid.is_some_and(|pid| !crate::host::process::exists(pid)) {
+        if pid.is_some_and(|pid| !crate::kernel::process::exists(pid)) {
             let _ = fs::remove_dir(parent.child(name).path());
         }
     }

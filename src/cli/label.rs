@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use giveway_api::{Class, Client, ClientError};
 
-use crate::host::privilege;
+use crate::kernel::privilege;
 use crate::kernel::{Dir, Mount};
-use crate::store::units::{Label, Unit};
 use crate::workloads::Watcher;
+use crate::workloads::unit_store::{Label, Unit};
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(2);
 

@@ -3,11 +3,9 @@
 mod config;
 mod doctor;
 mod exec;
-mod explain;
 mod label;
 mod log;
 mod replay;
-mod status;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -19,8 +17,9 @@ use giveway_api::Class;
 use giveway_common::manuals::Manuals;
 use giveway_common::terminal::{self, note, print, print_json, table, unless_reader_left};
 
+use crate::agent;
 use crate::kernel::bpf;
-use crate::{agent, report, top, trace};
+use crate::ui::{explain, report, status, top, trace};
 use log::Log;
 
 /// Makes batch cgroups give way to latency-sensitive ones.

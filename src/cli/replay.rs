@@ -6,10 +6,10 @@ use std::path::Path;
 use anyhow::Result;
 use giveway_api::VERSION;
 
+use crate::agent::format;
+use crate::agent::store::replay::Replay;
 use crate::config::Config;
 use crate::model::{Plan, Snapshot};
-use crate::narrate;
-use crate::store::replay::Replay;
 use crate::text::{bytes, cpus, printable_json};
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub fn run(recording: &Path, config: Option<&Path>, json: bool) -> Result<()> {
         let lines = if json {
             vec![as_json(&snapshot, &plan)]
         } else {
-            plan.reasons.decisions.iter().map(narrate::entry).collect()
+            plan.reasons.decisions.iter().map(format::entry).collect()
         };
         if let Err(error) = lines.iter().try_for_each(|line| writeln!(out, "{line}")) {
             return super::unless_reader_left(Err(error));

@@ -3,8 +3,6 @@
 mod control;
 mod isolation;
 mod policy;
-mod rule;
-mod selector;
 mod series;
 mod service;
 mod windows;
@@ -19,12 +17,12 @@ use serde::{Deserialize, Serialize};
 
 pub use control::{Controller, Counters, Lending};
 pub use isolation::{Avoid, Cache, Cap, Network, Numa, Rate, Storage};
-pub use rule::{CommandRule, Rule};
 pub use series::Series;
 pub use service::{AppSignal, Service};
 pub use windows::{Opening, WhenClosed, Windows};
 
 use crate::text::printable;
+use crate::workloads::Rule;
 
 pub const DEFAULT_PATH: &str = "/etc/giveway/config.toml";
 pub const EXAMPLE: &str = include_str!("example.toml");

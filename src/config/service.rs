@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::Series;
 use super::amount::Time;
-use super::selector::{PathPattern, Selector, UnitPattern};
+use crate::workloads::selector::{PathPattern, Selector, UnitPattern};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "WrittenService")]

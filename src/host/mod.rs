@@ -1,19 +1,9 @@
 //! What this host and this process offer, and what they lack.
 
-pub mod checks;
-mod kernel_config;
 pub mod links;
-mod lock;
-pub mod mounts;
-pub mod privilege;
-pub mod process;
 pub mod protections;
 pub mod quota;
 pub mod resctrl;
-pub mod sched_ext;
-pub mod signals;
-
-pub use lock::InstanceLock;
 
 /// Files for a test, each given as `PATH=TEXT`.
 #[cfg(test)]

@@ -3,16 +3,24 @@
 
 mod alarm;
 pub mod bpf;
+pub mod build_config;
 mod cgroup;
 pub mod controllers;
 #[cfg(test)]
 pub mod fake;
 mod file_search;
+pub mod files;
 pub mod histogram;
 mod journal;
 pub mod knob;
+pub mod labels;
 mod mount;
+pub mod mounts;
+pub mod privilege;
+pub mod process;
+pub mod sched_ext;
 mod settings;
+pub mod signals;
 pub mod undo;
 mod view;
 pub mod worker;

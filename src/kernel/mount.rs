@@ -98,7 +98,7 @@ fn cgroup2_mount_points(table: &[u8]) -> impl Iterator<Item = PathBuf> {
     table.split(|&byte| byte == b'\n').filter_map(|line| {
         let mut fields = line.split(|&byte| byte == b' ').skip(1);
         let (point, kind) = (fields.next()?, fields.next()?);
-        (kind == b"cgroup2").then(|| crate::host::mounts::unescape(point))
+        (kind == b"cgroup2").then(|| crate::kernel::mounts::unescape(point))
     })
 }
 

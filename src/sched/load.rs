@@ -8,10 +8,10 @@ use libbpf_rs::{Link, MapCore};
 use scx_utils::{compat, scx_ops_attach, scx_ops_load, scx_ops_open, uei_exited, uei_read};
 
 use super::topology::Layout;
-use crate::act::Labels;
-use crate::host::sched_ext;
 use crate::kernel::bpf::sched::{SchedSkel, SchedSkelBuilder};
 use crate::kernel::bpf::{self, Plain, intf};
+use crate::kernel::labels::Labels;
+use crate::kernel::sched_ext;
 use crate::model::{Id, IdMap, IdSet, Tree};
 use crate::{config, text};
 

@@ -11,10 +11,10 @@ use anyhow::{Result, bail};
 use giveway_api::{Mode, Scheduler, Throttling};
 use tracing::{error, info, warn};
 
-use crate::act::Labels;
-use crate::host::sched_ext::{self, Occupant};
 use crate::kernel::Mount;
 use crate::kernel::bpf::intf;
+use crate::kernel::labels::Labels;
+use crate::kernel::sched_ext::{self, Occupant};
 use crate::model::{Id, IdSet, Tree};
 use crate::text::printable;
 use crate::{config, wire};

@@ -10,8 +10,8 @@ use perf_event::events::{Event, Hardware, Software};
 use perf_event::{Builder, Counter};
 
 use crate::config::Counters;
-use crate::host::sched_ext;
 use crate::kernel::bpf::census::CensusSkel;
+use crate::kernel::sched_ext;
 
 pub struct PerfCounters {
     cpus: Vec<usize>,

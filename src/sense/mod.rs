@@ -10,7 +10,6 @@ mod ledger;
 mod meter;
 mod numa;
 mod probes;
-mod processes;
 mod pulse;
 mod sensor;
 mod surroundings;
@@ -18,6 +17,5 @@ mod traffic;
 
 pub use ledger::{Account, Ledger, Series};
 pub use probes::{Extent, Probes};
-pub use processes::{Match, Scanner};
 pub use sensor::{Sensor, Sources};
 pub use traffic::Flows;

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use giveway_api::{Class, Origin};
 
-use crate::config::Rule;
+use super::Rule;
 use crate::model::{Assignment, Classes, Id, Tree};
 
 /// A label beats a rule, and the first rule that matches wins. A rule does not match again below
@@ -53,11 +53,11 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::config::Config;
     use crate::model::Node;
+    use crate::workloads::rule::rules_of;
 
     fn assignments(tree: &Tree, rules: &str) -> Vec<String> {
-        let classes = classify(tree, &Config::of(rules).rules);
+        let classes = classify(tree, &rules_of(rules));
         let describe = |node: &Node| {
             let Assignment { class, origin } = classes.of(node.id);
             let net = if classes.net.contains(&node.id) { " net" } else { "" };

@@ -2,8 +2,18 @@
 
 mod classify;
 mod index;
+mod match_cgroups;
+mod rule;
+mod scanner;
+pub mod selector;
+mod unit_labels;
+pub mod unit_store;
 mod watch;
 
 pub use classify::classify;
 pub use index::{Contents, Roster};
+pub use match_cgroups::Nests;
+pub use rule::{CommandRule, Rule};
+pub use scanner::{Match, Scanner};
+pub use unit_labels::UnitLabels;
 pub use watch::{Watcher, Writes};

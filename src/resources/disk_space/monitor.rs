@@ -13,9 +13,9 @@ use nix::sys::stat::makedev;
 use nix::sys::statvfs::statvfs;
 
 use crate::config::Storage;
-use crate::host::mounts::{self, Place};
 use crate::kernel::Alarm;
 use crate::kernel::bpf::Plain;
+use crate::kernel::mounts::{self, Place};
 use crate::kernel::worker::Worker;
 use crate::model::snapshot::FileSystem;
 use crate::text::unicode;

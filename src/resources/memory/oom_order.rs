@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::host::process;
+use crate::kernel::process;
 use crate::kernel::{Dir, View, next_few, undo};
 use crate::model::{Id, IdMap};
 

@@ -75,7 +75,7 @@ impl Unit {
     pub fn keep(&self, label: Option<Label>) -> Result<()> {
         match label {
             _ if self.label().is_ok_and(|kept| kept == label) => Ok(()),
-            Some(label) => super::replace(
+            Some(label) => crate::kernel::files::replace(
                 &self.0,
                 &serde_json::to_vec(&Stored { version: FORMAT_VERSION, label })?,
             ),
@@ -108,7 +108,7 @@ mod tests {
     #[test]
     fn format_1_is_read_and_written_unchanged() -> Result<()> {
         let with_priority = r#"{"version":1,"class":"batch","priority":-3}"#;
-        let samples = [include_str!("../../tests/released/unit-label.json"), with_priority];
+        let samples = [include_str!("../../../tests/released/unit-label.json"), with_priority];
         let dir = tempfile::tempdir()?;
         let [old, new] = ["old", "more/new"].map(|name| Unit(dir.path().join(name)));
         for sample in samples {

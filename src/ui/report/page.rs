@@ -6,7 +6,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use super::plot::{Line, Scale, plots};
 use super::summary::{Service, Summary};
 use super::timeline::Measure;
-use crate::narrate::{self, local_time};
+use crate::agent::format::{self, local_time};
 use crate::text::{bytes, duration, percent, printable};
 
 const GENERATOR: &str = "giveway report";
@@ -82,7 +82,7 @@ fn origin(summary: &Summary) -> Markup {
             br;
             (format!("{length:#}")) ", from " (local_time(summary.from_unix_ms, "%F %T")) " to " (local_time(summary.to_unix_ms, "%F %T")) " (" (TimeZone::system().iana_name().unwrap_or("local time")) ")"
         }
-        @for (source, why) in &summary.missing { p.method { (narrate::missing(source, why)) } }
+        @for (source, why) in &summary.missing { p.method { (format::missing(source, why)) } }
         @for remark in &summary.remarks { p.method { (remark) } }
     }
 }
@@ -215,7 +215,7 @@ fn decisions(summary: &Summary) -> Markup {
     let list = |steps: &[giveway_api::Decision]| {
         html! { dl { @for step in steps {
             dt { (local_time(step.at_unix_ms, "%F %T")) }
-            dd { @for line in narrate::decision(step) { div { (line) } } }
+            dd { @for line in format::decision(step) { div { (line) } } }
         } } }
     };
     let counts = Vec::from_iter(

@@ -111,14 +111,21 @@ fn uid_of(user: &str) -> Result<u32, String> {
     user.trim().parse().ok().or_else(by_name).ok_or_else(|| format!("there is no user {user:?}"))
 }
 
+/// The `[[rule]]` tables of a config.
+#[cfg(test)]
+pub fn rules_of(config: &str) -> Vec<Rule> {
+    let tables = giveway_common::syntax::parse::<std::collections::BTreeMap<String, _>>(config);
+    tables.unwrap().remove("rule").unwrap_or_default()
+}
+
 #[cfg(test)]
 mod tests {
-    use crate::config::Config;
+    use super::rules_of;
 
     fn matches(settings: &str, words: &[&str], uid: u32) -> bool {
-        let config = Config::of(&format!("[[rule]]\n{settings}"));
+        let rules = rules_of(&format!("[[rule]]\n{settings}"));
         let words: Vec<_> = words.iter().map(|word| word.to_string()).collect();
-        config.rules[0].for_commands().unwrap().matches(&words, uid)
+        rules[0].for_commands().unwrap().matches(&words, uid)
     }
 
     #[test]

@@ -5,8 +5,8 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::widgets::TableState;
 
 use super::rows::{COLUMNS, Reading, Row};
+use crate::agent::format::is_notable;
 use crate::model::{Id, IdMap};
-use crate::narrate::is_notable;
 
 /// Shares and histograms cover one or two of these, as the agent's percentiles do.
 const WINDOW_NS: u64 = 10_000_000_000;

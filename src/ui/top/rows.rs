@@ -5,7 +5,7 @@ use std::path::Path;
 
 use giveway_api::{ALL_BATCH, Action, Cgroup, Class, Decision, Restraint, Status};
 
-use crate::narrate::share;
+use crate::agent::format::share;
 use crate::text::{bytes, duration, percent};
 
 pub struct Reading {

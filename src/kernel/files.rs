@@ -1,9 +1,4 @@
-//! The files that the agent keeps. Each format has a version.
-
-pub mod history;
-pub mod recording;
-pub mod replay;
-pub mod units;
+//! Writes ordinary files so that a crash cannot damage them.
 
 use std::fs::{self, File};
 use std::io::Write;

@@ -6,11 +6,11 @@ const BAR_CHARS: u64 = 40;
 
 /// Counts by row, up to the last that has any. A microsecond is 1,024 ns here, as in the buckets.
 #[derive(Debug, Default, PartialEq)]
-pub struct Doublings(pub Vec<u64>);
+pub struct Log2Histogram(pub Vec<u64>);
 
-impl Doublings {
+impl Log2Histogram {
     /// What `now` has gained over `before`.
-    pub fn of(now: &[Bucket], before: &[Bucket]) -> Doublings {
+    pub fn of(now: &[Bucket], before: &[Bucket]) -> Log2Histogram {
         let row = |bucket: &Bucket| (bucket.from_ns >> 10).max(1).ilog2() as usize;
         let mut counts = vec![0u64; u64::BITS as usize];
         now.iter().for_each(|bucket| counts[row(bucket)] += bucket.count);
@@ -18,7 +18,7 @@ impl Doublings {
             counts[row(bucket)] = counts[row(bucket)].saturating_sub(bucket.count);
         }
         counts.truncate(counts.iter().rposition(|&count| count > 0).map_or(0, |last| last + 1));
-        Doublings(counts)
+        Log2Histogram(counts)
     }
 
     pub fn from_us(row: usize) -> u64 {
@@ -28,7 +28,7 @@ impl Doublings {
     pub fn render(&self) -> String {
         let most = self.0.iter().copied().max().unwrap_or(1);
         let line = |(row, &count): (usize, &u64)| {
-            let (from, to) = (Doublings::from_us(row), Doublings::from_us(row + 1) - 1);
+            let (from, to) = (Log2Histogram::from_us(row), Log2Histogram::from_us(row + 1) - 1);
             let stars = "*".repeat((count as f64 / most as f64 * BAR_CHARS as f64) as usize);
             format!("\n{from:>10} -> {to:<10} : {count:<8} |{stars:<40}|")
         };
@@ -50,6 +50,9 @@ mod tests {
          0 -> 1          : 2        |********************                    |
          2 -> 3          : 0        |                                        |
          4 -> 7          : 4        |****************************************|";
-        assert_eq!(Doublings::of(&now, &[bucket(4096, 1), bucket(1 << 20, 7)]).render(), expected);
+        assert_eq!(
+            Log2Histogram::of(&now, &[bucket(4096, 1), bucket(1 << 20, 7)]).render(),
+            expected
+        );
     }
 }

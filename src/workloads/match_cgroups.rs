@@ -10,10 +10,10 @@ use anyhow::{Context, Result, bail};
 use giveway_api::{Class, Origin};
 use tracing::{info, warn};
 
-use crate::host::process;
+use crate::kernel::process;
 use crate::kernel::{Dir, View};
 use crate::model::{NEST_PREFIX, Node, Tree, is_nest};
-use crate::sense::Match;
+use crate::workloads::Match;
 
 /// Processes may fork while they are moved.
 const PASSES: usize = 8;

@@ -54,7 +54,7 @@ fn read(file: File) -> Result<History> {
 }
 
 pub fn save(dir: &Path, history: &History) -> Result<()> {
-    super::replace(
+    crate::kernel::files::replace(
         &dir.join(NAME),
         &serde_json::to_vec(&Stored { version: FORMAT_VERSION, history })?,
     )
@@ -65,7 +65,7 @@ mod tests {
     use super::*;
 
     /// As the first release wrote it. Every later one must read it whole.
-    const FORMAT_1: &str = include_str!("../../tests/released/history.json");
+    const FORMAT_1: &str = include_str!("../../../tests/released/history.json");
 
     #[test]
     fn format_1_is_read_and_written_unchanged() {

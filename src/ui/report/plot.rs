@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::timeline::{Measure, Timeline};
-use crate::narrate::local_time;
+use crate::agent::format::local_time;
 use crate::text::printable;
 
 const HEIGHT: f64 = 200.0;

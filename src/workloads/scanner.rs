@@ -13,7 +13,7 @@ use giveway_api::Class;
 use giveway_common::lock;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::config::CommandRule;
+use super::CommandRule;
 use crate::kernel::worker::Worker;
 
 const TIMEOUT: Duration = Duration::from_millis(1500);

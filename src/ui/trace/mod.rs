@@ -16,7 +16,7 @@ use giveway_api::VERSION;
 use giveway_common::amount::Time;
 use giveway_common::terminal::{note, unless_reader_left};
 
-use crate::host::{privilege, signals};
+use crate::kernel::{privilege, signals};
 use crate::text::{duration, printable_json};
 use names::Names;
 use perfetto::Perfetto;

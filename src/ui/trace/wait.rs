@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use giveway_api::{Class, Direction, VERSION};
 use serde::Serialize;
 
+use crate::agent::format::local_time;
 use crate::kernel::bpf::direction_of;
 use crate::kernel::bpf::intf;
 use crate::model::Id;
-use crate::narrate::local_time;
 use crate::text::{duration, from_c, percent, printable};
 
 #[derive(Clone, Debug, Default, Serialize)]

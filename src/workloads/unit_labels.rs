@@ -12,7 +12,7 @@ use tracing::warn;
 use crate::kernel::Mount;
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::model::{IdMap, Node, Tree};
-use crate::store::units::{Label, Unit};
+use crate::workloads::unit_store::{Label, Unit};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -90,11 +90,11 @@ pub fn compile(pattern: &str, is_path: bool) -> Result<GlobMatcher, String> {
 
 #[cfg(test)]
 mod tests {
-    use crate::config::Config;
+    use crate::workloads::rule::rules_of;
 
     fn matches(key: &str, pattern: &str, cgroup: &str) -> bool {
-        let config = Config::of(&format!("[[rule]]\n{key} = '{pattern}'\nclass = 'batch'"));
-        config.rules[0].matches(cgroup.as_ref())
+        let rules = rules_of(&format!("[[rule]]\n{key} = '{pattern}'\nclass = 'batch'"));
+        rules[0].matches(cgroup.as_ref())
     }
 
     #[test]

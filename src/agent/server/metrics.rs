@@ -234,8 +234,8 @@ mod tests {
             "cgroups": [{"usage": {}, "throttling": {}, "io": {"devices": [{}]}}]}"#;
         let page = render(&serde_json::from_str(status).unwrap());
         let queries = concat!(
-            include_str!("../../deploy/monitoring/dashboard.json"),
-            include_str!("../../deploy/monitoring/alerts.yml")
+            include_str!("../../../deploy/monitoring/dashboard.json"),
+            include_str!("../../../deploy/monitoring/alerts.yml")
         );
         let unserved = giveway_common::metrics::unserved(queries, "giveway_", &page);
         assert!(unserved.iter().all(|name| name.starts_with("giveway_cluster_")), "{unserved:?}");
@@ -256,9 +256,9 @@ mod tests {
     #[test]
     fn every_released_metric_is_there() {
         let status =
-            serde_json::from_str(include_str!("../../tests/released/status.json")).unwrap();
+            serde_json::from_str(include_str!("../../../tests/released/status.json")).unwrap();
         let page = render(&status);
-        let names = include_str!("../../tests/released/metrics.txt").lines();
+        let names = include_str!("../../../tests/released/metrics.txt").lines();
         assert_eq!(Vec::from_iter(names.filter(|line| !page.contains(line))), [""; 0]);
     }
 }

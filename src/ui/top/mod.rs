@@ -15,7 +15,7 @@ use giveway_api::{Client, ClientError};
 use giveway_common::amount::Time;
 use ratatui::crossterm::event::{self, Event, KeyEventKind};
 
-use crate::host::signals;
+use crate::kernel::signals;
 use rows::Reading;
 use state::State;
 

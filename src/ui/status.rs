@@ -5,11 +5,12 @@ use std::ffi::OsStr;
 use anyhow::{Result, ensure};
 use comfy_table::CellAlignment;
 use giveway_api::{Cgroup, Client, Delay, Status};
+use giveway_common::terminal;
 
-use crate::doublings::Doublings;
+use crate::agent::format::{self, is_notable, title};
 use crate::kernel::Mount;
-use crate::narrate::{self, is_notable, title};
 use crate::text::{bytes, cpus, percent, printable, unicode};
+use crate::ui::histogram::Log2Histogram;
 
 const HEADER: [&str; 9] = [
     "CGROUP",
@@ -39,9 +40,9 @@ pub fn run(json: bool, all: bool, histograms: bool, only: Option<&OsStr>) -> Res
         );
     }
     if json {
-        super::print_json(&status)
+        terminal::print_json(&status)
     } else {
-        super::print(&render(&status, all || only.is_some()))
+        terminal::print(&render(&status, all || only.is_some()))
     }
 }
 
@@ -56,14 +57,14 @@ fn histograms(cgroup: &Cgroup) -> impl Iterator<Item = String> {
         format!(
             "\ncgroup = {}, {what}\n{}",
             title(cgroup),
-            Doublings::of(&delay.histogram, &[]).render()
+            Log2Histogram::of(&delay.histogram, &[]).render()
         )
     })
 }
 
 fn render(status: &Status, all: bool) -> String {
     let shown: Vec<_> = status.cgroups.iter().filter(|cgroup| all || is_notable(cgroup)).collect();
-    let mut table = super::table(&HEADER);
+    let mut table = terminal::table(&HEADER);
     table.add_rows(shown.iter().map(|cgroup| row(cgroup)));
     table
         .column_iter_mut()
@@ -83,7 +84,7 @@ fn render(status: &Status, all: bool) -> String {
 fn summary(
     Status { agent, scheduler, probes, reclaimable, controller, protections, cgroups, .. }: &Status,
 ) -> Vec<String> {
-    let mut lines = vec![narrate::mode(scheduler.mode)];
+    let mut lines = vec![format::mode(scheduler.mode)];
     lines.extend(scheduler.reason.iter().map(|reason| format!("Because: {reason}")));
     let ejections = scheduler.ejections;
     lines.extend(
@@ -97,7 +98,7 @@ fn summary(
         cpus(reclaimable.cpu_millis),
         bytes(reclaimable.memory_bytes)
     ));
-    lines.push(narrate::admission(controller));
+    lines.push(format::admission(controller));
     let (restraints, problems) = (controller.restraints.len(), controller.problems.len());
     if restraints + problems > 0 {
         lines.push(format!(
@@ -123,8 +124,8 @@ fn summary(
 }
 
 fn row(cgroup: &Cgroup) -> [String; HEADER.len()] {
-    let percentiles = |delay: &Delay| [delay.p50_ns, delay.p99_ns].map(narrate::percentile);
-    let share = |part: u64, whole: u64| percent(narrate::share(part, whole));
+    let percentiles = |delay: &Delay| [delay.p50_ns, delay.p99_ns].map(format::percentile);
+    let share = |part: u64, whole: u64| percent(format::share(part, whole));
     let ([runq_p50, runq_p99], [io_p50, io_p99]) =
         (percentiles(&cgroup.runq.all), percentiles(&cgroup.io.all));
     let throttling = cgroup.throttling.clone().unwrap_or_default();

@@ -10,9 +10,9 @@ use ratatui::widgets::{self, Bar, BarChart, Block, Borders, Paragraph, Table};
 
 use super::rows::{COLUMNS, Row, cpus_by_class, held};
 use super::state::{Order, Pane, State};
-use crate::doublings::Doublings;
-use crate::narrate::{self, title};
+use crate::agent::format::{self, title};
 use crate::text::{bytes, cpus, printable};
+use crate::ui::histogram::Log2Histogram;
 
 const SIZE_MIN: (u16, u16) = (72, 16);
 /// From this height, the decisions and a histogram are both shown.
@@ -79,7 +79,7 @@ fn summary(state: &State) -> Vec<Line<'static>> {
         Some(error) => Line::from(printable(format!("Old figures: {error}"))).red().bold(),
         None => Line::from_iter([
             Span::styled(
-                narrate::mode(mode),
+                format::mode(mode),
                 if mode == Mode::Fallback { Color::Red } else { Color::Reset },
             )
             .bold(),
@@ -95,7 +95,7 @@ fn summary(state: &State) -> Vec<Line<'static>> {
         count => format!("   Problems: {count} (giveway explain)"),
     };
     let second = [Span::raw("CPUs used:")].into_iter().chain(used).chain([problems.red()]);
-    vec![first, Line::from_iter(second), narrate::admission(&status.controller).into()]
+    vec![first, Line::from_iter(second), format::admission(&status.controller).into()]
 }
 
 fn table<'a>(state: &State, rows: &[Row], width: u16) -> Table<'a> {
@@ -155,7 +155,7 @@ fn pane(title: impl std::fmt::Display) -> Block<'static> {
 fn histogram(frame: &mut Frame, area: Rect, row: Row, what: &str, of: fn(&Cgroup) -> &Delay) {
     const BAR_WIDTH: u16 = 5;
     let before = row.before.map_or(&[][..], |before| &of(before).histogram);
-    let Doublings(counts) = Doublings::of(&of(row.now).histogram, before);
+    let Log2Histogram(counts) = Log2Histogram::of(&of(row.now).histogram, before);
     let block =
         pane(format!("{what}: {} lately, by {}", counts.iter().sum::<u64>(), title(row.now)));
     // Where the bars do not all fit, the shortest waits share the first.
@@ -167,7 +167,7 @@ fn histogram(frame: &mut Frame, area: Rect, row: Row, what: &str, of: fn(&Cgroup
         .max(counts.len().saturating_sub(room));
     let bar = |index: usize| {
         let count = if index == first { counts[..=first].iter().sum() } else { counts[index] };
-        let from = if count > counts[index] { 0 } else { Doublings::from_us(index) };
+        let from = if count > counts[index] { 0 } else { Log2Histogram::from_us(index) };
         let label = match from {
             ..1024 => format!("{from}us"),
             1024..0x10_0000 => format!("{}ms", from >> 10),
@@ -188,8 +188,8 @@ fn decisions(state: &State, height: u16) -> Paragraph<'static> {
     let line = |step: &giveway_api::Decision| {
         Line::from(format!(
             "{} {}",
-            narrate::local_time(step.at_unix_ms, "%T"),
-            narrate::decision(step).join("; ")
+            format::local_time(step.at_unix_ms, "%T"),
+            format::decision(step).join("; ")
         ))
     };
     let title = match (steps.is_empty(), state.reading.status.controller.dry_run) {

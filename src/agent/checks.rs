@@ -5,11 +5,10 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::protections::Survey;
-use super::sched_ext::{self, Occupant};
-use super::{kernel_config, privilege};
 use crate::config::Config;
-use crate::kernel::Mount;
+use crate::host::protections::Survey;
+use crate::kernel::sched_ext::{self, Occupant};
+use crate::kernel::{Mount, build_config, privilege};
 use crate::text::unicode;
 
 const OLDEST_KERNEL: (u32, u32) = (6, 12);
@@ -85,7 +84,7 @@ fn kernel(release: &str) -> Check {
 
 fn options(release: &str) -> Vec<Check> {
     const NAME: &str = "kernel_config";
-    let Some(actual) = kernel_config::of_running_kernel(release) else {
+    let Some(actual) = build_config::of_running_kernel(release) else {
         return vec![Check::failed(
             NAME,
             "the kernel's build options, which libbpf reads, are not to be found",
@@ -96,9 +95,9 @@ fn options(release: &str) -> Vec<Check> {
     };
     let mut checks = Vec::new();
     for (wanted, verdict) in
-        [(kernel_config::REQUIRED, Verdict::Failed), (kernel_config::RECOMMENDED, Verdict::Warning)]
+        [(build_config::REQUIRED, Verdict::Failed), (build_config::RECOMMENDED, Verdict::Warning)]
     {
-        checks.extend(kernel_config::missing(wanted, &actual).into_iter().map(|(option, why)| {
+        checks.extend(build_config::missing(wanted, &actual).into_iter().map(|(option, why)| {
             let remedy = format!("boot a kernel built with {option}");
             Check { verdict, ..Check::warning(NAME, format!("{option} is missing. {why}"), remedy) }
         }));

@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 use giveway_api::Decision;
 
 use super::timeline::{Measure, Spread, Timeline};
+use crate::agent::store::replay::Replay;
 use crate::config::Config;
 use crate::model::{Id, IdMap, Plan, Snapshot};
-use crate::store::replay::Replay;
 use crate::text::{printable, unicode};
 
 const DECISIONS_KEPT: usize = 200;

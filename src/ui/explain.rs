@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use giveway_api::{Budget, Client, Explanation, Resources, Vitals};
+use giveway_common::terminal;
 
-use crate::narrate;
+use crate::agent::format;
 use crate::text::{bytes, cpus, printable, rate};
 
 const DECISIONS_SHOWN: usize = 20;
@@ -11,14 +12,18 @@ const SERVICES_SHOWN: usize = 10;
 
 pub fn run(json: bool, all: bool) -> Result<()> {
     let explanation = Client::default().explain()?;
-    if json { super::print_json(&explanation) } else { super::print(&render(&explanation, all)) }
+    if json {
+        terminal::print_json(&explanation)
+    } else {
+        terminal::print(&render(&explanation, all))
+    }
 }
 
 fn render(explanation: &Explanation, all: bool) -> String {
     let Explanation { controller, cpu, memory, resources, services, decisions, .. } = explanation;
-    let mut lines = vec![narrate::admission(controller), String::new()];
+    let mut lines = vec![format::admission(controller), String::new()];
     let mut table =
-        super::table(&["", "CAPACITY", "ONLINE", "PREDICTED", "RESERVE", "CONFIDENCE", "LENT"]);
+        terminal::table(&["", "CAPACITY", "ONLINE", "PREDICTED", "RESERVE", "CONFIDENCE", "LENT"]);
     table.add_rows([row("CPU", cpu, cpus), row("Memory", memory, bytes)].into_iter().flatten());
     lines.push(table.trim_fmt());
 
@@ -43,7 +48,7 @@ fn render(explanation: &Explanation, all: bool) -> String {
         controller.missing.iter().map(|(source, why)| printable(format!("{source}: {why}")));
     section("Not measured", missing.collect(), usize::MAX);
     section("Problems", controller.problems.iter().map(printable).collect(), usize::MAX);
-    section("Decisions", decisions.iter().map(narrate::entry).collect(), DECISIONS_SHOWN);
+    section("Decisions", decisions.iter().map(format::entry).collect(), DECISIONS_SHOWN);
     lines.extend(decisions.is_empty().then(|| "\nNo decisions so far.".to_owned()));
     lines.join("\n")
 }
@@ -104,7 +109,7 @@ fn service(service: &Vitals) -> String {
         format!("pressure {cpu:.0}% CPU, {memory:.0}% memory, {io:.0}% IO")
     }));
     let signals =
-        service.signals.iter().map(|signal| format!("\n    {}", narrate::measurement(signal)));
+        service.signals.iter().map(|signal| format!("\n    {}", format::measurement(signal)));
     format!("{}: {}{}", printable(&service.cgroup), use_of.join("; "), signals.collect::<String>())
 }
 

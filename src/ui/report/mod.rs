@@ -16,7 +16,7 @@ use giveway_api::VERSION;
 use giveway_common::terminal::{print, print_json};
 
 use crate::config::Config;
-use crate::store;
+use crate::kernel::files;
 use crate::text::printable;
 use digest::Digest;
 use summary::Summary;
@@ -49,7 +49,7 @@ pub fn run(options: &Options) -> Result<()> {
     if options.json {
         return print_json(&serde_json::json!({ "version": VERSION, "recordings": summaries }));
     }
-    store::replace(&options.out, page::render(&summaries).as_bytes())?;
+    files::replace(&options.out, page::render(&summaries).as_bytes())?;
     print(&format!("Wrote {out}"))
 }
 

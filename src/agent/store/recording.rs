@@ -243,7 +243,7 @@ mod tests {
 
     #[test]
     fn every_value_of_a_released_recording_is_read() -> Result<()> {
-        let text = include_str!("../../tests/released/recording.jsonl");
+        let text = include_str!("../../../tests/released/recording.jsonl");
         let mut reader = Reader::new(text.as_bytes());
         for line in text.lines() {
             let mut written: serde_json::Value = serde_json::from_str(line)?;

@@ -1,0 +1,5 @@
+//! The files that the agent keeps. Each format has a version.
+
+pub mod history;
+pub mod recording;
+pub mod replay;
