@@ -15,7 +15,7 @@ use crate::model::CacheLimit;
 const RECORD: &str = "resctrl";
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct UndoRecord {
     path: PathBuf,
 }
 
@@ -32,13 +32,13 @@ pub fn threads_in(file: &Path) -> BTreeSet<u32> {
 }
 
 impl CacheGroup {
-    pub fn adopt(&mut self, cgroups: &Dir) -> Result<()> {
-        self.root = undo::load(cgroups, RECORD)?.map(|Record { path }| path);
+    pub fn recover(&mut self, cgroups: &Dir) -> Result<()> {
+        self.root = undo::load(cgroups, RECORD)?.map(|UndoRecord { path }| path);
         Ok(())
     }
 
     /// Call it each second: a new thread starts in its parent's group, and one that has been moved does not.
-    pub fn hold(
+    pub fn reconcile(
         &mut self,
         cgroups: &Dir,
         wanted: Option<&CacheLimit>,
@@ -57,7 +57,7 @@ impl CacheGroup {
         };
         let group = path.join(GROUP);
         if self.root.is_none() {
-            undo::save(cgroups, RECORD, &Record { path: path.clone() })?;
+            undo::save(cgroups, RECORD, &UndoRecord { path: path.clone() })?;
             self.root = Some(path.clone());
         }
         let explained = |what: &str| {
@@ -85,13 +85,13 @@ impl CacheGroup {
                 newcomers = &newcomers - &threads_in(&other.path().join("tasks"))
             });
         }
-        enrol(path, &(&members - &batch))
-            .and(enrol(&group, &newcomers))
+        assign_threads(path, &(&members - &batch))
+            .and(assign_threads(&group, &newcomers))
             .with_context(|| explained("move threads to or from"))
     }
 }
 
-fn enrol(group: &Path, threads: &BTreeSet<u32>) -> std::io::Result<()> {
+fn assign_threads(group: &Path, threads: &BTreeSet<u32>) -> std::io::Result<()> {
     if threads.is_empty() {
         return Ok(());
     }

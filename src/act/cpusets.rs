@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::controllers::{Controller, Controllers, every_cpu};
+use crate::kernel::controllers::{CgroupController, Controllers, every_cpu};
 use crate::kernel::{Dir, View, undo};
 use crate::model::Id;
 use crate::text::cpu_list;
@@ -14,7 +14,7 @@ use crate::text::cpu_list;
 const FILE: &str = "cpuset.cpus";
 
 #[derive(Default, Serialize, Deserialize)]
-struct Change {
+struct UndoRecord {
     /// After a crash it may hold what giveway was about to write, or what it wrote before.
     written: [String; 2],
 }
@@ -24,7 +24,7 @@ struct Change {
 pub struct Cpusets(BTreeMap<Id, Option<String>>);
 
 impl Cpusets {
-    pub fn adopt(&mut self, id: Id, records: &[String]) {
+    pub fn recover(&mut self, id: Id, records: &[String]) {
         self.0.extend(records.iter().filter(|name| *name == FILE).map(|_| (id, None)));
     }
 
@@ -33,7 +33,7 @@ impl Cpusets {
     }
 
     /// Puts these in force, and undoes all others.
-    pub fn hold(
+    pub fn reconcile(
         &mut self,
         view: View,
         wanted: &BTreeMap<Id, String>,
@@ -42,16 +42,16 @@ impl Cpusets {
         wanted.keys().for_each(|&id| _ = self.0.entry(id).or_default());
         let (mut outcome, mut partitions) = (Ok(()), Partitions::default());
         self.0.retain(|&id, given| {
-            let (wanted, Some(dir)) = (wanted.get(&id), view.living(id)) else { return false };
+            let (wanted, Some(dir)) = (wanted.get(&id), view.live_dir(id)) else { return false };
             if wanted.is_some() && given.as_ref() == wanted {
                 return true;
             }
             let provided =
-                wanted.map_or(Ok(()), |_| controllers.provide(view, id, Controller::Cpuset));
-            let settled = provided.and_then(|()| settle(&dir, wanted, &mut partitions));
-            *given = wanted.filter(|_| settled.is_ok()).cloned();
-            let stays = wanted.is_some() || settled.is_err();
-            outcome = std::mem::replace(&mut outcome, Ok(())).and(settled);
+                wanted.map_or(Ok(()), |_| controllers.provide(view, id, CgroupController::Cpuset));
+            let result = provided.and_then(|()| reconcile_one(&dir, wanted, &mut partitions));
+            *given = wanted.filter(|_| result.is_ok()).cloned();
+            let stays = wanted.is_some() || result.is_err();
+            outcome = std::mem::replace(&mut outcome, Ok(())).and(result);
             stays
         });
         outcome
@@ -81,15 +81,15 @@ impl Partitions {
     }
 }
 
-fn settle(dir: &Dir, wanted: Option<&String>, partitions: &mut Partitions) -> Result<()> {
+fn reconcile_one(dir: &Dir, wanted: Option<&String>, partitions: &mut Partitions) -> Result<()> {
     let (actual, every) = (dir.read(FILE)?.unwrap_or_default(), every_cpu());
     let is_ours =
-        undo::load(dir, FILE)?.is_some_and(|Change { written }| written.contains(&actual));
+        undo::load(dir, FILE)?.is_some_and(|UndoRecord { written }| written.contains(&actual));
     let widest = partitions.spare(dir, &every)?;
     let wanted = wanted.map(|cpus| partitions.spare(dir, cpus)).transpose()?;
     match wanted.filter(|cpus| !cpus.is_empty()) {
         Some(cpus) if is_ours || ["", &every, &widest].contains(&actual.as_str()) => {
-            undo::save(dir, FILE, &Change { written: [cpus.clone(), actual] })?;
+            undo::save(dir, FILE, &UndoRecord { written: [cpus.clone(), actual] })?;
             return dir.write(FILE, &cpus);
         }
         // Most kernels refuse to empty it while the cgroup has tasks.

@@ -6,66 +6,66 @@ use std::time::Duration;
 use anyhow::Result;
 use tracing::{info, warn};
 
-use super::Net;
+use super::IdleFallback;
 use super::fences::Fences;
 use crate::config::Config;
 use crate::engine::{Change, Host, Resource};
 use crate::jobs::Jobs;
-use crate::kernel::controllers::Controller;
+use crate::kernel::controllers::CgroupController;
 use crate::kernel::{Journal, View, undo};
 use crate::model::{Failure, Id, Plan};
 use crate::workloads::Match;
-use crate::workloads::Nests;
+use crate::workloads::MatchCgroups;
 use crate::workloads::Writes;
 
 /// Writes are noticed through inotify. In case one is missed, this many of each kind of setting
 /// are also read back each second.
-const PATROL: usize = 4;
+const RESYNC_COUNT: usize = 4;
 const PROBLEMS_SHOWN: usize = 16;
 
 /// How much the agent may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
-    Nothing,
+pub enum EnforcementLevel {
+    Observe,
     /// Classes, and the accounting that measuring them needs.
-    Classes,
-    Everything,
+    DryRun,
+    Full,
 }
 
 pub struct Enforcer {
-    pub reach: Reach,
+    pub level: EnforcementLevel,
     pub config: Config,
     /// How long a slow write may be waited for.
     pub timeout: Duration,
-    pub net: Net,
+    pub net: IdleFallback,
     pub fences: Fences,
     pub jobs: Jobs,
     pub resources: Vec<Box<dyn Resource>>,
     /// The steps of the last plan that did not work.
     pub failures: Vec<Failure>,
     journal: Journal,
-    nests: Nests,
+    match_cgroups: MatchCgroups,
     /// The batch cgroups that should have the memory and io controllers, and why any has not.
     accounted: BTreeMap<Id, Option<String>>,
 }
 
 impl Enforcer {
     pub fn new(
-        reach: Reach,
+        level: EnforcementLevel,
         config: Config,
         resources: Vec<Box<dyn Resource>>,
     ) -> Result<Enforcer> {
         Ok(Enforcer {
-            reach,
+            level,
             config,
             timeout: Duration::ZERO,
-            net: Net::default(),
+            net: IdleFallback::default(),
             fences: Fences::new()?,
             jobs: Jobs::default(),
             resources,
             failures: Vec::new(),
             journal: Journal::default(),
-            nests: Nests::default(),
+            match_cgroups: MatchCgroups::default(),
             accounted: BTreeMap::new(),
         })
     }
@@ -76,27 +76,27 @@ impl Enforcer {
         mut visit: impl FnMut(&mut dyn Resource, &mut Host),
     ) {
         let (config, journal, timeout) = (&self.config, &mut self.journal, self.timeout);
-        let is_enforcing = self.reach == Reach::Everything;
+        let is_enforcing = self.level == EnforcementLevel::Full;
         let mut host = Host { config, view, journal, is_enforcing, timeout };
         self.resources.iter_mut().for_each(|resource| visit(resource.as_mut(), &mut host));
     }
 
     /// Takes over whatever an agent that crashed has left in force, to keep it or undo it.
     pub fn recover(&mut self, view: View) {
-        self.fences.adopt(view);
+        self.fences.recover(view);
         self.for_each_resource(view, |resource, host| resource.recover(host));
         let mut cgroups = 0;
         for node in view.tree.iter() {
             let dir = view.mount.dir(&node.path);
             let records = undo::names(&dir);
-            self.nests.adopt(&dir);
+            self.match_cgroups.recover(&dir);
             if records.is_empty() {
                 continue;
             }
             cgroups += 1;
-            self.fences.cpusets.adopt(node.id, &records);
+            self.fences.cpusets.recover(node.id, &records);
             let outcomes =
-                [self.net.adopt(node.id, &dir), self.journal.adopt(node.id, &dir, &records)];
+                [self.net.recover(node.id, &dir), self.journal.recover(node.id, &dir, &records)];
             outcomes.into_iter().filter_map(Result::err).for_each(|error| warn!("{error:#}"));
         }
         if cgroups > 0 {
@@ -105,10 +105,10 @@ impl Enforcer {
     }
 
     /// Follows a change of classes or of reach. Returns whether all that had to be undone was.
-    pub fn follow(&mut self, view: View, plan: &Plan) -> bool {
-        let (net, accounted) = match self.reach {
-            Reach::Nothing => (&BTreeSet::new(), BTreeSet::new()),
-            _ => (&view.classes.net, view.classes.accounted(view.tree)),
+    pub fn reconcile_classes(&mut self, view: View, plan: &Plan) -> bool {
+        let (net, accounted) = match self.level {
+            EnforcementLevel::Observe => (&BTreeSet::new(), BTreeSet::new()),
+            _ => (&view.classes.all_batch_roots, view.classes.accounted(view.tree)),
         };
         let mut clean = self.net.spread(view, net, &mut self.journal.controllers);
         self.accounted.retain(|id, _| accounted.contains(id));
@@ -118,17 +118,18 @@ impl Enforcer {
             }
         }
         self.for_each_resource(view, |resource, host| resource.resync(host, Change::Classes));
-        if self.reach != Reach::Everything {
-            clean &= self.fences.hold(view, &Default::default(), &mut self.journal.controllers);
+        if self.level != EnforcementLevel::Full {
+            clean &=
+                self.fences.reconcile(view, &Default::default(), &mut self.journal.controllers);
         }
         self.reconcile(view, plan);
         clean & self.release_controllers(view) & self.failures.is_empty()
     }
 
     fn account(&mut self, view: View, id: Id) {
-        let outcomes = [Controller::Memory, Controller::Io]
+        let outcomes = [CgroupController::Memory, CgroupController::Io]
             .map(|c| self.journal.controllers.provide(view, id, c));
-        let failure = outcomes.into_iter().find_map(Result::err).zip(view.living(id));
+        let failure = outcomes.into_iter().find_map(Result::err).zip(view.live_dir(id));
         let problem =
             failure.map(|(error, dir)| format!("{dir} cannot be held back in full: {error:#}"));
         self.accounted.insert(id, problem);
@@ -137,8 +138,8 @@ impl Enforcer {
     pub fn enforce(&mut self, view: View, plan: &Plan) {
         let changes = self.journal.changes();
         self.reconcile(view, plan);
-        if self.reach == Reach::Everything {
-            self.fences.hold(view, &plan.limits, &mut self.journal.controllers);
+        if self.level == EnforcementLevel::Full {
+            self.fences.reconcile(view, &plan.limits, &mut self.journal.controllers);
             if let Some(migration) = plan.migration.filter(|moved| view.may_restrain(moved.job)) {
                 self.fences.migrate(view, &migration);
             }
@@ -150,7 +151,7 @@ impl Enforcer {
 
     fn reconcile(&mut self, view: View, plan: &Plan) {
         let nothing = Plan::default();
-        let plan = if self.reach == Reach::Everything { plan } else { &nothing };
+        let plan = if self.level == EnforcementLevel::Full { plan } else { &nothing };
         let mut failures = self.jobs.reconcile(view, &mut self.journal, &plan.jobs);
         self.for_each_resource(view, |resource, host| {
             failures.extend(resource.reconcile(host, plan))
@@ -170,10 +171,12 @@ impl Enforcer {
     }
 
     fn release_controllers(&mut self, view: View) -> bool {
-        let accounting =
-            self.accounted.keys().flat_map(|&id| [(id, Controller::Memory), (id, Controller::Io)]);
-        let confined = self.fences.cpusets.cgroups().map(|id| (id, Controller::Cpuset));
-        let idle = self.net.cgroups().map(|id| (id, Controller::Cpu));
+        let accounting = self
+            .accounted
+            .keys()
+            .flat_map(|&id| [(id, CgroupController::Memory), (id, CgroupController::Io)]);
+        let confined = self.fences.cpusets.cgroups().map(|id| (id, CgroupController::Cpuset));
+        let idle = self.net.cgroups().map(|id| (id, CgroupController::Cpu));
         self.journal.release(view, idle.chain(accounting).chain(confined))
     }
 
@@ -200,27 +203,28 @@ impl Enforcer {
         self.net.take_reweighed()
     }
 
-    pub fn patrol(&mut self, view: View) {
-        self.net.patrol(view, PATROL, &mut self.journal.controllers);
-        self.journal.resync_some(view, PATROL);
+    pub fn resync_some(&mut self, view: View) {
+        self.net.resync_some(view, RESYNC_COUNT, &mut self.journal.controllers);
+        self.journal.resync_some(view, RESYNC_COUNT);
         self.for_each_resource(view, |resource, host| resource.resync(host, Change::Unknown));
     }
 
     pub fn nest(&mut self, view: View, matches: Vec<Match>) {
-        self.nests.settle(view, matches);
+        self.match_cgroups.reconcile(view, matches);
     }
 
-    pub fn unlabel_nests(&self) {
-        self.nests.unlabel();
+    pub fn unlabel_match_cgroups(&self) {
+        self.match_cgroups.unlabel();
     }
 
-    pub fn dissolve_nests(&mut self) -> bool {
-        self.nests.dissolve()
+    pub fn remove_match_cgroups(&mut self) -> bool {
+        self.match_cgroups.remove_all()
     }
 
     pub fn problems(&self) -> Vec<String> {
         let failures = self.failures.iter().map(|failure| &failure.cause);
-        let others = failures.chain(&self.nests.problem).chain(self.accounted.values().flatten());
+        let others =
+            failures.chain(&self.match_cgroups.problem).chain(self.accounted.values().flatten());
         let fences = self.fences.problems().map(|(_, problem)| problem);
         fences.chain(others.cloned()).take(PROBLEMS_SHOWN).collect()
     }

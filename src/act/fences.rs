@@ -15,7 +15,7 @@ use crate::host::protections::{CACHE, EXCLUSIVE_CPUS, NETWORK, NUMA};
 use crate::kernel::View;
 use crate::kernel::controllers::Controllers;
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
-use crate::model::snapshot::Lane;
+use crate::model::snapshot::LinkTraffic;
 use crate::model::{Limits, Migration, Shaping};
 use crate::sense::Flows;
 
@@ -61,13 +61,18 @@ impl Fences {
     }
 
     /// Takes over what an agent that crashed has left outside the cgroups.
-    pub fn adopt(&mut self, view: View) {
+    pub fn recover(&mut self, view: View) {
         self.has_detour = true;
-        self.cache.adopt(view.mount.root()).unwrap_or_else(|error| warn!("{error:#}"));
+        self.cache.recover(view.mount.root()).unwrap_or_else(|error| warn!("{error:#}"));
     }
 
     /// Puts these in force, and undoes all others. Returns whether all of that could be done.
-    pub fn hold(&mut self, view: View, limits: &Limits, controllers: &mut Controllers) -> bool {
+    pub fn reconcile(
+        &mut self,
+        view: View,
+        limits: &Limits,
+        controllers: &mut Controllers,
+    ) -> bool {
         let batch_threads = || {
             let batch =
                 view.tree.iter().filter(|node| view.classes.of(node.id).class == Class::Batch);
@@ -82,8 +87,11 @@ impl Fences {
         cpus.retain(|&id, _| view.classes.is_all_batch(view.tree, id));
         let outcomes = [
             (NETWORK, self.shape(limits.network.as_ref())),
-            (CACHE, Some(self.cache.hold(view.mount.root(), limits.cache.as_ref(), batch_threads))),
-            (EXCLUSIVE_CPUS, Some(self.cpusets.hold(view, &cpus, controllers))),
+            (
+                CACHE,
+                Some(self.cache.reconcile(view.mount.root(), limits.cache.as_ref(), batch_threads)),
+            ),
+            (EXCLUSIVE_CPUS, Some(self.cpusets.reconcile(view, &cpus, controllers))),
         ];
         let failures = outcomes
             .into_iter()
@@ -114,16 +122,16 @@ impl Fences {
                 }
             }
         }
-        self.shaper.as_mut().map(|shaper| shaper.follow(wanted))
+        self.shaper.as_mut().map(|shaper| shaper.reconcile_classes(wanted))
     }
 
     pub fn migrate(&self, view: View, &Migration { job, from, to }: &Migration) {
         let dirs = Vec::from_iter(view.tree.subtree(job).map(|node| view.mount.dir(&node.path)));
         let trouble = self.troubles[NUMA].clone();
-        self.mover.offer(move || _ = trouble.check(super::migrate::migrate(&dirs, from, to)));
+        self.mover.try_submit(move || _ = trouble.check(super::migrate::migrate(&dirs, from, to)));
     }
 
-    pub fn take_lanes(&mut self) -> BTreeMap<String, [Lane; 2]> {
+    pub fn take_lanes(&mut self) -> BTreeMap<String, [LinkTraffic; 2]> {
         self.shaper.as_mut().map(Shaper::take_lanes).unwrap_or_default()
     }
 

@@ -10,8 +10,8 @@ mod shaper;
 
 use anyhow::Result;
 
-pub use enforcer::{Enforcer, Reach};
-pub use net::Net;
+pub use enforcer::{EnforcementLevel, Enforcer};
+pub use net::IdleFallback;
 
 use crate::kernel::knob::Knob;
 use crate::kernel::worker::DISK_TIMEOUT;
@@ -25,14 +25,14 @@ pub fn free_jobs(view: View) -> Result<()> {
     for node in view.tree.iter() {
         let dir = view.mount.dir(&node.path);
         let records = undo::names(&dir);
-        let _ = journal.adopt(node.id, &dir, &records);
-        fences.cpusets.adopt(node.id, &records);
+        let _ = journal.recover(node.id, &dir, &records);
+        fences.cpusets.recover(node.id, &records);
     }
     journal.reconcile(view, |knob| *knob != Knob::MemoryLow, Default::default());
     let disks = disk_io::lift_limits(view.mount.root());
-    fences.adopt(view);
-    fences.hold(view, &Default::default(), &mut journal.controllers);
+    fences.recover(view);
+    fences.reconcile(view, &Default::default(), &mut journal.controllers);
     let mut quotas = Quotas::new()?;
-    quotas.adopt(view.mount.root(), &[])?;
+    quotas.recover(view.mount.root(), &[])?;
     quotas.reconcile(view.mount.root(), &Default::default(), DISK_TIMEOUT).and(disks)
 }

@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::kernel::controllers::{Controller, Controllers};
-use crate::kernel::{Dir, View, next_few, undo};
+use crate::kernel::controllers::{CgroupController, Controllers};
+use crate::kernel::{Dir, View, round_robin, undo};
 use crate::model::{Id, IdMap};
 
 const RECORD: &str = "cpu.idle";
@@ -20,17 +20,17 @@ struct MadeIdle {
 }
 
 #[derive(Default)]
-pub struct Net {
+pub struct IdleFallback {
     /// The cgroups that giveway made idle, each with the weight that it had.
     idle: IdMap<u32>,
     /// The cgroups that have been dealt with, each with what went wrong, if anything.
     outcomes: BTreeMap<Id, Option<String>>,
-    patrolled: Option<Id>,
+    cursor: Option<Id>,
     reweighed: bool,
 }
 
-impl Net {
-    pub(super) fn adopt(&mut self, id: Id, dir: &Dir) -> Result<()> {
+impl IdleFallback {
+    pub(super) fn recover(&mut self, id: Id, dir: &Dir) -> Result<()> {
         self.idle.extend(undo::load(dir, RECORD)?.map(|record: MadeIdle| (id, record.cpu_weight)));
         Ok(())
     }
@@ -73,20 +73,20 @@ impl Net {
         self.idle.keys().all(|id| wanted.contains(id))
     }
 
-    pub(super) fn patrol(&mut self, view: View, count: usize, controllers: &mut Controllers) {
-        for id in next_few(&self.outcomes, &mut self.patrolled, count) {
+    pub(super) fn resync_some(&mut self, view: View, count: usize, controllers: &mut Controllers) {
+        for id in round_robin(&self.outcomes, &mut self.cursor, count) {
             self.check(view, id, controllers);
         }
     }
 
     /// Restores what another manager has overwritten, or tries again what failed.
     pub(super) fn check(&mut self, view: View, id: Id, controllers: &mut Controllers) {
-        let Some(dir) = self.outcomes.get(&id).and_then(|_| view.living(id)) else { return };
-        let provide = || controllers.provide(view, id, Controller::Cpu);
+        let Some(dir) = self.outcomes.get(&id).and_then(|_| view.live_dir(id)) else { return };
+        let provide = || controllers.provide(view, id, CgroupController::Cpu);
         let problem = self.make_idle(id, &dir, provide).err().map(|error| format!("{error:#}"));
         if let Some(new) = &problem
             && self.problem(id) != Some(new)
-            && view.living(id).is_some()
+            && view.live_dir(id).is_some()
         {
             warn!("{dir} has no cpu.idle to fall back on: {new}");
         }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::config::Config;
 use crate::host::protections::Survey;
-use crate::kernel::sched_ext::{self, Occupant};
+use crate::kernel::sched_ext::{self, SchedExtState};
 use crate::kernel::{Mount, build_config, privilege};
 use crate::text::unicode;
 
@@ -121,13 +121,13 @@ fn btf() -> Check {
 
 fn scheduler() -> Check {
     const NAME: &str = "sched_ext";
-    match sched_ext::occupant() {
-        Occupant::Unsupported => Check::warning(
+    match sched_ext::state() {
+        SchedExtState::Unsupported => Check::warning(
             NAME,
             "this kernel has no sched_ext, so giveway runs in fallback mode",
             "boot a kernel built with CONFIG_SCHED_CLASS_EXT=y, such as Debian's from backports",
         ),
-        Occupant::Other(name) => Check::failed(
+        SchedExtState::Other(name) => Check::failed(
             NAME,
             format!("the scheduler {name} is loaded"),
             "stop it, or only measure, with `giveway run --observe`",

@@ -10,7 +10,7 @@ use giveway_common::lock;
 use tracing::{error, info, warn};
 
 use super::Agent;
-use crate::agent::server::{Errand, MetricsServer};
+use crate::agent::server::{Command, MetricsServer};
 use crate::config::{Config, Listen};
 use crate::workloads::Rule;
 use crate::workloads::Scanner;
@@ -21,17 +21,20 @@ const READ_TIMEOUT: Duration = Duration::from_secs(2);
 impl Agent {
     /// The file is read on another thread, which then asks the loop to `reload`.
     pub(super) fn start_reload(&mut self, reply: Option<Sender<Response>>) {
-        let (path, slot, desk) =
-            (self.options.config.clone(), Arc::clone(&self.read_config), Arc::clone(&self.desk));
+        let (path, slot, commands) = (
+            self.options.config.clone(),
+            Arc::clone(&self.read_config),
+            Arc::clone(&self.commands),
+        );
         let waiting = reply.clone();
         self.reloading_until = Some(Instant::now() + READ_TIMEOUT);
         let read = move || {
             let config = Config::load(path.as_deref());
             *lock(&slot) = Some(config);
-            let response = desk.ask(Errand::Configure);
+            let response = commands.ask(Command::Configure);
             waiting.map(|reply| reply.send(response));
         };
-        if !self.config_reader.offer(read) {
+        if !self.config_reader.try_submit(read) {
             let refusal = "earlier reloads are still waiting for the config's file system";
             warn!("{refusal}");
             reply.map(|reply| reply.send(Response::Error(refusal.into())));
@@ -58,7 +61,7 @@ impl Agent {
         }
     }
 
-    pub(super) fn follow_policy(&mut self, policy: Policy) -> Response {
+    pub(super) fn apply_policy(&mut self, policy: Policy) -> Response {
         match self.own_config.under(&policy) {
             Ok(config) => {
                 info!(pool = policy.pool, "following the cluster's policy");
@@ -72,12 +75,12 @@ impl Agent {
 
     fn configure(&mut self, config: Config) {
         self.config = config;
-        self.enforcer.reach = self.options.reach(&self.config);
+        self.enforcer.level = self.options.level(&self.config);
         self.configure_probes();
         self.apply();
-        self.follow_command_rules();
+        self.apply_command_rules();
         self.supervisor.configure(self.config.scheduler);
-        self.supervisor.tend(&self.labels, self.watcher.mount());
+        self.supervisor.supervise(&self.labels, self.watcher.mount());
         self.warn_if_batch();
     }
 
@@ -87,7 +90,7 @@ impl Agent {
         if address == self.metrics.as_ref().map(|server| server.address) {
             return Ok(());
         }
-        let start = |address| MetricsServer::start(address, Arc::clone(&self.desk));
+        let start = |address| MetricsServer::start(address, Arc::clone(&self.commands));
         self.metrics = match address.map(start).transpose() {
             // A port that nobody chose is no reason to leave services unprotected.
             Err(error) if listen == Listen::Default => {
@@ -109,23 +112,23 @@ impl Agent {
     }
 
     /// When those rules change, every process goes back, to be matched afresh.
-    pub(super) fn follow_command_rules(&mut self) {
+    pub(super) fn apply_command_rules(&mut self) {
         let rules = self.config.rules.iter().filter_map(Rule::for_commands).cloned();
         let rules: Vec<_> = rules.filter(|_| !self.options.observe).collect();
         if self.scanner.as_ref().is_some_and(|scanner| scanner.rules == rules) {
             return;
         }
-        self.dissolve_nests();
+        self.remove_match_cgroups();
         let scanner = (!rules.is_empty()).then(|| Scanner::start(rules)).transpose();
         self.scanner =
             scanner.inspect_err(|error| warn!("cannot match commands: {error}")).ok().flatten();
     }
 
     /// First undoes what was done to the processes for their class.
-    pub(super) fn dissolve_nests(&mut self) -> bool {
-        self.enforcer.unlabel_nests();
-        self.watcher.catch_up_fully();
+    pub(super) fn remove_match_cgroups(&mut self) -> bool {
+        self.enforcer.unlabel_match_cgroups();
+        self.watcher.sync();
         self.apply_changes();
-        self.enforcer.dissolve_nests()
+        self.enforcer.remove_match_cgroups()
     }
 }

@@ -12,7 +12,7 @@ use giveway_common::lock;
 use tracing::{info, warn};
 
 use super::format;
-use crate::act::{Enforcer, Reach};
+use crate::act::{EnforcementLevel, Enforcer};
 use crate::agent::store::history;
 use crate::agent::store::recording::Recorder;
 use crate::config::Config;
@@ -88,7 +88,7 @@ impl Control {
         for decision in &plan.reasons.decisions {
             info!(
                 "{}{}",
-                if enforcer.reach == Reach::Everything { "" } else { "dry run: " },
+                if enforcer.level == EnforcementLevel::Full { "" } else { "dry run: " },
                 format::decision(decision).join("; ")
             );
             *self.actions.entry(decision.action.name().to_owned()).or_default() += 1;
@@ -116,7 +116,7 @@ impl Control {
             let mut recorder = lock(&recorder);
             trouble.check(recorder.write(&snapshot, &history, config));
         };
-        if !self.writer.offer(write) {
+        if !self.writer.try_submit(write) {
             self.recording.check(Err::<(), _>(anyhow::anyhow!(
                 "its disk is too slow, so the recording has gaps"
             )));
@@ -127,12 +127,12 @@ impl Control {
         self.saved_at = Instant::now();
         let (dir, history, trouble) =
             (self.state_dir.clone(), self.controller.history().clone(), self.saving.clone());
-        self.writer.offer(move || _ = trouble.check(history::save(&dir, &history)));
+        self.writer.try_submit(move || _ = trouble.check(history::save(&dir, &history)));
     }
 
     pub fn stop(mut self) {
         self.save();
-        if !self.writer.finish(STOP_TIMEOUT) {
+        if !self.writer.wait_idle(STOP_TIMEOUT) {
             warn!("the disk is too slow to save the last of the history and the recording");
         }
     }
@@ -141,7 +141,7 @@ impl Control {
         use giveway_api::Controller;
         let own_problems = [&self.saving, &self.recording].into_iter().filter_map(FaultLatch::text);
         wire!(Controller {
-            dry_run: enforcer.reach != Reach::Everything,
+            dry_run: enforcer.level != EnforcementLevel::Full,
             admitting: self.plan.not_admitting_because.is_none(),
             not_admitting_because: self.plan.not_admitting_because.clone(),
             restraints: self.plan.reasons.restraints.clone(),
@@ -165,7 +165,7 @@ impl Control {
             let failure =
                 self.missing.get(&known.name).or(failures.get(known.name.as_str())).cloned();
             if let Some(why) = failure
-                .or((enforcer.reach != Reach::Everything).then(|| "this is a dry run".into()))
+                .or((enforcer.level != EnforcementLevel::Full).then(|| "this is a dry run".into()))
             {
                 *known = protection(&known.name, Err(why));
             }

@@ -39,7 +39,7 @@ impl Guard {
     }
 
     /// Starts the guard too, if there is none or it has died.
-    pub fn beat(&mut self, is_any_frozen: bool) {
+    pub fn heartbeat(&mut self, is_any_frozen: bool) {
         self.child.take_if(|child| !matches!(child.try_wait(), Ok(None)));
         if self.child.is_none() {
             self.child = self.trouble.check(spawn());
@@ -50,7 +50,7 @@ impl Guard {
     }
 
     /// For when the agent has undone everything itself.
-    pub fn dismiss(&mut self) {
+    pub fn stop(&mut self) {
         let _ = self.child.take().map(|mut child| child.kill().and(child.wait()));
     }
 }
@@ -75,22 +75,22 @@ pub fn run(agent: Option<u32>) -> Result<()> {
     privilege::require("freeing jobs")?;
     SigSet::all().thread_block()?;
     let _ = nix::sys::prctl::set_name(c"giveway-guard");
-    privilege::outlast_shortages();
+    privilege::protect_from_oom();
     let mount = Mount::find()?;
     // A container runtime kills all that is in the agent's cgroup. systemd runs a guard afterwards.
     if std::env::var_os("NOTIFY_SOCKET").is_none() && mount.is_whole() {
         let _ = mount.root().write("cgroup.procs", "0");
     }
-    let (mut beats, mut is_any_frozen) = (io::stdin().lock(), false);
+    let (mut heartbeats, mut is_any_frozen) = (io::stdin().lock(), false);
     loop {
         let timeout = is_any_frozen.then_some(STALL_MS);
-        if poll(&mut [PollFd::new(beats.as_fd(), PollFlags::POLLIN)], timeout) == Ok(0) {
+        if poll(&mut [PollFd::new(heartbeats.as_fd(), PollFlags::POLLIN)], timeout) == Ok(0) {
             is_any_frozen = thaw(&mount).is_err();
             continue;
         }
         // As large as stdin's own buffer, so that none wait there unseen.
         let mut bytes = [0; 8192];
-        match beats.read(&mut bytes)? {
+        match heartbeats.read(&mut bytes)? {
             0 => break,
             count => is_any_frozen = bytes[count - 1] == SOME_FROZEN,
         }

@@ -1,8 +1,8 @@
 //! The loop of `giveway run`.
 
-mod answer;
 pub mod checks;
 mod cluster;
+mod commands;
 mod configure;
 mod control;
 pub mod format;
@@ -29,8 +29,8 @@ use nix::sys::signalfd::SignalFd;
 use sd_notify::NotifyState;
 use tracing::{info, warn};
 
-use crate::act::{Enforcer, Reach};
-use crate::agent::server::{Desk, Errand, Inbox, MetricsServer};
+use crate::act::{EnforcementLevel, Enforcer};
+use crate::agent::server::{Command, CommandReceiver, CommandSender, MetricsServer};
 use crate::config::Config;
 use crate::kernel::labels::Labels;
 use crate::kernel::sched_ext;
@@ -65,11 +65,11 @@ pub struct Options {
 }
 
 impl Options {
-    fn reach(&self, config: &Config) -> Reach {
+    fn level(&self, config: &Config) -> EnforcementLevel {
         match (self.observe, self.dry_run || config.controller.dry_run) {
-            (true, _) => Reach::Nothing,
-            (false, true) => Reach::Classes,
-            (false, false) => Reach::Everything,
+            (true, _) => EnforcementLevel::Observe,
+            (false, true) => EnforcementLevel::DryRun,
+            (false, false) => EnforcementLevel::Full,
         }
     }
 }
@@ -95,7 +95,7 @@ struct Agent {
     read_config: Arc<Mutex<Option<Result<Config>>>>,
     reloading_until: Option<Instant>,
     /// The commands that wait for that reload.
-    deferred: Vec<(Errand, Sender<Response>)>,
+    deferred: Vec<(Command, Sender<Response>)>,
     started: Instant,
     window_started: Instant,
     watcher: Watcher,
@@ -110,25 +110,30 @@ struct Agent {
     alarm: Alarm,
     scanner: Option<Scanner>,
     supervisor: Supervisor,
-    desk: Arc<Desk>,
+    commands: Arc<CommandSender>,
     metrics: Option<MetricsServer>,
 }
 
 impl Agent {
     /// Changes nothing on the host.
-    fn new(options: Options, config: Config, mount: Mount, desk: Arc<Desk>) -> Result<Agent> {
+    fn new(
+        options: Options,
+        config: Config,
+        mount: Mount,
+        commands: Arc<CommandSender>,
+    ) -> Result<Agent> {
         let probes = Probes::attach()
             .map_err(|error| anyhow!("{error:#}; `giveway doctor` may know why"))?;
         let watcher = Watcher::start(mount.clone())?;
         let control = Control::new(&config, &mount, options.record.as_deref())?;
         let alarm = Alarm::new()?;
         let resources = resources::all(&probes, &mount, &alarm)?;
-        let mut enforcer = Enforcer::new(options.reach(&config), config.clone(), resources)?;
+        let mut enforcer = Enforcer::new(options.level(&config), config.clone(), resources)?;
         if !options.observe {
             enforcer.jobs.watch_locks();
         }
         // What a copy in another container has in force is no crashed agent's.
-        if sched_ext::occupant() != sched_ext::Occupant::Giveway {
+        if sched_ext::state() != sched_ext::SchedExtState::Giveway {
             enforcer.recover(view(&watcher, &Classes::default()));
         }
         let mut agent = Agent {
@@ -156,7 +161,7 @@ impl Agent {
             config,
             watcher,
             probes,
-            desk,
+            commands,
         };
         agent.listen(agent.config.metrics.listen)?;
         Ok(agent)
@@ -165,22 +170,22 @@ impl Agent {
     fn start(&mut self) {
         self.configure_probes();
         self.apply();
-        self.follow_command_rules();
+        self.apply_command_rules();
         self.control();
-        self.supervisor.tend(&self.labels, self.watcher.mount());
+        self.supervisor.supervise(&self.labels, self.watcher.mount());
         self.warn_if_batch();
         let mode = self.supervisor.status().mode.name();
         info!(mode, cgroups = self.watcher.tree().len(), "giveway is running");
         tell_systemd(NotifyState::Ready);
     }
 
-    fn serve(&mut self, signals: &SignalFd, inbox: &Inbox) -> Result<()> {
+    fn serve(&mut self, signals: &SignalFd, receiver: &CommandReceiver) -> Result<()> {
         let (mut sample_at, mut may_apply_at) = (Instant::now() + SAMPLE_PERIOD, Instant::now());
         loop {
             // While changes must wait, their events wait too, in the kernel.
             let spacing = Instant::now() < may_apply_at;
             let sources =
-                [signals.as_fd(), inbox.as_fd(), self.alarm.as_fd(), self.watcher.as_fd()];
+                [signals.as_fd(), receiver.as_fd(), self.alarm.as_fd(), self.watcher.as_fd()];
             let mut sources = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let (sources, until) = match spacing {
                 true => (&mut sources[..3], may_apply_at.min(sample_at)),
@@ -204,12 +209,12 @@ impl Agent {
                 }
                 self.start_reload(None);
             }
-            self.supervisor.tend(&self.labels, self.watcher.mount());
-            for (errand, reply) in inbox.take() {
-                self.answer(errand, reply);
+            self.supervisor.supervise(&self.labels, self.watcher.mount());
+            for (command, reply) in receiver.take() {
+                self.answer(command, reply);
             }
-            for (errand, reply) in std::mem::take(&mut self.deferred) {
-                self.answer(errand, reply);
+            for (command, reply) in std::mem::take(&mut self.deferred) {
+                self.answer(command, reply);
             }
             if is_alarmed && self.alarm.take() || Instant::now() >= sample_at {
                 sample_at = Instant::now() + SAMPLE_PERIOD;
@@ -217,7 +222,7 @@ impl Agent {
             }
             let start = Instant::now();
             if !spacing {
-                self.watcher.catch_up();
+                self.watcher.process_events();
             }
             if self.apply_changes() || has_events {
                 may_apply_at = Instant::now() + APPLY_SPACING.max(start.elapsed());
@@ -230,12 +235,12 @@ impl Agent {
         self.control.supervise_workers();
         self.control();
         if !self.cluster.waiting.is_empty() {
-            let dry_run = self.enforcer.reach != Reach::Everything;
+            let dry_run = self.enforcer.level != EnforcementLevel::Full;
             let mode = self.supervisor.status().mode;
             self.cluster.report(&self.control.plan, self.watcher.tree(), mode, dry_run);
         }
         let view = view(&self.watcher, &self.classes);
-        self.enforcer.patrol(view);
+        self.enforcer.resync_some(view);
         self.unit_labels.sync();
         if let Some(scanner) = &self.scanner {
             self.enforcer.nest(view, scanner.matches());
@@ -256,7 +261,7 @@ impl Agent {
 
     /// Senses, decides and acts.
     fn control(&mut self) {
-        self.watcher.catch_up_fully();
+        self.watcher.sync();
         self.apply_changes();
         let sources = Sources {
             config: &self.config,
@@ -270,10 +275,10 @@ impl Agent {
         };
         let mut plan = self.control.think(&sources, &mut self.enforcer);
         // A job may have stopped being batch meanwhile.
-        self.watcher.catch_up();
+        self.watcher.process_events();
         self.apply_changes();
         if !self.options.observe {
-            self.guard.beat(!plan.jobs.freeze.is_empty());
+            self.guard.heartbeat(!plan.jobs.freeze.is_empty());
         }
         self.enforcer.enforce(view(&self.watcher, &self.classes), &plan);
         plan.clear_actions();
@@ -300,12 +305,12 @@ impl Agent {
 
     /// Classes go to the kernel first, because they are what must take effect at once.
     fn apply(&mut self) {
-        if self.unit_labels.follow(self.watcher.mount(), self.watcher.tree()) {
-            self.watcher.catch_up_fully();
+        if self.unit_labels.reconcile(self.watcher.mount(), self.watcher.tree()) {
+            self.watcher.sync();
         }
         self.classes = classify(self.watcher.tree(), &self.config.rules);
         self.write_labels();
-        self.enforcer.follow(view(&self.watcher, &self.classes), &self.control.plan);
+        self.enforcer.reconcile_classes(view(&self.watcher, &self.classes), &self.control.plan);
         self.write_labels();
     }
 
@@ -327,13 +332,14 @@ impl Agent {
 
     fn stop(mut self) -> Result<()> {
         tell_systemd(NotifyState::Stopping);
-        let mut clean = self.dissolve_nests();
-        (self.enforcer.reach, self.enforcer.timeout) = (Reach::Nothing, STOP_TIMEOUT);
-        self.watcher.catch_up_fully();
-        clean &= self.enforcer.follow(view(&self.watcher, &self.classes), &self.control.plan);
+        let mut clean = self.remove_match_cgroups();
+        (self.enforcer.level, self.enforcer.timeout) = (EnforcementLevel::Observe, STOP_TIMEOUT);
+        self.watcher.sync();
+        clean &=
+            self.enforcer.reconcile_classes(view(&self.watcher, &self.classes), &self.control.plan);
         // Last, or the fair class would give batch a debt at the idle weight, seconds long.
         drop(self.supervisor);
-        self.guard.dismiss();
+        self.guard.stop();
         self.control.stop();
         ensure!(clean, "some changes could not be undone; the next start will try again");
         info!("stopped, with every change undone");

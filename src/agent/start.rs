@@ -10,7 +10,7 @@ use super::checks;
 use super::lock::InstanceLock;
 use super::{Agent, Options, view};
 use crate::act;
-use crate::agent::server::{Desk, SocketServer};
+use crate::agent::server::{CommandSender, SocketServer};
 use crate::config::Config;
 use crate::kernel::Mount;
 use crate::kernel::{privilege, sched_ext, signals};
@@ -28,7 +28,7 @@ pub fn run(options: Options) -> Result<()> {
 pub(super) fn free_jobs() -> Result<()> {
     privilege::require("freeing jobs")?;
     let (mount, _lock) = (Mount::find()?, InstanceLock::take_for_cleanup(None)?);
-    if sched_ext::occupant() != sched_ext::Occupant::Giveway {
+    if sched_ext::state() != sched_ext::SchedExtState::Giveway {
         act::free_jobs(view(&Watcher::start(mount)?, &Classes::default()))?;
     }
     Ok(())
@@ -39,15 +39,15 @@ fn run_until_stopped(options: Options) -> Result<()> {
     let mount = check_host()?;
     let _lock = InstanceLock::take()?;
     if !options.observe {
-        sched_ext::await_vacancy()?;
+        sched_ext::wait_until_free()?;
     }
     let signals = signals::take_over()?;
-    let (desk, inbox) = Desk::open()?;
-    let mut agent = Agent::new(options, config, mount, Arc::clone(&desk))?;
-    let _socket = SocketServer::start(desk)?;
+    let (commands, receiver) = CommandSender::open()?;
+    let mut agent = Agent::new(options, config, mount, Arc::clone(&commands))?;
+    let _socket = SocketServer::start(commands)?;
     agent.start();
-    privilege::outlast_shortages();
-    let outcome = agent.serve(&signals, &inbox);
+    privilege::protect_from_oom();
+    let outcome = agent.serve(&signals, &receiver);
     outcome.and(agent.stop())
 }
 

@@ -27,14 +27,14 @@ impl Write for Log {
             }
             let _ = io::stderr().write_all(&line);
         };
-        if !WRITER.as_ref().is_ok_and(|writer| writer.offer(print)) {
+        if !WRITER.as_ref().is_ok_and(|writer| writer.try_submit(print)) {
             LINES_LOST.fetch_add(1, Ordering::Relaxed);
         }
         Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        WRITER.iter().for_each(|writer| _ = writer.finish(FLUSH_TIMEOUT));
+        WRITER.iter().for_each(|writer| _ = writer.wait_idle(FLUSH_TIMEOUT));
         Ok(())
     }
 }

@@ -8,10 +8,10 @@ use super::amount::{Percent, Size, Time, choose};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Controller {
+pub struct ControllerConfig {
     pub dry_run: bool,
     pub state_dir: PathBuf,
-    pub counters: Counters,
+    pub counters: CounterKind,
     /// Between steps against a job, while the harm lasts.
     pub step: Time,
     /// Between steps back, once it has ended.
@@ -20,12 +20,12 @@ pub struct Controller {
     pub grace: Time,
 }
 
-impl Default for Controller {
+impl Default for ControllerConfig {
     fn default() -> Self {
-        Controller {
+        ControllerConfig {
             dry_run: false,
             state_dir: "/var/lib/giveway".into(),
-            counters: Counters::Hardware,
+            counters: CounterKind::Hardware,
             step: Time::of_seconds(3),
             calm: Time::of_seconds(10),
             grace: Time::of_seconds(30),
@@ -35,25 +35,25 @@ impl Default for Controller {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub enum Counters {
+pub enum CounterKind {
     Hardware,
     /// Stand-ins, for trying the path where there is no PMU. Nothing is decided from them.
     Software,
     Off,
 }
 
-impl TryFrom<String> for Counters {
+impl TryFrom<String> for CounterKind {
     type Error = String;
 
-    fn try_from(text: String) -> Result<Counters, String> {
-        use Counters::{Hardware, Off, Software};
+    fn try_from(text: String) -> Result<CounterKind, String> {
+        use CounterKind::{Hardware, Off, Software};
         choose(&text, &[("hardware", Hardware), ("software", Software), ("off", Off)])
     }
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Lending {
+pub struct LendingConfig {
     pub margin: Percent,
     pub cpu_reserve: Percent,
     memory_reserve: Option<Size>,
@@ -62,9 +62,9 @@ pub struct Lending {
     memory_reserve_min: f64,
 }
 
-impl Default for Lending {
+impl Default for LendingConfig {
     fn default() -> Self {
-        Lending {
+        LendingConfig {
             margin: Percent(0.1),
             cpu_reserve: Percent(0.05),
             memory_reserve: None,
@@ -73,7 +73,7 @@ impl Default for Lending {
     }
 }
 
-impl Lending {
+impl LendingConfig {
     pub fn memory_reserve(&self, total: u64) -> u64 {
         let default = (total / 20).max(128 << 20).min(total / 8);
         let own = self.memory_reserve.map_or(default, |size| size.out_of(total));

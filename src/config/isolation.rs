@@ -12,20 +12,20 @@ use crate::kernel::bpf::intf;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Network {
+pub struct NetworkConfig {
     pub enabled: bool,
     /// Of a link that is in use: the most that batch gets, and the least.
     pub ceiling: Percent,
     pub floor: Percent,
     #[serde(rename = "link")]
-    pub links: Vec<Link>,
+    pub links: Vec<LinkConfig>,
     #[serde(rename = "cap")]
-    pub caps: Vec<Cap>,
+    pub caps: Vec<CapConfig>,
 }
 
-impl Default for Network {
+impl Default for NetworkConfig {
     fn default() -> Self {
-        Network {
+        NetworkConfig {
             enabled: true,
             ceiling: Percent(0.9),
             floor: Percent(0.05),
@@ -35,7 +35,7 @@ impl Default for Network {
     }
 }
 
-impl Network {
+impl NetworkConfig {
     pub(super) fn check(&self) -> Result<()> {
         let prefixes: usize = self.caps.iter().map(|cap| cap.prefixes.len()).sum();
         ensure!(
@@ -57,7 +57,7 @@ impl Network {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Link {
+pub struct LinkConfig {
     pub name: String,
     pub rate: Option<Rate>,
     pub pace: Option<bool>,
@@ -65,7 +65,7 @@ pub struct Link {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Cap {
+pub struct CapConfig {
     pub prefixes: Vec<Prefix>,
     pub rate: Rate,
 }
@@ -115,7 +115,7 @@ impl TryFrom<String> for Prefix {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Storage {
+pub struct StorageConfig {
     pub enabled: bool,
     reserve: Option<Size>,
     inode_reserve: Percent,
@@ -125,9 +125,9 @@ pub struct Storage {
     pub ignore: Vec<PathBuf>,
 }
 
-impl Default for Storage {
+impl Default for StorageConfig {
     fn default() -> Self {
-        Storage {
+        StorageConfig {
             enabled: true,
             reserve: None,
             inode_reserve: Percent(0.05),
@@ -137,7 +137,7 @@ impl Default for Storage {
     }
 }
 
-impl Storage {
+impl StorageConfig {
     pub fn guards(&self, mount: &str) -> bool {
         self.enabled && !self.ignore.iter().any(|top| Path::new(mount).starts_with(top))
     }
@@ -151,28 +151,28 @@ impl Storage {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Cache {
+pub struct CacheConfig {
     pub enabled: bool,
     /// Where resctrl is mounted.
     pub path: PathBuf,
 }
 
-impl Default for Cache {
+impl Default for CacheConfig {
     fn default() -> Self {
-        Cache { enabled: false, path: "/sys/fs/resctrl".into() }
+        CacheConfig { enabled: false, path: "/sys/fs/resctrl".into() }
     }
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Numa {
+pub struct NumaConfig {
     pub migrate: bool,
     pub avoid: Avoid,
 }
 
-impl Default for Numa {
+impl Default for NumaConfig {
     fn default() -> Self {
-        Numa { migrate: true, avoid: Avoid::Nothing }
+        NumaConfig { migrate: true, avoid: Avoid::Nothing }
     }
 }
 
@@ -216,14 +216,14 @@ mod tests {
 
     #[test]
     fn each_mistake_is_named() {
-        for (text, complaint) in [
+        for (text, message) in [
             ("network.floor = '95%'", "network.floor must be"),
             ("[[network.cap]]\nrate = '1Gbit'\nprefixes = ['10.0.0.0/33']", "is not a prefix"),
             ("storage.scratch = ['relative']", "must be absolute"),
             ("numa.avoid = 'cores'", "cpus"),
         ] {
             let error = format!("{:#}", Config::parse(text).unwrap_err());
-            assert!(error.contains(complaint), "{text} gave {error}");
+            assert!(error.contains(message), "{text} gave {error}");
         }
     }
 }

@@ -15,10 +15,12 @@ use giveway_api::Policy;
 use giveway_common::{amount, syntax};
 use serde::{Deserialize, Serialize};
 
-pub use control::{Controller, Counters, Lending};
-pub use isolation::{Avoid, Cache, Cap, Network, Numa, Rate, Storage};
+pub use control::{ControllerConfig, CounterKind, LendingConfig};
+pub use isolation::{
+    Avoid, CacheConfig, CapConfig, NetworkConfig, NumaConfig, Rate, StorageConfig,
+};
 pub use series::Series;
-pub use service::{AppSignal, Service};
+pub use service::{AppSignal, ServiceConfig};
 pub use windows::{Opening, WhenClosed, Windows};
 
 use crate::text::printable;
@@ -33,19 +35,19 @@ const FORMAT_VERSION: u32 = 1;
 pub struct Config {
     #[serde(rename = "version")]
     _version: Version,
-    pub scheduler: Scheduler,
-    pub metrics: Metrics,
+    pub scheduler: SchedulerConfig,
+    pub metrics: MetricsConfig,
     #[serde(rename = "rule")]
     pub rules: Vec<Rule>,
-    pub controller: Controller,
-    pub lending: Lending,
+    pub controller: ControllerConfig,
+    pub lending: LendingConfig,
     pub windows: Windows,
-    pub network: Network,
-    pub storage: Storage,
-    pub cache: Cache,
-    pub numa: Numa,
+    pub network: NetworkConfig,
+    pub storage: StorageConfig,
+    pub cache: CacheConfig,
+    pub numa: NumaConfig,
     #[serde(rename = "service")]
-    pub services: Vec<Service>,
+    pub services: Vec<ServiceConfig>,
     #[serde(skip)]
     pub source: Source,
 }
@@ -63,14 +65,14 @@ pub struct Source {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Scheduler {
+pub struct SchedulerConfig {
     /// Keep batch off the other threads of a core that runs a latency task.
     pub smt_exclusive: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Metrics {
+pub struct MetricsConfig {
     pub listen: Listen,
 }
 
@@ -168,7 +170,7 @@ impl Config {
     }
 
     /// The first `[[service]]` that names this cgroup.
-    pub fn service(&self, cgroup: impl AsRef<Path>) -> Option<&Service> {
+    pub fn service(&self, cgroup: impl AsRef<Path>) -> Option<&ServiceConfig> {
         self.services.iter().find(|service| service.selector.matches(cgroup.as_ref()))
     }
 
@@ -199,7 +201,7 @@ mod tests {
         Config::load(Some(file.path()))
     }
 
-    fn complaint(text: &str) -> String {
+    fn message(text: &str) -> String {
         load(text.as_bytes()).unwrap_err().root_cause().to_string()
     }
 
@@ -238,7 +240,7 @@ mod tests {
             ("version = 2", "line 1: this release reads config version 1, not 2"),
             ("\n\nwhat", "line 3: "),
         ] {
-            assert!(complaint(text).starts_with(start), "{text:?} gave {:?}", complaint(text));
+            assert!(message(text).starts_with(start), "{text:?} gave {:?}", message(text));
         }
     }
 

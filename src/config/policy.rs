@@ -8,21 +8,21 @@ use giveway_api::Policy;
 use serde::Deserialize;
 
 use super::amount::{Percent, Time};
-use super::{Config, Scheduler, Service, Windows, syntax};
+use super::{Config, SchedulerConfig, ServiceConfig, Windows, syntax};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Settings {
-    scheduler: Option<Scheduler>,
-    controller: Controller,
-    lending: Lending,
+struct Overrides {
+    scheduler: Option<SchedulerConfig>,
+    controller: ControllerOverrides,
+    lending: LendingOverrides,
     windows: Option<Windows>,
-    service: Vec<Service>,
+    service: Vec<ServiceConfig>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Controller {
+struct ControllerOverrides {
     dry_run: bool,
     step: Option<Time>,
     calm: Option<Time>,
@@ -31,13 +31,13 @@ struct Controller {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Lending {
+struct LendingOverrides {
     margin: Option<Percent>,
 }
 
 impl Config {
     pub fn under(&self, policy: &Policy) -> Result<Config> {
-        let Settings { scheduler, controller, lending, windows, service } =
+        let Overrides { scheduler, controller, lending, windows, service } =
             syntax::parse(&policy.settings)?;
         ensure!(
             service.iter().all(|service| service.signal.is_none()),
@@ -54,11 +54,11 @@ impl Config {
         config.scheduler = scheduler.unwrap_or(config.scheduler);
         config.windows = windows.unwrap_or(config.windows);
         config.services.extend(service);
-        let pace = &mut config.controller;
-        pace.dry_run |= controller.dry_run;
-        pace.step = controller.step.unwrap_or(pace.step);
-        pace.calm = controller.calm.unwrap_or(pace.calm);
-        pace.grace = controller.grace.unwrap_or(pace.grace);
+        let timing = &mut config.controller;
+        timing.dry_run |= controller.dry_run;
+        timing.step = controller.step.unwrap_or(timing.step);
+        timing.calm = controller.calm.unwrap_or(timing.calm);
+        timing.grace = controller.grace.unwrap_or(timing.grace);
         config.lending.margin = lending.margin.unwrap_or(config.lending.margin);
         config.lending.keep_at_least(1.0 - cpu, 1.0 - memory);
         Ok(config)
@@ -89,7 +89,7 @@ mod tests {
 
     #[test]
     fn a_policy_cannot_reach_the_nodes_files_addresses_or_classes() {
-        for (settings, complaint) in [
+        for (settings, message) in [
             ("controller.state_dir = '/etc'", "unknown field `state_dir`"),
             ("metrics.listen = '0.0.0.0:1'", "unknown field `metrics`"),
             ("[[rule]]\npath = '/**'\nclass = 'batch'", "unknown field `rule`"),
@@ -100,7 +100,7 @@ mod tests {
         ] {
             let error =
                 Config::default().under(&wire!(Policy { settings: settings.into() })).unwrap_err();
-            assert!(error.to_string().contains(complaint), "{error}");
+            assert!(error.to_string().contains(message), "{error}");
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::workloads::selector::{PathPattern, Selector, UnitPattern};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "WrittenService")]
-pub struct Service {
+pub struct ServiceConfig {
     pub(super) selector: Selector,
     pub runq_p99: Option<Time>,
     pub io_p99: Option<Time>,
@@ -36,16 +36,16 @@ struct WrittenService {
     signal: Option<AppSignal>,
 }
 
-impl TryFrom<WrittenService> for Service {
+impl TryFrom<WrittenService> for ServiceConfig {
     type Error = String;
 
-    fn try_from(written: WrittenService) -> Result<Service, String> {
+    fn try_from(written: WrittenService) -> Result<ServiceConfig, String> {
         let WrittenService { path, unit, runq_p99, io_p99, signal } = written;
         let selector = Selector::of(path, unit).ok_or("a service needs either `path` or `unit`")?;
         if [runq_p99, io_p99].iter().flatten().any(|target| target.seconds() == 0.0) {
             return Err("a target must be more than zero".into());
         }
-        Ok(Service { selector, runq_p99, io_p99, signal: signal.map(checked).transpose()? })
+        Ok(ServiceConfig { selector, runq_p99, io_p99, signal: signal.map(checked).transpose()? })
     }
 }
 

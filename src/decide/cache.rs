@@ -9,41 +9,41 @@ use crate::{config, wire};
 
 const PERCENTS: [u64; 4] = [100, 50, 25, 10];
 /// Of `calm`, before each step back. A cache takes its time to fill.
-const CALMS: u64 = 3;
+const CALM_PERIODS: u64 = 3;
 
 #[derive(Default)]
-pub struct CacheGuard {
+pub struct CachePolicy {
     level: usize,
     changed_at: u64,
-    hurt_at: u64,
+    harmed_at: u64,
     /// Batch's, each second, before it was narrowed.
     bandwidth_bytes: Option<u64>,
     evidence: Option<Evidence>,
 }
 
-impl Policy for CacheGuard {
+impl Policy for CachePolicy {
     fn plan(&mut self, context: &Context, harms: &[Harm]) -> Proposal {
         let mut proposal = Proposal::default();
         for harm in harms {
-            if self.absorb(harm, context, &mut proposal) {
-                proposal.treating.push(harm.evidence.clone());
+            if self.narrow(harm, context, &mut proposal) {
+                proposal.handled.push(harm.evidence.clone());
             }
         }
-        self.impose(&context.config.cache, context, &mut proposal);
-        let trouble = self.trouble(context.now, context.config.controller.calm.ms());
-        proposal.refuse.extend(trouble.map(|evidence| (Reason::Harm, Some(evidence.clone()))));
+        self.propose(&context.config.cache, context, &mut proposal);
+        let recent_harm = self.recent_harm(context.now, context.config.controller.calm.ms());
+        proposal.refuse.extend(recent_harm.map(|evidence| (Reason::Harm, Some(evidence.clone()))));
         proposal
     }
 }
 
-impl CacheGuard {
+impl CachePolicy {
     /// Why no more batch should come.
-    fn trouble(&self, now: u64, calm_ms: u64) -> Option<&Evidence> {
-        self.evidence.as_ref().filter(|_| now < self.hurt_at + calm_ms)
+    fn recent_harm(&self, now: u64, calm_ms: u64) -> Option<&Evidence> {
+        self.evidence.as_ref().filter(|_| now < self.harmed_at + calm_ms)
     }
 
     /// Returns whether it has dealt with the harm, for now.
-    fn absorb(&mut self, harm: &Harm, context: &Context, proposal: &mut Proposal) -> bool {
+    fn narrow(&mut self, harm: &Harm, context: &Context, proposal: &mut Proposal) -> bool {
         if harm.evidence.signal != Signal::Cpi
             || context.snapshot.cache.is_none()
             || !context.config.cache.enabled
@@ -51,13 +51,13 @@ impl CacheGuard {
         {
             return false;
         }
-        (self.hurt_at, self.evidence) = (context.now, Some(harm.evidence.clone()));
+        (self.harmed_at, self.evidence) = (context.now, Some(harm.evidence.clone()));
         if self.level > 0 && context.now < self.changed_at + context.config.controller.step.ms() {
             return true;
         }
         let Some(percent) = PERCENTS.get(self.level + 1) else { return false };
         (self.level, self.changed_at) = (self.level + 1, context.now);
-        proposal.reasons.note(
+        proposal.reasons.add_decision(
             Action::NarrowCache,
             None,
             format!("batch has {percent}% of the cache and of its memory bandwidth"),
@@ -66,24 +66,30 @@ impl CacheGuard {
         true
     }
 
-    fn impose(&mut self, config: &config::Cache, context: &Context, proposal: &mut Proposal) {
+    fn propose(
+        &mut self,
+        config: &config::CacheConfig,
+        context: &Context,
+        proposal: &mut Proposal,
+    ) {
         let Some(cache) = context.snapshot.cache.as_ref().filter(|_| config.enabled) else {
-            return *self = CacheGuard::default();
+            return *self = CachePolicy::default();
         };
         let bandwidth_bytes =
             cache.moved_bytes.map(|bytes| (bytes as f64 / context.snapshot.seconds()) as u64);
         if self.level == 0 {
             self.bandwidth_bytes = bandwidth_bytes;
         } else if context.now
-            >= self.hurt_at.max(self.changed_at) + CALMS * context.config.controller.calm.ms()
+            >= self.harmed_at.max(self.changed_at)
+                + CALM_PERIODS * context.config.controller.calm.ms()
         {
             (self.level, self.changed_at) = (self.level - 1, context.now);
             let detail = format!("batch has {}% of the cache again", PERCENTS[self.level]);
-            proposal.reasons.note(Action::WidenCache, None, detail, None);
+            proposal.reasons.add_decision(Action::WidenCache, None, detail, None);
         }
         let (percent, path) = (PERCENTS[self.level], config.path.clone());
         if self.level > 0 {
-            proposal.reasons.show(
+            proposal.reasons.add_restraint(
                 Action::NarrowCache,
                 ALL_BATCH,
                 format!("held to {percent}% of the cache"),

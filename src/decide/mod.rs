@@ -4,6 +4,6 @@ mod cache;
 mod network;
 mod numa;
 
-pub use cache::CacheGuard;
-pub use network::Links;
-pub use numa::NumaGuard;
+pub use cache::CachePolicy;
+pub use network::NetworkPolicy;
+pub use numa::NumaPolicy;

@@ -17,9 +17,9 @@ const WAYS: [(&str, &str); 2] = [("sent", "sending"), ("received", "receiving")]
 
 /// Until when each link yields, in each direction.
 #[derive(Default)]
-pub struct Links(BTreeMap<(String, usize), u64>);
+pub struct NetworkPolicy(BTreeMap<(String, usize), u64>);
 
-impl Policy for Links {
+impl Policy for NetworkPolicy {
     fn plan(&mut self, context: &Context, _: &[Harm]) -> Proposal {
         let mut proposal = Proposal::default();
         self.share(&context.config.network, context, &mut proposal);
@@ -27,8 +27,13 @@ impl Policy for Links {
     }
 }
 
-impl Links {
-    fn share(&mut self, config: &config::Network, context: &Context, proposal: &mut Proposal) {
+impl NetworkPolicy {
+    fn share(
+        &mut self,
+        config: &config::NetworkConfig,
+        context: &Context,
+        proposal: &mut Proposal,
+    ) {
         let (snapshot, mut yielding) = (context.snapshot, BTreeMap::new());
         let per_second = |bytes: u64| (bytes as f64 / snapshot.seconds()) as u64;
         for (link, way) in snapshot.links.iter().flat_map(|link| [(link, 0), (link, 1)]) {
@@ -51,14 +56,14 @@ impl Links {
                     measured: online as f64,
                     culprits: culprits
                 });
-                proposal.reasons.note(
+                proposal.reasons.add_decision(
                     Action::YieldLink,
                     None,
                     format!("batch yields {} for {doing}", link.name),
                     Some(&evidence),
                 );
             } else if until.is_none() && before.is_some() {
-                proposal.reasons.note(
+                proposal.reasons.add_decision(
                     Action::ReleaseLink,
                     None,
                     format!("batch is no longer held back on {} for {doing}", link.name),
@@ -66,7 +71,7 @@ impl Links {
                 );
             }
             if let Some(allowance) = lane.allowance_bytes.filter(|_| until.is_some()) {
-                proposal.reasons.show(
+                proposal.reasons.add_restraint(
                     Action::YieldLink,
                     ALL_BATCH,
                     format!("{doing} on {} held to {}", link.name, rate(allowance)),
@@ -91,7 +96,7 @@ impl Links {
             let quiet = (!snapshot.services.is_empty()).then_some(quiet);
             (link.name.clone(), LinkLimit { ceiling, floor, quiet, is_paced: link.is_paced })
         };
-        let cap = |cap: &config::Cap| Cap {
+        let cap = |cap: &config::CapConfig| Cap {
             prefixes: cap.prefixes.iter().map(|prefix| prefix.0).collect(),
             rate: cap.rate.0,
         };

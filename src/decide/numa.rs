@@ -10,19 +10,19 @@ use crate::text::{bytes, cpu_list};
 use crate::wire;
 
 /// A job that holds less than one part in this of a node is not worth moving.
-const BLAMELESS_PARTS: u64 = 100;
+const NEGLIGIBLE_PARTS: u64 = 100;
 /// Between moves, so that each is seen to be done.
 const PAUSE_MS: u64 = 5_000;
 /// Before the same job is moved again. It may be bound to the node, or keep filling it.
-const REST_MS: u64 = 60_000;
+const JOB_COOLDOWN_MS: u64 = 60_000;
 
 #[derive(Default)]
-pub struct NumaGuard {
+pub struct NumaPolicy {
     moved_at: IdMap<u64>,
     cpus_for_batch: Option<String>,
 }
 
-impl Policy for NumaGuard {
+impl Policy for NumaPolicy {
     fn plan(&mut self, context: &Context, _: &[Harm]) -> Proposal {
         let mut proposal = Proposal::default();
         self.guard(context.config, context, &mut proposal);
@@ -30,7 +30,7 @@ impl Policy for NumaGuard {
     }
 }
 
-impl NumaGuard {
+impl NumaPolicy {
     fn guard(&mut self, config: &Config, context: &Context, proposal: &mut Proposal) {
         let (nodes, now) = (&context.snapshot.nodes, context.now);
         let total = nodes.iter().map(|node| node.total).fold(0, u64::saturating_add);
@@ -51,7 +51,7 @@ impl NumaGuard {
                 is_short: node.available < reserve(node),
             })
         }));
-        self.moved_at.retain(|_, time| now < *time + REST_MS);
+        self.moved_at.retain(|_, time| now < *time + JOB_COOLDOWN_MS);
         let may_move = config.numa.migrate
             && !context.snapshot.services.is_empty()
             && self.moved_at.values().all(|time| now >= time + PAUSE_MS);
@@ -59,7 +59,7 @@ impl NumaGuard {
         let room = |node: &NumaNode| node.available.saturating_sub(reserve(node).saturating_mul(2));
         if let Some(to) = nodes.iter().max_by_key(|node| room(node)).filter(|_| may_move) {
             for from in nodes.iter().filter(|node| node.available < reserve(node)) {
-                if self.relieve(from, reserve(from), to, room(to), context, proposal) {
+                if self.plan_migration(from, reserve(from), to, room(to), context, proposal) {
                     break;
                 }
             }
@@ -68,7 +68,7 @@ impl NumaGuard {
     }
 
     /// The smallest job that is enough, or else the largest that fits.
-    fn relieve(
+    fn plan_migration(
         &mut self,
         from: &NumaNode,
         reserve: u64,
@@ -81,7 +81,7 @@ impl NumaGuard {
             *job.movable_bytes.get(&from.id).unwrap_or(&0)
         });
         let fits = |job: &&Job| {
-            (1 + from.total / BLAMELESS_PARTS..=room).contains(&size(job))
+            (1 + from.total / NEGLIGIBLE_PARTS..=room).contains(&size(job))
                 && !self.moved_at.contains_key(&job.id)
         };
         let best = context
@@ -98,7 +98,7 @@ impl NumaGuard {
             threshold: Some(reserve as f64),
             culprits: rank(context.snapshot, |job| size(job) as f64).1,
         });
-        proposal.reasons.note(
+        proposal.reasons.add_decision(
             Action::Migrate,
             Some(&job.path),
             format!("{} moved to node {}", bytes(size(job)), to.id),
@@ -122,7 +122,7 @@ impl NumaGuard {
                 ),
                 None => (Action::Release, "batch may use every CPU again".to_owned()),
             };
-            proposal.reasons.note(action, None, detail, None);
+            proposal.reasons.add_decision(action, None, detail, None);
         }
         let Some((cpus, list)) = cpus.zip(list) else { return };
         proposal.cpu_millis_max = Some(1000 * cpus.len() as u64);
@@ -130,6 +130,10 @@ impl NumaGuard {
             .limits
             .cpus
             .extend(context.snapshot.pools.iter().map(|pool| (pool.id, list.clone())));
-        proposal.reasons.show(Action::AvoidCpus, ALL_BATCH, format!("kept to CPUs {list}"));
+        proposal.reasons.add_restraint(
+            Action::AvoidCpus,
+            ALL_BATCH,
+            format!("kept to CPUs {list}"),
+        );
     }
 }

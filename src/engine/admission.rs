@@ -45,10 +45,10 @@ impl Admission {
             let until = now + if reason.is_shortage() { calm_ms } else { 0 };
             if self.stopped.replace((reason, until)).is_none_or(|(before, _)| before != reason) {
                 let detail = format!("no new batch work: {}", reason.text());
-                plan.reasons.note(Action::StopAdmitting, None, detail, evidence.as_ref());
+                plan.reasons.add_decision(Action::StopAdmitting, None, detail, evidence.as_ref());
             }
         } else if self.stopped.take_if(|(_, until)| now >= *until).is_some() {
-            plan.reasons.note(Action::Admit, None, "batch work is admitted again", None);
+            plan.reasons.add_decision(Action::Admit, None, "batch work is admitted again", None);
         }
         let unmeasured =
             (plan.cpu.is_none() || plan.memory.is_none()).then_some("the host's use is not known");

@@ -18,10 +18,10 @@ pub struct Harm {
 }
 
 /// A service, the signal by which it suffers, and the device that the signal is of.
-pub type Complaint = (Id, Signal, Option<String>);
+pub type HarmKey = (Id, Signal, Option<String>);
 
 impl Harm {
-    pub fn complaint(&self) -> Complaint {
+    pub fn key(&self) -> HarmKey {
         (self.service, self.evidence.signal, self.evidence.device.clone())
     }
 }

@@ -146,7 +146,7 @@ impl ServiceState {
         &self,
         index: usize,
         service: &Service,
-        targets: Option<&config::Service>,
+        targets: Option<&config::ServiceConfig>,
         seconds: f64,
     ) -> Option<Reading> {
         let baseline = self.tracks[index].baseline;

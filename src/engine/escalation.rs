@@ -9,17 +9,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use giveway_api::{Action, Evidence, Signal, Vitals};
 
-use super::blame::{Complaint, reading};
-use super::excuses::Excuses;
+use super::blame::{HarmKey, reading};
 use super::experiment::{Experiment, Verdict};
+use super::suppression::Suppressions;
 use super::throttle::Throttles;
 use super::{Cause, Context, Harm, Proposal, Reason, Request};
 use crate::model::{Freeze, Id, Step};
 
 /// Admission stops at once, and the first step against a job follows after this long.
 const FIRST_STEP_MS: u64 = 1_000;
-const CUT_STEPS: u32 = 2;
-const SPOILED_STEPS_MAX: u32 = 5;
+const THROTTLE_STEPS: u32 = 2;
+const VOID_STEPS_MAX: u32 = 5;
 /// Each step takes in the top jobs that make up this much of the blame.
 const BLAME_COVERED: f64 = 0.5;
 /// A reading from early in a slot may be of the slot before.
@@ -30,7 +30,7 @@ fn may_pause_for(signal: Signal) -> bool {
     signal != Signal::Cpi
 }
 
-fn may_cut_cpu_for(signal: Signal) -> bool {
+fn may_throttle_for(signal: Signal) -> bool {
     matches!(signal, Signal::RunqP99 | Signal::Cpi | Signal::App)
 }
 
@@ -39,67 +39,67 @@ struct Episode {
     /// Of the last harm before any pause. Its threshold stays, so that a verdict cannot come from a
     /// baseline that moves.
     evidence: Evidence,
-    hurt_at: u64,
+    harmed_at: u64,
     stepped_at: u64,
     next_step_at: u64,
-    cut_steps: u32,
+    throttle_steps: u32,
     /// All are paused, but for the one in the experiment and its companions.
     suspects: BTreeSet<Id>,
     experiment: Option<Experiment>,
     /// They run beside it until the harm comes back. Each group that is cleared is followed by one
     /// twice as large, so that many suspects do not take long.
-    companions: BTreeSet<Id>,
+    tested_together: BTreeSet<Id>,
     /// Whether the signal was past the threshold, at its last reading since the last step.
     is_over: Option<bool>,
     /// A suspect ran when it should not have, so the last step proves nothing.
-    is_spoiled: bool,
-    spoiled_steps: u32,
-    convicted: BTreeSet<Id>,
+    is_void: bool,
+    void_steps: u32,
+    confirmed: BTreeSet<Id>,
 }
 
 #[derive(Default)]
 pub struct Escalation {
-    episodes: BTreeMap<Complaint, Episode>,
+    episodes: BTreeMap<HarmKey, Episode>,
     throttles: Throttles,
-    pub excuses: Excuses,
+    pub suppressions: Suppressions,
 }
 
 impl Escalation {
     /// `harms` are those that no resource is treating.
     pub fn plan(&mut self, context: &Context, harms: &[&Harm], vitals: &[Vitals]) -> Proposal {
         let (now, calm_ms) = (context.now, context.config.controller.calm.ms());
-        let (mut out, mut acquitted) = (Proposal::default(), Vec::new());
-        let harms = BTreeMap::from_iter(harms.iter().map(|&harm| (harm.complaint(), harm)));
-        for (complaint, harm) in harms.iter().filter(|(_, harm)| !harm.culprits.is_empty()) {
-            self.episodes.entry(complaint.clone()).or_insert_with(|| Episode::begin(now, harm));
+        let (mut out, mut unrelated) = (Proposal::default(), Vec::new());
+        let harms = BTreeMap::from_iter(harms.iter().map(|&harm| (harm.key(), harm)));
+        for (key, harm) in harms.iter().filter(|(_, harm)| !harm.culprits.is_empty()) {
+            self.episodes.entry(key.clone()).or_insert_with(|| Episode::begin(now, harm));
         }
-        for (complaint, episode) in &mut self.episodes {
-            let harm = harms.get(complaint).copied();
+        for (key, episode) in &mut self.episodes {
+            let harm = harms.get(key).copied();
             episode.observe(context, harm, vitals, &mut out);
             if !episode.step(context, harm, &mut self.throttles, &mut out) {
-                acquitted.push(complaint.clone());
+                unrelated.push(key.clone());
             }
         }
-        for complaint in acquitted {
-            let Some(Episode { evidence, .. }) = self.episodes.remove(&complaint) else { continue };
+        for key in unrelated {
+            let Some(Episode { evidence, .. }) = self.episodes.remove(&key) else { continue };
             let detail = "holding batch back did not help, so it is let go";
-            out.reasons.note(Action::Acquit, None, detail, Some(&evidence));
-            self.throttles.drop_complaint(&complaint);
-            self.excuses.grant(now, complaint, evidence);
+            out.reasons.add_decision(Action::Acquit, None, detail, Some(&evidence));
+            self.throttles.release(&key);
+            self.suppressions.suppress(now, key, evidence);
         }
-        let quiet_since = |complaint: &Complaint| {
-            let episode = self.episodes.get(complaint)?;
-            Some(if episode.suspects.is_empty() { episode.hurt_at } else { now })
+        let quiet_since = |key: &HarmKey| {
+            let episode = self.episodes.get(key)?;
+            Some(if episode.suspects.is_empty() { episode.harmed_at } else { now })
         };
         self.throttles.ease(context, quiet_since, &mut out);
-        self.episodes.retain(|complaint, episode| {
-            now < episode.hurt_at + calm_ms
-                || !(episode.suspects.is_empty() && episode.convicted.is_empty())
-                || self.throttles.jobs_for(complaint).next().is_some()
+        self.episodes.retain(|key, episode| {
+            now < episode.harmed_at + calm_ms
+                || !(episode.suspects.is_empty() && episode.confirmed.is_empty())
+                || self.throttles.jobs_for(key).next().is_some()
         });
 
-        self.throttles.impose(context, &mut out);
-        self.episodes.values().for_each(|episode| episode.impose(context, &mut out));
+        self.throttles.propose(context, &mut out);
+        self.episodes.values().for_each(|episode| episode.propose(context, &mut out));
         out
     }
 }
@@ -108,17 +108,17 @@ impl Episode {
     fn begin(now: u64, harm: &Harm) -> Episode {
         Episode {
             evidence: harm.evidence.clone(),
-            hurt_at: now,
+            harmed_at: now,
             stepped_at: now,
             next_step_at: now + FIRST_STEP_MS,
-            cut_steps: 0,
+            throttle_steps: 0,
             suspects: BTreeSet::new(),
             experiment: None,
             is_over: None,
-            is_spoiled: false,
-            spoiled_steps: 0,
-            companions: BTreeSet::new(),
-            convicted: BTreeSet::new(),
+            is_void: false,
+            void_steps: 0,
+            tested_together: BTreeSet::new(),
+            confirmed: BTreeSet::new(),
         }
     }
 
@@ -131,21 +131,21 @@ impl Episode {
     ) {
         let Context { now, snapshot, evictions, .. } = *context;
         self.suspects.retain(|&id| context.job(id).is_some() && !evictions.has(id));
-        self.convicted.retain(|&id| context.job(id).is_some() && evictions.has(id));
+        self.confirmed.retain(|&id| context.job(id).is_some() && evictions.has(id));
         self.experiment.take_if(|experiment| !self.suspects.contains(&experiment.job));
-        self.companions.retain(|id| self.experiment.is_some() && self.suspects.contains(id));
+        self.tested_together.retain(|id| self.experiment.is_some() && self.suspects.contains(id));
         if let Some(harm) = harm {
-            self.hurt_at = now;
+            self.harmed_at = now;
             if self.suspects.is_empty() {
                 self.evidence.clone_from(&harm.evidence);
             }
-        } else if now >= self.hurt_at + context.config.controller.calm.ms() {
-            self.cut_steps = 0;
-            out.withdraw.extend(self.convicted.iter().map(|&id| (Cause::Harm, Some(id))));
+        } else if now >= self.harmed_at + context.config.controller.calm.ms() {
+            self.throttle_steps = 0;
+            out.withdraw.extend(self.confirmed.iter().map(|&id| (Cause::Harm, Some(id))));
         }
         let ran =
             |&id: &Id| snapshot.awaited.contains(&id) || snapshot.has_failed(Step::Freeze, id);
-        self.is_spoiled |= self.suspects.iter().any(ran);
+        self.is_void |= self.suspects.iter().any(ran);
         let is_late = now > self.stepped_at + LAG_MS.min(context.config.controller.step.ms() / 2);
         if let Some(now) =
             reading(&self.evidence, vitals).filter(|_| is_late && !snapshot.is_brief())
@@ -163,7 +163,7 @@ impl Episode {
         out: &mut Proposal,
     ) -> bool {
         // While one job is on its way out, the harm that it still does is no evidence against others.
-        let is_waiting = self.convicted.iter().any(|&id| context.evictions.deadline(id).is_some());
+        let is_waiting = self.confirmed.iter().any(|&id| context.evictions.deadline(id).is_some());
         if context.now < self.next_step_at
             || context.snapshot.is_brief()
             || is_waiting
@@ -171,24 +171,24 @@ impl Episode {
         {
             return true;
         }
-        let (is_over, is_spoiled) = (self.is_over.take(), std::mem::take(&mut self.is_spoiled));
+        let (is_over, is_void) = (self.is_over.take(), std::mem::take(&mut self.is_void));
         self.stepped_at = context.now;
         // Rounds are a little under or over a second apart.
         self.next_step_at = context.now + context.config.controller.step.ms().saturating_sub(100);
-        self.spoiled_steps = if is_spoiled { self.spoiled_steps + 1 } else { 0 };
-        let may_repeat = (1..SPOILED_STEPS_MAX).contains(&self.spoiled_steps);
-        if is_over == Some(true) && !self.companions.is_empty() {
-            (self.experiment, self.companions) = (None, BTreeSet::new());
+        self.void_steps = if is_void { self.void_steps + 1 } else { 0 };
+        let may_repeat = (1..VOID_STEPS_MAX).contains(&self.void_steps);
+        if is_over == Some(true) && !self.tested_together.is_empty() {
+            (self.experiment, self.tested_together) = (None, BTreeSet::new());
             return true;
         }
         if let Some(experiment) = &mut self.experiment {
             let seed = context.snapshot.at_unix_ms.cast_unsigned();
             let (job, verdict) =
-                (experiment.job, experiment.end_slot(is_over.filter(|_| !is_spoiled), seed));
+                (experiment.job, experiment.end_slot(is_over.filter(|_| !is_void), seed));
             return verdict.is_none_or(|verdict| self.conclude(job, verdict, context, out));
         }
         match harm {
-            Some(harm) => self.widen(harm, context, throttles, out) || may_repeat,
+            Some(harm) => self.escalate(harm, context, throttles, out) || may_repeat,
             // It is still past the threshold, for reasons of its own.
             None if is_over == Some(true) => may_repeat,
             None => {
@@ -199,7 +199,7 @@ impl Episode {
     }
 
     /// Cuts or pauses more. Returns false if there is nothing left to try.
-    fn widen(
+    fn escalate(
         &mut self,
         harm: &Harm,
         context: &Context,
@@ -215,21 +215,21 @@ impl Episode {
         };
         let top = free.into_iter().take_while(is_needed).map(|&(id, _)| id);
         // A throttled job may use too little to be ranked, and still be the cause.
-        let ids = BTreeSet::from_iter(top.chain(throttles.jobs_for(&harm.complaint())));
+        let ids = BTreeSet::from_iter(top.chain(throttles.jobs_for(&harm.key())));
         let jobs = Vec::from_iter(ids.into_iter().filter(is_free).filter_map(|id| context.job(id)));
 
         let signal = harm.evidence.signal;
-        let has_cuts_left = self.cut_steps < CUT_STEPS && self.suspects.is_empty();
-        if may_cut_cpu_for(signal) && (has_cuts_left || !may_pause_for(signal)) {
-            self.cut_steps += 1;
-            if jobs.iter().filter(|job| throttles.cut(job, harm, context, out)).count() > 0 {
+        let may_throttle_more = self.throttle_steps < THROTTLE_STEPS && self.suspects.is_empty();
+        if may_throttle_for(signal) && (may_throttle_more || !may_pause_for(signal)) {
+            self.throttle_steps += 1;
+            if jobs.iter().filter(|job| throttles.tighten(job, harm, context, out)).count() > 0 {
                 return true;
             }
         }
         for job in jobs.iter().filter(|_| may_pause_for(signal)) {
             self.suspects.insert(job.id);
             let detail = "paused, to see whether the harm goes";
-            out.reasons.note(Action::Freeze, Some(&job.path), detail, Some(&harm.evidence));
+            out.reasons.add_decision(Action::Freeze, Some(&job.path), detail, Some(&harm.evidence));
         }
         may_pause_for(signal) && !jobs.is_empty()
     }
@@ -241,10 +241,10 @@ impl Episode {
         jobs.sort_by_key(|job| Reverse((job.priority, job.work_ms)));
         jobs.truncate(count);
         self.experiment = jobs.first().map(|job| Experiment::on(job.id));
-        self.companions = jobs.iter().skip(1).map(|job| job.id).collect();
+        self.tested_together = jobs.iter().skip(1).map(|job| job.id).collect();
         for job in jobs {
             let detail = "thawed, and to be paused at random if the harm comes back";
-            out.reasons.note(Action::Ease, Some(&job.path), detail, None);
+            out.reasons.add_decision(Action::Ease, Some(&job.path), detail, None);
         }
     }
 
@@ -258,36 +258,36 @@ impl Episode {
         let Some(job) = context.job(id).filter(|_| verdict != Verdict::Unrelated) else {
             return false;
         };
-        self.suspects.retain(|suspect| *suspect != id && !self.companions.contains(suspect));
-        if verdict == Verdict::Guilty {
+        self.suspects.retain(|suspect| *suspect != id && !self.tested_together.contains(suspect));
+        if verdict == Verdict::Confirmed {
             out.evict.push(Request::new(job, Cause::Harm, context.after_grace(), &self.evidence));
-            self.convicted.insert(id);
+            self.confirmed.insert(id);
             let detail = "thawed, as another job has proved to be the cause";
             for job in
                 std::mem::take(&mut self.suspects).into_iter().filter_map(|id| context.job(id))
             {
-                out.reasons.note(Action::Ease, Some(&job.path), detail, None);
+                out.reasons.add_decision(Action::Ease, Some(&job.path), detail, None);
             }
         } else {
             let detail = "no longer suspected, as it runs without harm";
-            out.reasons.note(Action::Ease, Some(&job.path), detail, None);
+            out.reasons.add_decision(Action::Ease, Some(&job.path), detail, None);
         }
-        self.hurt_at = context.now;
-        self.test_next(2 * (1 + self.companions.len()), context, out);
+        self.harmed_at = context.now;
+        self.test_next(2 * (1 + self.tested_together.len()), context, out);
         true
     }
 
-    fn impose(&self, context: &Context, out: &mut Proposal) {
+    fn propose(&self, context: &Context, out: &mut Proposal) {
         out.refuse.push((Reason::Harm, Some(self.evidence.clone())));
-        out.is_suffering |= context.now <= self.hurt_at + context.config.controller.calm.ms();
+        out.is_suffering |= context.now <= self.harmed_at + context.config.controller.calm.ms();
         for job in self.suspects.iter().filter_map(|&id| context.job(id)) {
             let experiment = self.experiment.as_ref().filter(|experiment| experiment.job == job.id);
             if experiment
-                .map_or(!self.companions.contains(&job.id), |experiment| experiment.is_paused)
+                .map_or(!self.tested_together.contains(&job.id), |experiment| experiment.is_paused)
             {
                 out.freeze.push((job.id, Freeze::Pause));
                 let detail = "paused, to learn whether it causes the harm";
-                out.reasons.show(Action::Freeze, &job.path, detail);
+                out.reasons.add_restraint(Action::Freeze, &job.path, detail);
             }
         }
     }

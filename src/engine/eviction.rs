@@ -11,8 +11,8 @@ use crate::wire;
 /// What is in a killed job's cgroup after this long, with no failure reported, is a new job.
 const DYING_MS: u64 = 8_000;
 /// A job that is held for harm or for thrashing gets another chance after this long.
-const HELD_MS: u64 = 300_000;
-const HELD: &str = "frozen, as its orchestrator has not evicted it";
+const FROZEN_MS: u64 = 300_000;
+const FROZEN_DETAIL: &str = "frozen, as its orchestrator has not evicted it";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -28,9 +28,9 @@ pub enum Cause {
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     New,
-    Asked,
+    Requested,
     /// Past its deadline, and frozen, since its orchestrator has spared it.
-    Held,
+    Frozen,
     Withdrawn,
     Killed,
     /// The kill failed, or has not ended it. It is tried again each round.
@@ -46,7 +46,7 @@ pub struct Request {
     evidence: Evidence,
     stage: Stage,
     /// The calm since then was the freeze's doing.
-    was_held: bool,
+    was_frozen: bool,
     /// Not even its orchestrator may spare it.
     is_urgent: bool,
 }
@@ -61,7 +61,7 @@ impl Request {
             deadline,
             evidence,
             stage: Stage::New,
-            was_held: false,
+            was_frozen: false,
             is_urgent: false,
         }
     }
@@ -72,7 +72,7 @@ impl Request {
     }
 
     /// Freezing ends any harm but a shortage of memory.
-    fn may_hold(&self, is_spared: bool) -> bool {
+    fn may_freeze(&self, is_spared: bool) -> bool {
         is_spared
             && !self.is_urgent
             && self.cause != Cause::Memory
@@ -91,7 +91,7 @@ impl Evictions {
     /// By when it will have gone or been frozen.
     pub fn deadline(&self, job: Id) -> Option<u64> {
         let request = self.0.get(&job)?;
-        (!matches!(request.stage, Stage::Withdrawn | Stage::Held | Stage::Survived))
+        (!matches!(request.stage, Stage::Withdrawn | Stage::Frozen | Stage::Survived))
             .then_some(request.deadline)
     }
 
@@ -102,7 +102,7 @@ impl Evictions {
 
     /// By when its memory will be free.
     pub fn gone_by(&self, job: &Job) -> Option<u64> {
-        self.deadline(job.id).filter(|_| !self.0[&job.id].may_hold(job.is_spared))
+        self.deadline(job.id).filter(|_| !self.0[&job.id].may_freeze(job.is_spared))
     }
 
     /// The earlier of two deadlines stands, and only a shortage of memory ends or prevents a hold.
@@ -110,11 +110,11 @@ impl Evictions {
         let is_for_memory = new.cause == Cause::Memory;
         let replaces = |standing: &Request| match standing.stage {
             Stage::Withdrawn => true,
-            Stage::Held => is_for_memory || new.is_urgent,
+            Stage::Frozen => is_for_memory || new.is_urgent,
             Stage::Killed | Stage::Survived => false,
             _ => {
                 new.deadline < standing.deadline
-                    || is_for_memory && standing.may_hold(new.is_spared)
+                    || is_for_memory && standing.may_freeze(new.is_spared)
             }
         };
         if self.0.get(&new.job).is_none_or(replaces) {
@@ -125,14 +125,16 @@ impl Evictions {
     /// For one job or for all. One job's calm may have been the doing of a hold, and then counts for nothing.
     pub fn withdraw(&mut self, cause: Cause, job: Option<Id>) {
         let may_end = |request: &&mut Request| match job {
-            Some(job) => request.job == job && request.stage == Stage::Asked && !request.was_held,
-            None => matches!(request.stage, Stage::Asked | Stage::Held),
+            Some(job) => {
+                request.job == job && request.stage == Stage::Requested && !request.was_frozen
+            }
+            None => matches!(request.stage, Stage::Requested | Stage::Frozen),
         };
         let standing = self.0.values_mut().filter(|request| request.cause == cause).filter(may_end);
         standing.for_each(|request| request.stage = Stage::Withdrawn);
     }
 
-    pub fn impose(
+    pub fn propose(
         &mut self,
         now: u64,
         snapshot: &Snapshot,
@@ -143,12 +145,12 @@ impl Evictions {
         self.0.retain(|&id, request| {
             let Some(job) = jobs.get(&id) else { return false };
             let (path, evidence) = (Some(job.path.as_str()), Some(&request.evidence));
-            let may_hold = request.may_hold(job.is_spared);
-            if request.stage == Stage::Held && !may_hold {
+            let may_freeze = request.may_freeze(job.is_spared);
+            if request.stage == Stage::Frozen && !may_freeze {
                 (request.stage, request.deadline) = (Stage::New, now + grace_ms);
-            } else if request.stage == Stage::Held
+            } else if request.stage == Stage::Frozen
                 && matches!(request.cause, Cause::Harm | Cause::Thrashing)
-                && now >= request.deadline + HELD_MS
+                && now >= request.deadline + FROZEN_MS
             {
                 request.stage = Stage::Withdrawn;
             }
@@ -157,15 +159,15 @@ impl Evictions {
                 Stage::Killed | Stage::Survived if snapshot.has_failed(Step::Kill, id) => {
                     if std::mem::replace(&mut request.stage, Stage::Survived) == Stage::Killed {
                         let detail = "has outlived its kill, which is tried again";
-                        plan.reasons.note(Action::Kill, path, detail, evidence);
+                        plan.reasons.add_decision(Action::Kill, path, detail, evidence);
                     }
-                    plan.reasons.show(Action::Kill, &job.path, "has outlived its kill");
+                    plan.reasons.add_restraint(Action::Kill, &job.path, "has outlived its kill");
                     plan.jobs.kill.insert(id);
                     return true;
                 }
                 Stage::Killed | Stage::Survived => return now < request.deadline + DYING_MS,
                 Stage::Withdrawn => {
-                    plan.reasons.note(
+                    plan.reasons.add_decision(
                         Action::WithdrawEviction,
                         path,
                         "may stay, as the need has passed",
@@ -173,10 +175,10 @@ impl Evictions {
                     );
                     return false;
                 }
-                Stage::Held => {}
-                _ if left_ms == 0 && may_hold => {
-                    plan.reasons.note(Action::Freeze, path, HELD, evidence);
-                    (request.stage, request.was_held) = (Stage::Held, true);
+                Stage::Frozen => {}
+                _ if left_ms == 0 && may_freeze => {
+                    plan.reasons.add_decision(Action::Freeze, path, FROZEN_DETAIL, evidence);
+                    (request.stage, request.was_frozen) = (Stage::Frozen, true);
                 }
                 _ if left_ms == 0 => {
                     let why = if request.stage == Stage::New {
@@ -184,27 +186,32 @@ impl Evictions {
                     } else {
                         "at its deadline"
                     };
-                    plan.reasons.note(Action::Kill, path, format!("killed, {why}"), evidence);
+                    plan.reasons.add_decision(
+                        Action::Kill,
+                        path,
+                        format!("killed, {why}"),
+                        evidence,
+                    );
                     plan.jobs.kill.insert(id);
                     (request.stage, request.deadline) = (Stage::Killed, now);
                     return true;
                 }
                 Stage::New => {
                     let detail = format!("asked to leave within {} s", left_ms.div_ceil(1000));
-                    plan.reasons.note(Action::RequestEviction, path, detail, evidence);
-                    request.stage = Stage::Asked;
+                    plan.reasons.add_decision(Action::RequestEviction, path, detail, evidence);
+                    request.stage = Stage::Requested;
                 }
-                Stage::Asked => {}
+                Stage::Requested => {}
             }
-            if request.stage == Stage::Held {
+            if request.stage == Stage::Frozen {
                 let freeze =
                     if request.cause == Cause::Window { Freeze::Suspend } else { Freeze::Pause };
                 plan.jobs.freeze.entry(id).or_insert(freeze);
-                plan.reasons.show(Action::Freeze, &job.path, HELD);
+                plan.reasons.add_restraint(Action::Freeze, &job.path, FROZEN_DETAIL);
             } else {
-                let fate = if may_hold { "frozen" } else { "killed" };
+                let fate = if may_freeze { "frozen" } else { "killed" };
                 let detail = format!("to be {fate} in {} s", left_ms.div_ceil(1000));
-                plan.reasons.show(Action::RequestEviction, &job.path, detail);
+                plan.reasons.add_restraint(Action::RequestEviction, &job.path, detail);
             }
             plan.evictions.push(wire!(Eviction {
                 cgroup: job.path.clone(),

@@ -3,15 +3,15 @@
 //! Time is cut into slots, and a coin decides whether the job runs or is paused in each. After each
 //! slot the odds against the job are multiplied by a factor. If the job makes no difference, the
 //! factor averages 1 whatever the signal does, be it bursts, drift or a tide. By Ville's inequality,
-//! the odds then reach `ODDS_TO_CONVICT` in at most one experiment in that many.
+//! the odds then reach `ODDS_TO_CONFIRM` in at most one experiment in that many.
 
 use crate::model::Id;
 
 /// In bits. A job that does harm whenever it runs gets there in about 36 slots.
-const ODDS_TO_CONVICT: f64 = 24.0;
+const ODDS_TO_CONFIRM: f64 = 24.0;
 const ODDS_TO_GIVE_UP: f64 = -4.0;
 /// Harm alone proves nothing. Pausing the job must also have ended it this often.
-const CURES_TO_CONVICT: u32 = 8;
+const CURES_TO_CONFIRM: u32 = 8;
 const CALM_SLOTS_TO_CLEAR: u32 = 3;
 /// A signal that has gone silent ends the experiment.
 const VOID_SLOTS_MAX: u32 = 5;
@@ -20,7 +20,7 @@ const STAKES: [f64; 2] = [0.9, -1.0 / 3.0];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verdict {
-    Guilty,
+    Confirmed,
     /// It runs, and there is no harm.
     Cleared,
     /// The harm comes and goes, whether or not it runs.
@@ -60,8 +60,8 @@ impl Experiment {
             self.is_random |= was_harm;
         }
         self.is_paused = self.is_random && fastrand::Rng::with_seed(seed ^ self.job << 44).bool();
-        if self.odds >= ODDS_TO_CONVICT && self.cures >= CURES_TO_CONVICT {
-            Some(Verdict::Guilty)
+        if self.odds >= ODDS_TO_CONFIRM && self.cures >= CURES_TO_CONFIRM {
+            Some(Verdict::Confirmed)
         } else if self.calm_slots >= CALM_SLOTS_TO_CLEAR || self.void_slots >= VOID_SLOTS_MAX {
             Some(Verdict::Cleared)
         } else {
@@ -87,11 +87,11 @@ mod tests {
     fn only_harm_that_follows_the_coin_convicts() {
         let mut noise = fastrand::Rng::with_seed(1);
         for run in 0..1000 {
-            assert_eq!(verdict(run, |now| Some(!now.is_paused)), Verdict::Guilty);
+            assert_eq!(verdict(run, |now| Some(!now.is_paused)), Verdict::Confirmed);
             assert_eq!(verdict(run, |_| Some(false)), Verdict::Cleared);
             assert_eq!(verdict(run, |_| None), Verdict::Cleared);
             assert_eq!(verdict(run, |_| Some(true)), Verdict::Unrelated);
-            assert_ne!(verdict(run, |_| Some(noise.u8(..4) > 0)), Verdict::Guilty);
+            assert_ne!(verdict(run, |_| Some(noise.u8(..4) > 0)), Verdict::Confirmed);
         }
     }
 }

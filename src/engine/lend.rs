@@ -4,7 +4,7 @@ use giveway_api::Budget;
 use serde::{Deserialize, Serialize};
 
 use super::predict::Predictor;
-use crate::config::Lending;
+use crate::config::LendingConfig;
 use crate::model::{Plan, Snapshot};
 use crate::wire;
 
@@ -23,7 +23,7 @@ pub struct History {
 }
 
 impl History {
-    pub fn lend(&mut self, snapshot: &Snapshot, config: &Lending, plan: &mut Plan) {
+    pub fn lend(&mut self, snapshot: &Snapshot, config: &LendingConfig, plan: &mut Plan) {
         let [cpu_offered, memory_offered] = &mut self.offered;
         let budget = |predictor: &mut Predictor,
                       offered: &mut f64,

@@ -7,13 +7,13 @@ mod blame;
 pub mod detect;
 mod escalation;
 pub mod eviction;
-mod excuses;
 mod experiment;
 mod lend;
 mod policy;
 mod predict;
 mod resource;
 mod round;
+mod suppression;
 mod throttle;
 mod window;
 

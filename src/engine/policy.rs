@@ -71,7 +71,7 @@ pub struct Proposal {
     pub cpu_millis_max: Option<u64>,
     pub memory_bytes_max: Option<u64>,
     /// Harms that it still has a remedy of its own for. The engine takes no step on these.
-    pub treating: Vec<Evidence>,
+    pub handled: Vec<Evidence>,
     pub is_suffering: bool,
 
     pub resources: Resources,

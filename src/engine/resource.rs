@@ -7,7 +7,7 @@ use giveway_api::Protection;
 use crate::config::Config;
 use crate::kernel::{Journal, View};
 use crate::model::{Failure, IdSet, Plan, Snapshot};
-use crate::workloads::Roster;
+use crate::workloads::WorkloadIndex;
 
 /// The agent's loop calls these, so none may wait for a disk, a file system or another process.
 pub trait Resource {
@@ -20,7 +20,7 @@ pub trait Resource {
     fn configure(&mut self, _config: &Config) {}
 
     /// Adds its part to a snapshot. It only reads.
-    fn collect(&mut self, _workloads: &Roster, _snapshot: &mut Snapshot) {}
+    fn collect(&mut self, _workloads: &WorkloadIndex, _snapshot: &mut Snapshot) {}
 
     /// Takes over what an agent that crashed has left in force, outside the journal's settings.
     fn recover(&mut self, _host: &mut Host) {}

@@ -61,13 +61,13 @@ impl Controller {
             harms.extend(policy.detect(context, &mut self.vitals));
         }
         plan.services.clone_from(&self.vitals);
-        self.escalation.excuses.apply(now, calm_ms, &self.vitals, &mut harms);
+        self.escalation.suppressions.apply(now, calm_ms, &self.vitals, &mut harms);
         let mut proposals =
             Vec::from_iter(self.policies.iter_mut().map(|policy| policy.plan(context, &harms)));
-        let is_untreated =
-            |harm: &&Harm| !proposals.iter().any(|other| other.treating.contains(&harm.evidence));
-        let untreated = Vec::from_iter(harms.iter().filter(is_untreated));
-        proposals.insert(0, self.escalation.plan(context, &untreated, &self.vitals));
+        let is_unhandled =
+            |harm: &&Harm| !proposals.iter().any(|other| other.handled.contains(&harm.evidence));
+        let unhandled = Vec::from_iter(harms.iter().filter(is_unhandled));
+        proposals.insert(0, self.escalation.plan(context, &unhandled, &self.vitals));
 
         // Withdrawals come first, so that none undoes another policy's new request.
         for &(cause, job) in proposals.iter().flat_map(|proposal| &proposal.withdraw) {
@@ -77,10 +77,10 @@ impl Controller {
         for proposal in proposals {
             self.merge(proposal, &mut refusals, &mut plan);
         }
-        self.evictions.impose(now, snapshot, config.controller.grace.ms(), jobs, &mut plan);
+        self.evictions.propose(now, snapshot, config.controller.grace.ms(), jobs, &mut plan);
         for job in snapshot.awaited.iter().filter_map(|id| jobs.get(id)) {
             let detail = "let run for now, as others wait for its file lock";
-            plan.reasons.show(Action::Ease, &job.path, detail);
+            plan.reasons.add_restraint(Action::Ease, &job.path, detail);
         }
         plan.is_suffering |=
             !plan.evictions.is_empty() && refusals.iter().any(|(reason, _)| reason.is_shortage());

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use giveway_api::Action;
 
-use super::blame::Complaint;
+use super::blame::HarmKey;
 use super::{Context, Harm, Proposal};
 use crate::model::Id;
 use crate::model::snapshot::Job;
@@ -17,7 +17,7 @@ pub const SUSPECT_MILLIS: u64 = 50;
 /// Each relapse doubles the wait before a throttle is eased, up to this many times.
 const DOUBLINGS_MAX: u32 = 5;
 /// How long a job's relapses count, once it has been released.
-const MEMORY_MS: u64 = 60_000;
+const RELAPSE_MEMORY_MS: u64 = 60_000;
 
 /// With no halvings, the job is free.
 #[derive(Default)]
@@ -25,7 +25,7 @@ struct Throttle {
     halvings: u32,
     /// What the job used before the first.
     unthrottled_millis: u64,
-    complaints: BTreeSet<Complaint>,
+    keys: BTreeSet<HarmKey>,
     changed_at: u64,
     was_eased: bool,
     relapses: u32,
@@ -41,19 +41,27 @@ impl Throttle {
 pub struct Throttles(BTreeMap<Id, Throttle>);
 
 impl Throttles {
-    pub fn jobs_for<'a>(&'a self, complaint: &'a Complaint) -> impl Iterator<Item = Id> + 'a {
-        self.0.iter().filter(|(_, held)| held.complaints.contains(complaint)).map(|(&id, _)| id)
+    pub fn jobs_for<'a>(&'a self, key: &'a HarmKey) -> impl Iterator<Item = Id> + 'a {
+        self.0.iter().filter(|(_, throttle)| throttle.keys.contains(key)).map(|(&id, _)| id)
     }
 
     /// To a half, and then to an eighth. A relapse takes back only the last easing. Returns false if
     /// there is no cut left to try.
-    pub fn cut(&mut self, job: &Job, harm: &Harm, context: &Context, out: &mut Proposal) -> bool {
+    pub fn tighten(
+        &mut self,
+        job: &Job,
+        harm: &Harm,
+        context: &Context,
+        out: &mut Proposal,
+    ) -> bool {
         let used = job.usage.cpu_millis.unwrap_or(0);
-        if used < SUSPECT_MILLIS && self.0.get(&job.id).is_none_or(|held| held.halvings == 0) {
+        if used < SUSPECT_MILLIS
+            && self.0.get(&job.id).is_none_or(|throttle| throttle.halvings == 0)
+        {
             return false;
         }
         let throttle = self.0.entry(job.id).or_default();
-        throttle.complaints.insert(harm.complaint());
+        throttle.keys.insert(harm.key());
         // Another service that suffers from the same job must not hurry it.
         let is_too_soon = throttle.halvings > 0
             && !throttle.was_eased
@@ -69,29 +77,29 @@ impl Throttles {
         throttle.relapses += u32::from(std::mem::take(&mut throttle.was_eased));
         throttle.changed_at = context.now;
         let detail = format!("throttled to {}", cpus(throttle.millis()));
-        out.reasons.note(Action::Throttle, Some(&job.path), detail, Some(&harm.evidence));
+        out.reasons.add_decision(Action::Throttle, Some(&job.path), detail, Some(&harm.evidence));
         true
     }
 
     /// Frees the jobs that are held for nothing else.
-    pub fn drop_complaint(&mut self, complaint: &Complaint) {
-        self.0.retain(|_, held| !(held.complaints.remove(complaint) && held.complaints.is_empty()));
+    pub fn release(&mut self, key: &HarmKey) {
+        self.0.retain(|_, throttle| !(throttle.keys.remove(key) && throttle.keys.is_empty()));
     }
 
     /// Takes a step back for each job whose complaints have been quiet for long enough.
     pub fn ease(
         &mut self,
         context: &Context,
-        quiet_since: impl Fn(&Complaint) -> Option<u64>,
+        quiet_since: impl Fn(&HarmKey) -> Option<u64>,
         out: &mut Proposal,
     ) {
         let (now, calm_ms) = (context.now, context.config.controller.calm.ms().max(1));
         self.0.retain(|&id, throttle| {
             let Some(job) = context.job(id) else { return false };
-            let troubles = throttle.complaints.iter().filter_map(&quiet_since);
-            let quiet_ms = now - troubles.fold(throttle.changed_at, u64::max);
+            let last_harms = throttle.keys.iter().filter_map(&quiet_since);
+            let quiet_ms = now - last_harms.fold(throttle.changed_at, u64::max);
             if throttle.halvings == 0 {
-                return quiet_ms < MEMORY_MS;
+                return quiet_ms < RELAPSE_MEMORY_MS;
             }
             if quiet_ms >= calm_ms << throttle.relapses.min(DOUBLINGS_MAX)
                 && !context.evictions.has(id)
@@ -99,24 +107,24 @@ impl Throttles {
                 throttle.halvings -= 1;
                 (throttle.changed_at, throttle.was_eased) = (now, true);
                 let (action, what) = if throttle.halvings == 0 {
-                    throttle.complaints.clear();
+                    throttle.keys.clear();
                     (Action::Release, "no longer throttled".to_owned())
                 } else {
                     (Action::Ease, format!("eased to {}", cpus(throttle.millis())))
                 };
                 let detail = format!("{what}, after {} s without harm", quiet_ms / 1000);
-                out.reasons.note(action, Some(&job.path), detail, None);
+                out.reasons.add_decision(action, Some(&job.path), detail, None);
             }
             true
         });
     }
 
-    pub fn impose(&self, context: &Context, out: &mut Proposal) {
+    pub fn propose(&self, context: &Context, out: &mut Proposal) {
         for (&id, throttle) in self.0.iter().filter(|(_, throttle)| throttle.halvings > 0) {
             let Some(job) = context.job(id) else { continue };
             out.cpu_max.insert(id, throttle.millis());
             let detail = format!("throttled to {}", cpus(throttle.millis()));
-            out.reasons.show(Action::Throttle, &job.path, detail);
+            out.reasons.add_restraint(Action::Throttle, &job.path, detail);
         }
     }
 }

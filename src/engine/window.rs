@@ -28,7 +28,7 @@ impl Policy for WindowPolicy {
                 true => (Action::Freeze, "all batch is frozen until a time window opens"),
                 false => (Action::Release, "batch is thawed, as a time window has opened"),
             };
-            proposal.reasons.note(action, None, detail, Some(&evidence));
+            proposal.reasons.add_decision(action, None, detail, Some(&evidence));
         }
         proposal.withdraw.extend((!is_closed || freezes).then_some((Cause::Window, None)));
         if !is_closed {
@@ -49,7 +49,7 @@ impl Policy for WindowPolicy {
                 ));
             } else if !context.evictions.has(job.id) {
                 proposal.freeze.push((job.id, Freeze::Suspend));
-                proposal.reasons.show(
+                proposal.reasons.add_restraint(
                     Action::Freeze,
                     &job.path,
                     "frozen until a time window opens",

@@ -11,7 +11,7 @@ pub const DEVICES: &str = "/sys/class/net";
 const ETHERNET: &str = "1";
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Link {
+pub struct Uplink {
     pub name: String,
     /// In bytes a second, or why it cannot be protected.
     pub rate: Result<u64, String>,
@@ -20,7 +20,7 @@ pub struct Link {
 }
 
 /// Those in the config, or else every bond and every physical port outside one that has a carrier.
-pub fn find(devices: &Path, config: &config::Network) -> Vec<Link> {
+pub fn find(devices: &Path, config: &config::NetworkConfig) -> Vec<Uplink> {
     let read = |name: &str, file| {
         fs::read_to_string(devices.join(name).join(file)).unwrap_or_default().trim().to_owned()
     };
@@ -70,7 +70,7 @@ pub fn find(devices: &Path, config: &config::Network) -> Vec<Link> {
     }
     chosen.sort_by(|a, b| a.0.cmp(&b.0));
     chosen.dedup_by(|a, b| a.0 == b.0);
-    let link = |(index, (name, given)): (usize, (String, _))| Link {
+    let link = |(index, (name, given)): (usize, (String, _))| Uplink {
         rate: rate_of(&name, given).and_then(|rate| {
             (index < intf::network_limits_MAX_LINKS as usize)
                 .then_some(rate)

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use giveway_api::Protection;
 
-use super::links::{self, Link};
+use super::links::{self, Uplink};
 use super::quota::Project;
 use super::resctrl::Resctrl;
 use crate::config::{Avoid, Config};
@@ -21,7 +21,7 @@ pub const EXCLUSIVE_CPUS: &str = "exclusive_cpus";
 /// What is slow to find out, and seldom changes.
 #[derive(Clone, Default)]
 pub struct Survey {
-    pub links: Vec<Link>,
+    pub links: Vec<Uplink>,
     pub protections: Vec<Protection>,
 }
 
@@ -89,11 +89,11 @@ fn any_of(parts: impl Iterator<Item = Result<String, String>>) -> Result<String,
     if parts.iter().any(Result::is_ok) { Ok(text) } else { Err(text) }
 }
 
-fn network(links: &[Link]) -> Result<String, String> {
+fn network(links: &[Uplink]) -> Result<String, String> {
     if links.is_empty() {
         return Err("no physical link is up, and [[network.link]] can name another".into());
     }
-    any_of(links.iter().map(|Link { name, rate: known, is_paced }| match known {
+    any_of(links.iter().map(|Uplink { name, rate: known, is_paced }| match known {
         Ok(bytes) if *is_paced => Ok(format!("{name} at {}", rate(*bytes))),
         Ok(bytes) => Ok(format!("{name} at {}, by early drops", rate(*bytes))),
         Err(why) => Err(format!("not {name}: {why}")),

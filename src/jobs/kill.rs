@@ -30,18 +30,18 @@ impl Kills {
     ) -> Vec<Failure> {
         let mut failures = Vec::new();
         for &id in jobs.filter(|&&id| view.may_restrain(id)) {
-            let Some(top) = view.living(id) else { continue };
+            let Some(top) = view.live_dir(id) else { continue };
             let dirs = dirs_of(view, id);
             let outcome = top.write("cgroup.kill", "1").and(dirs.iter().try_for_each(kill_threads));
             self.dying.entry(id).or_insert((Instant::now(), Vec::new())).1 = threads_of(&dirs);
-            let error = outcome.err().filter(|_| view.living(id).is_some());
+            let error = outcome.err().filter(|_| view.live_dir(id).is_some());
             failures.extend(error.map(|error| Failure::new(Step::Kill, &error).in_cgroup(id)));
         }
         self.dying.retain(|&id, (since, killed)| {
             if since.elapsed() < DYING {
                 return true;
             }
-            let Some(dir) = view.living(id) else { return false };
+            let Some(dir) = view.live_dir(id) else { return false };
             let left = threads_of(&dirs_of(view, id));
             killed.retain(|thread| left.binary_search(thread).is_ok());
             let cause = anyhow!("{dir} has outlived its kill: a thread is stuck in the kernel");

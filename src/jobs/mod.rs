@@ -22,7 +22,7 @@ fn thaw_time(freeze: Freeze) -> Duration {
     Duration::from_millis(match freeze {
         Freeze::Suspend => 20,
         Freeze::Pause => 4,
-        Freeze::Solid => 0,
+        Freeze::NoThaw => 0,
     })
 }
 

@@ -6,27 +6,27 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use tracing::info;
 
-use super::undo::{self, Mark};
+use super::undo::{self, Marker};
 use super::{Dir, View};
-use crate::model::{Id, IdMap, IdSet, is_nest};
+use crate::model::{Id, IdMap, IdSet, is_match_cgroup};
 
 const SUBTREE_CONTROL: &str = "cgroup.subtree_control";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Controller {
+pub enum CgroupController {
     Cpu,
     Memory,
     Io,
     Cpuset,
 }
 
-impl Controller {
+impl CgroupController {
     fn name(self) -> &'static str {
         match self {
-            Controller::Cpu => "cpu",
-            Controller::Memory => "memory",
-            Controller::Io => "io",
-            Controller::Cpuset => "cpuset",
+            CgroupController::Cpu => "cpu",
+            CgroupController::Memory => "memory",
+            CgroupController::Io => "io",
+            CgroupController::Cpuset => "cpuset",
         }
     }
 
@@ -37,13 +37,13 @@ impl Controller {
     /// Its settings, each with how it starts when nobody has changed it.
     fn defaults(self) -> &'static [(&'static str, &'static str)] {
         match self {
-            Controller::Cpu => &[
+            CgroupController::Cpu => &[
                 ("cpu.weight", "100"),
                 ("cpu.max", "max"),
                 ("cpu.uclamp.min", "0.00"),
                 ("cpu.uclamp.max", "max"),
             ],
-            Controller::Memory => &[
+            CgroupController::Memory => &[
                 ("memory.min", "0"),
                 ("memory.low", "0"),
                 ("memory.high", "max"),
@@ -53,8 +53,8 @@ impl Controller {
                 ("memory.zswap.max", "max"),
                 ("memory.oom.group", "0"),
             ],
-            Controller::Cpuset => &[("cpuset.cpus", ""), ("cpuset.mems", "")],
-            Controller::Io => &[
+            CgroupController::Cpuset => &[("cpuset.cpus", ""), ("cpuset.mems", "")],
+            CgroupController::Io => &[
                 ("io.max", ""),
                 ("io.latency", ""),
                 ("io.weight", "default 100"),
@@ -67,29 +67,34 @@ impl Controller {
 #[derive(Default)]
 pub struct Controllers {
     /// Where giveway has turned one on, for the children.
-    enabled: HashSet<(Id, Controller)>,
+    enabled: HashSet<(Id, CgroupController)>,
     /// Seen with processes of their own. With a controller on, they could take none again.
-    inhabited: IdSet,
+    with_processes: IdSet,
     /// What each cgroup passed down, when it was last written.
     passed_down: IdMap<Option<String>>,
 }
 
 impl Controllers {
-    pub fn adopt(&mut self, id: Id, records: &[String]) {
-        let all = [Controller::Cpu, Controller::Memory, Controller::Io, Controller::Cpuset];
+    pub fn recover(&mut self, id: Id, records: &[String]) {
+        let all = [
+            CgroupController::Cpu,
+            CgroupController::Memory,
+            CgroupController::Io,
+            CgroupController::Cpuset,
+        ];
         self.enabled
             .extend(all.into_iter().filter(|c| records.contains(&c.record())).map(|c| (id, c)));
     }
 
     /// Container runtimes write the same controllers again for each container.
     pub fn has_changed(&mut self, view: View, id: Id) -> bool {
-        let now = view.living(id).and_then(|dir| dir.read(SUBTREE_CONTROL).ok()?);
+        let now = view.live_dir(id).and_then(|dir| dir.read(SUBTREE_CONTROL).ok()?);
 
         self.passed_down.insert(id, now.clone()) != Some(now)
     }
 
     /// Gives a cgroup a controller, by turning it on in the ancestors that lack it.
-    pub fn provide(&mut self, view: View, id: Id, controller: Controller) -> Result<()> {
+    pub fn provide(&mut self, view: View, id: Id, controller: CgroupController) -> Result<()> {
         let name = controller.name();
         ensure!(
             view.mount.root().lists("cgroup.controllers", name)?,
@@ -105,11 +110,13 @@ impl Controllers {
             let is_true_root = node.parent.is_none() && view.mount.is_whole();
             let has_tasks =
                 || anyhow::Ok(dir.read("cgroup.threads")?.is_some_and(|tasks| !tasks.is_empty()));
-            if !is_true_root && (node.children.keys().any(|name| is_nest(name)) || has_tasks()?) {
-                self.inhabited.insert(node.id);
+            if !is_true_root
+                && (node.children.keys().any(|name| is_match_cgroup(name)) || has_tasks()?)
+            {
+                self.with_processes.insert(node.id);
             }
             ensure!(
-                !self.inhabited.contains(&node.id),
+                !self.with_processes.contains(&node.id),
                 "{dir} takes processes of its own, so its children cannot have the {name} controller"
             );
             // Its owner could then no longer put a process in it.
@@ -120,7 +127,7 @@ impl Controllers {
             missing.push((node.id, dir));
         }
         for (id, dir) in missing.into_iter().rev() {
-            undo::save(&dir, &controller.record(), &Mark {})?;
+            undo::save(&dir, &controller.record(), &Marker {})?;
             self.enabled.insert((id, controller));
             dir.write(SUBTREE_CONTROL, &format!("+{name}"))?;
         }
@@ -128,8 +135,12 @@ impl Controllers {
     }
 
     /// Turns off what none of `users` needs. Returns whether all of that could be done.
-    pub fn release(&mut self, view: View, users: impl Iterator<Item = (Id, Controller)>) -> bool {
-        self.inhabited.retain(|&id| view.tree.contains(id));
+    pub fn release(
+        &mut self,
+        view: View,
+        users: impl Iterator<Item = (Id, CgroupController)>,
+    ) -> bool {
+        self.with_processes.retain(|&id| view.tree.contains(id));
         self.passed_down.retain(|&id, _| view.tree.contains(id));
         if self.enabled.is_empty() {
             return true;
@@ -161,11 +172,11 @@ fn is_delegated(dir: &Dir) -> Result<bool> {
 }
 
 /// Turning a controller off erases its settings, so it stays on if anyone has made any.
-fn disable(dir: &Dir, controller: Controller) -> Result<()> {
+fn disable(dir: &Dir, controller: CgroupController) -> Result<()> {
     // systemd may have come to count on it, for accounting alone, and would not notice.
     let is_systemds = dir.id().is_ok_and(|id| id == 1)
         || dir.path().extension().is_some_and(|end| end == "slice");
-    let mut in_use = matches!(controller, Controller::Memory | Controller::Io)
+    let mut in_use = matches!(controller, CgroupController::Memory | CgroupController::Io)
         && is_systemds
         && Path::new("/run/systemd/system").exists();
     let name = controller.name();

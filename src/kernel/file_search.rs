@@ -33,7 +33,7 @@ impl FileSearch {
         let (program, rests_until) = (Arc::downgrade(&self.program), Arc::clone(&self.rests_until));
         let is_rested = Instant::now() >= *lock(&rests_until);
         is_rested
-            && self.worker.offer(move || {
+            && self.worker.try_submit(move || {
                 let start = Instant::now();
                 // It prints nothing, and gives up each million files to be asked again.
                 if let Some(Ok(mut walk)) = program.upgrade().map(|link| Iter::new(&link)) {

@@ -5,23 +5,23 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::controllers::{Controller, Controllers};
+use super::controllers::{CgroupController, Controllers};
 use super::knob::{Knob, Value};
-use super::settings::{Key, Settings};
+use super::settings::{Key, KnobStates};
 use super::{Dir, View};
 use crate::model::{Failure, Id};
 
 #[derive(Default)]
 pub struct Journal {
     pub controllers: Controllers,
-    settings: Settings,
+    settings: KnobStates,
 }
 
 impl Journal {
     /// Takes over the records that an agent which crashed has left on a cgroup.
-    pub fn adopt(&mut self, id: Id, dir: &Dir, records: &[String]) -> Result<()> {
-        self.controllers.adopt(id, records);
-        let outcomes = records.iter().map(|record| self.settings.adopt(id, dir, record));
+    pub fn recover(&mut self, id: Id, dir: &Dir, records: &[String]) -> Result<()> {
+        self.controllers.recover(id, records);
+        let outcomes = records.iter().map(|record| self.settings.recover(id, dir, record));
         Vec::from_iter(outcomes).into_iter().collect()
     }
 
@@ -32,7 +32,7 @@ impl Journal {
         is_own: fn(&Knob) -> bool,
         wanted: BTreeMap<Key, Value>,
     ) -> Vec<Failure> {
-        self.settings.hold(view, is_own, wanted, &mut self.controllers)
+        self.settings.reconcile(view, is_own, wanted, &mut self.controllers)
     }
 
     /// Whether giveway's value is in force, and not a stricter one of the operator's.
@@ -42,12 +42,12 @@ impl Journal {
 
     /// Restores what another manager has overwritten in a cgroup.
     pub fn resync(&mut self, view: View, id: Id) {
-        self.settings.check(view, id, &mut self.controllers);
+        self.settings.resync(view, id, &mut self.controllers);
     }
 
     /// The same for a few settings, in turn.
     pub fn resync_some(&mut self, view: View, count: usize) {
-        self.settings.patrol(view, count, &mut self.controllers);
+        self.settings.resync_some(view, count, &mut self.controllers);
     }
 
     /// Rises when a setting ends, after which a controller may be spare.
@@ -57,7 +57,11 @@ impl Journal {
 
     /// Turns off the controllers that neither a setting nor one of `others` needs. Returns whether
     /// all of that could be done.
-    pub fn release(&mut self, view: View, others: impl Iterator<Item = (Id, Controller)>) -> bool {
+    pub fn release(
+        &mut self,
+        view: View,
+        others: impl Iterator<Item = (Id, CgroupController)>,
+    ) -> bool {
         self.controllers.release(view, others.chain(self.settings.controllers_used()))
     }
 }
@@ -83,7 +87,7 @@ mod tests {
         assert_eq!(throttle(&mut Journal::default(), &kernel, Some(100)), []);
         assert_eq!(kernel.read("/job", "cpu.max"), "5000 50000");
 
-        next.adopt(kernel.id("/job"), &dir, &undo::names(&dir))?;
+        next.recover(kernel.id("/job"), &dir, &undo::names(&dir))?;
         next.reconcile(kernel.view(), |knob| *knob == Knob::Freeze, BTreeMap::new());
         assert_eq!(kernel.read("/job", "cpu.max"), "5000 50000", "it is another owner's knob");
         throttle(&mut next, &kernel, None);

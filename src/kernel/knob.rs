@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::controllers::Controller;
+use super::controllers::CgroupController;
 use crate::model::Step;
 
 /// A file's fields, in its own order. Those that it lacks are 0.
@@ -77,14 +77,14 @@ impl Knob {
         }
     }
 
-    pub fn controller(&self) -> Option<Controller> {
+    pub fn controller(&self) -> Option<CgroupController> {
         match self {
             Knob::Freeze => None,
-            Knob::CpuMax => Some(Controller::Cpu),
+            Knob::CpuMax => Some(CgroupController::Cpu),
             Knob::MemoryMax | Knob::OomGroup | Knob::MemoryHigh | Knob::MemoryLow => {
-                Some(Controller::Memory)
+                Some(CgroupController::Memory)
             }
-            Knob::IoWeight | Knob::IoMax(_) => Some(Controller::Io),
+            Knob::IoWeight | Knob::IoMax(_) => Some(CgroupController::Io),
         }
     }
 

@@ -30,4 +30,4 @@ pub use cgroup::{Dir, is_gone};
 pub use file_search::FileSearch;
 pub use journal::Journal;
 pub use mount::Mount;
-pub use view::{View, next_few};
+pub use view::{View, round_robin};

@@ -63,7 +63,7 @@ impl Mount {
     }
 
     /// A cgroup's directory, unless it has gone or another has taken its name.
-    pub fn living(&self, tree: &Tree, id: Id) -> Option<Dir> {
+    pub fn live_dir(&self, tree: &Tree, id: Id) -> Option<Dir> {
         let dir = self.dir(&tree.get(id)?.path);
         dir.id().is_ok_and(|actual| actual == id).then_some(dir)
     }

@@ -10,17 +10,17 @@ use std::path::{Path, PathBuf};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{major, makedev};
 
-pub struct Place {
+pub struct MountPoint {
     pub name: PathBuf,
     /// The same, from this process, which may be in a container.
-    pub reached_by: PathBuf,
+    pub local_path: PathBuf,
     device: u64,
 }
 
-impl Place {
+impl MountPoint {
     /// After an unmount, the path leads to the file system above.
-    pub fn is_still_there(&self) -> bool {
-        fs::metadata(&self.reached_by).is_ok_and(|meta| meta.dev() == self.device)
+    pub fn is_still_mounted(&self) -> bool {
+        fs::metadata(&self.local_path).is_ok_and(|meta| meta.dev() == self.device)
     }
 }
 
@@ -32,11 +32,11 @@ fn table_of(process: &str) -> String {
 }
 
 /// Says when the table is worth reading again.
-pub struct Changes(Vec<File>);
+pub struct MountChanges(Vec<File>);
 
-impl Changes {
-    pub fn watch() -> Changes {
-        Changes(PROCESSES.map(table_of).iter().flat_map(File::open).collect())
+impl MountChanges {
+    pub fn watch() -> MountChanges {
+        MountChanges(PROCESSES.map(table_of).iter().flat_map(File::open).collect())
     }
 
     /// Whether anything has been mounted or unmounted since this was last asked.
@@ -47,44 +47,44 @@ impl Changes {
 }
 
 /// The mounts of each of `PROCESSES`.
-pub struct Table(Vec<(&'static str, Mount)>);
+pub struct MountTable(Vec<(&'static str, MountEntry)>);
 
-impl Table {
-    pub fn read() -> Table {
+impl MountTable {
+    pub fn read() -> MountTable {
         let of = |process: &'static str| {
             let mut mounts = mounts_of(&fs::read(table_of(process)).unwrap_or_default());
             // A mount of its root comes first, because under a project quota a directory reports that quota.
             mounts.sort_by_key(|mount| (!mount.is_whole, mount.point.as_os_str().len()));
             mounts.into_iter().map(move |mount| (process, mount))
         };
-        Table(PROCESSES.into_iter().flat_map(of).collect())
+        MountTable(PROCESSES.into_iter().flat_map(of).collect())
     }
 
     /// `None` unless it is one that jobs and services may share.
-    pub fn find(&self, device: u64) -> Option<Place> {
+    pub fn find(&self, device: u64) -> Option<MountPoint> {
         let mounts = self.0.iter().filter(|(_, mount)| mount.device == device && mount.is_shared());
-        mounts.into_iter().find_map(|(process, Mount { point, kind, .. })| {
-            let reached_by =
+        mounts.into_iter().find_map(|(process, MountEntry { point, kind, .. })| {
+            let local_path =
                 Path::new(&format!("/proc/{process}/root")).join(point.strip_prefix("/").ok()?);
             // Another mount may hide it. Each subvolume of Btrfs has a number of its own.
-            let actual = fs::metadata(&reached_by).ok()?.dev();
-            (kind == b"btrfs" || actual == device).then(|| Place {
+            let actual = fs::metadata(&local_path).ok()?.dev();
+            (kind == b"btrfs" || actual == device).then(|| MountPoint {
                 name: point.clone(),
-                reached_by,
+                local_path,
                 device: actual,
             })
         })
     }
 }
 
-struct Mount {
+struct MountEntry {
     device: u64,
     point: PathBuf,
     is_whole: bool,
     kind: Vec<u8>,
 }
 
-impl Mount {
+impl MountEntry {
     /// A job may fill a volume of its own. The number of a tmpfs that has gone may be NFS's by now,
     /// which can hang whoever asks about it. So can a disk that a daemon or a cluster answers for.
     fn is_shared(&self) -> bool {
@@ -101,12 +101,12 @@ impl Mount {
     }
 }
 
-fn mounts_of(table: &[u8]) -> Vec<Mount> {
+fn mounts_of(table: &[u8]) -> Vec<MountEntry> {
     let mount = |line: &[u8]| {
         let fields = Vec::from_iter(line.split(|&byte| byte == b' '));
         let [_, _, numbers, root, point, rest @ ..] = fields.as_slice() else { return None };
         let (major, minor) = str::from_utf8(numbers).ok()?.split_once(':')?;
-        Some(Mount {
+        Some(MountEntry {
             device: makedev(major.parse().ok()?, minor.parse().ok()?),
             point: unescape(point),
             is_whole: *root == b"/",
@@ -147,7 +147,7 @@ mod tests {
 8 1 8:64 / /san rw - gfs2 /dev/e rw\n";
         let shared = mounts_of(table)
             .into_iter()
-            .filter(Mount::is_shared)
+            .filter(MountEntry::is_shared)
             .map(|mount| mount.point.into_os_string().into_vec());
         assert_eq!(Vec::from_iter(shared), [&b"/var/lib/kubelet"[..], b"/a \xff", b"/dev/shm"]);
     }

@@ -26,7 +26,7 @@ pub fn require(action: &str) -> Result<()> {
 }
 
 /// The agent is needed most when memory runs out, so it must be neither killed nor paged out then.
-pub fn outlast_shortages() {
+pub fn protect_from_oom() {
     use nix::sys::mman::{MlockAllFlags as Flags, mlockall};
     let on_fault = Flags::from_bits_retain(libc::MCL_ONFAULT);
     let locked = mlockall(Flags::MCL_CURRENT | on_fault).map_err(std::io::Error::from);

@@ -17,7 +17,7 @@ fn read(path: &str) -> Option<String> {
 
 /// Who has sched_ext.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Occupant {
+pub enum SchedExtState {
     /// The kernel has no sched_ext.
     Unsupported,
     Nobody,
@@ -28,16 +28,16 @@ pub enum Occupant {
     Other(String),
 }
 
-pub fn occupant() -> Occupant {
+pub fn state() -> SchedExtState {
     match read("/sys/kernel/sched_ext/state").as_deref() {
-        None => Occupant::Unsupported,
-        Some("disabled") => Occupant::Nobody,
+        None => SchedExtState::Unsupported,
+        Some("disabled") => SchedExtState::Nobody,
         Some("enabled") => match read("/sys/kernel/sched_ext/root/ops") {
-            Some(name) if name.starts_with("giveway") => Occupant::Giveway,
-            Some(name) => Occupant::Other(name),
-            None => Occupant::Changing,
+            Some(name) if name.starts_with("giveway") => SchedExtState::Giveway,
+            Some(name) => SchedExtState::Other(name),
+            None => SchedExtState::Changing,
         },
-        Some(_) => Occupant::Changing,
+        Some(_) => SchedExtState::Changing,
     }
 }
 
@@ -52,24 +52,25 @@ pub fn tickless_cpus() -> Vec<usize> {
     scx_utils::read_cpulist(&list).unwrap_or_default()
 }
 
-pub fn require_vacancy() -> Result<()> {
-    match occupant() {
-        Occupant::Unsupported | Occupant::Nobody => Ok(()),
-        Occupant::Changing | Occupant::Giveway => {
+pub fn require_free() -> Result<()> {
+    match state() {
+        SchedExtState::Unsupported | SchedExtState::Nobody => Ok(()),
+        SchedExtState::Changing | SchedExtState::Giveway => {
             bail!("another copy of giveway, perhaps in a container, has its scheduler loaded")
         }
-        Occupant::Other(name) => {
+        SchedExtState::Other(name) => {
             bail!("the scheduler {} is loaded, and giveway will not displace it", printable(name))
         }
     }
 }
 
 /// Waits for a scheduler that is on its way out, such as that of an agent that was killed.
-pub fn await_vacancy() -> Result<()> {
+pub fn wait_until_free() -> Result<()> {
     let deadline = Instant::now() + UNLOAD_TIME_MAX;
-    while matches!(occupant(), Occupant::Changing | Occupant::Giveway) && Instant::now() < deadline
+    while matches!(state(), SchedExtState::Changing | SchedExtState::Giveway)
+        && Instant::now() < deadline
     {
         thread::sleep(Duration::from_millis(10));
     }
-    require_vacancy()
+    require_free()
 }

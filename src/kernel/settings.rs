@@ -8,48 +8,48 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::controllers::{Controller, Controllers};
+use super::controllers::{CgroupController, Controllers};
 use super::knob::{Knob, Value};
-use super::{Dir, View, next_few, undo};
+use super::{Dir, View, round_robin, undo};
 use crate::model::{Failure, Id};
 
 pub type Key = (Id, Knob);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Change {
+struct UndoRecord {
     original: Value,
     /// After a crash, the file may hold what giveway was about to write, or what it wrote before.
     written: [Value; 2],
 }
 
 #[derive(Default)]
-struct Setting {
+struct KnobState {
     wanted: Option<Value>,
-    change: Option<Change>,
+    change: Option<UndoRecord>,
     problem: Option<String>,
 }
 
 #[derive(Default)]
-pub struct Settings {
-    all: BTreeMap<Key, Setting>,
-    patrolled: Option<Key>,
+pub struct KnobStates {
+    all: BTreeMap<Key, KnobState>,
+    cursor: Option<Key>,
     /// How many have been undone for good.
     pub ended: u64,
 }
 
-impl Settings {
-    pub fn adopt(&mut self, id: Id, dir: &Dir, record: &str) -> Result<()> {
+impl KnobStates {
+    pub fn recover(&mut self, id: Id, dir: &Dir, record: &str) -> Result<()> {
         if let Some(knob) = Knob::of_record(record) {
             // A cgroup must never stay frozen, even if the record of that has been damaged.
-            let thawed = Change { original: [0; 4], written: [[1, 0, 0, 0]; 2] };
+            let thawed = UndoRecord { original: [0; 4], written: [[1, 0, 0, 0]; 2] };
             let change = if knob == Knob::Freeze { Some(thawed) } else { undo::load(dir, record)? };
-            self.all.insert((id, knob), Setting { change, ..Setting::default() });
+            self.all.insert((id, knob), KnobState { change, ..KnobState::default() });
         }
         Ok(())
     }
 
     /// Puts these in force, and undoes all others of the caller's own knobs.
-    pub fn hold(
+    pub fn reconcile(
         &mut self,
         view: View,
         is_own: fn(&Knob) -> bool,
@@ -62,17 +62,17 @@ impl Settings {
             }
             let now = wanted.remove(key);
             if std::mem::replace(&mut setting.wanted, now) != now || now.is_none() {
-                setting.settle(view, key, controllers);
+                setting.reconcile(view, key, controllers);
             }
             self.ended += u64::from(setting.is_undone());
             !setting.is_undone()
         });
         for (key, value) in wanted {
-            let mut setting = Setting { wanted: Some(value), ..Setting::default() };
-            setting.settle(view, &key, controllers);
+            let mut setting = KnobState { wanted: Some(value), ..KnobState::default() };
+            setting.reconcile(view, &key, controllers);
             self.all.insert(key, setting);
         }
-        let failure = |((id, knob), setting): (&Key, &Setting)| {
+        let failure = |((id, knob), setting): (&Key, &KnobState)| {
             let cause = setting.problem.clone().filter(|_| is_own(knob))?;
             Some(Failure { step: knob.step(), cgroup: Some(*id), disk: None, cause })
         };
@@ -84,22 +84,22 @@ impl Settings {
     }
 
     /// Restores what another manager has overwritten in a cgroup.
-    pub fn check(&mut self, view: View, id: Id, controllers: &mut Controllers) {
+    pub fn resync(&mut self, view: View, id: Id, controllers: &mut Controllers) {
         let of_cgroup = self.all.range_mut((id, Knob::Freeze)..(id + 1, Knob::Freeze));
-        of_cgroup.for_each(|(key, setting)| setting.settle(view, key, controllers));
+        of_cgroup.for_each(|(key, setting)| setting.reconcile(view, key, controllers));
     }
 
-    pub fn patrol(&mut self, view: View, count: usize, controllers: &mut Controllers) {
-        for key in next_few(&self.all, &mut self.patrolled, count) {
+    pub fn resync_some(&mut self, view: View, count: usize, controllers: &mut Controllers) {
+        for key in round_robin(&self.all, &mut self.cursor, count) {
             self.all
                 .entry(key.clone())
-                .and_modify(|setting| setting.settle(view, &key, controllers));
+                .and_modify(|setting| setting.reconcile(view, &key, controllers));
         }
     }
 
     /// A `memory.low` counts only once it is written. Left out, it would pass for an operator's, and
     /// keep its controller on for good.
-    pub fn controllers_used(&self) -> impl Iterator<Item = (Id, Controller)> {
+    pub fn controllers_used(&self) -> impl Iterator<Item = (Id, CgroupController)> {
         let in_use = self
             .all
             .iter()
@@ -108,19 +108,19 @@ impl Settings {
     }
 }
 
-impl Setting {
+impl KnobState {
     fn is_undone(&self) -> bool {
         self.wanted.is_none() && self.change.is_none()
     }
 
-    fn settle(&mut self, view: View, (id, knob): &Key, controllers: &mut Controllers) {
+    fn reconcile(&mut self, view: View, (id, knob): &Key, controllers: &mut Controllers) {
         let mut provide = |controller| controllers.provide(view, *id, controller);
-        let error = view.living(*id).map(|dir| {
+        let error = view.live_dir(*id).map(|dir| {
             self.write(&dir, knob, &mut provide)
                 .with_context(|| format!("cannot set {} of {dir}", knob.file()))
                 .err()
         });
-        let Some(error) = error.filter(|error| error.is_none() || view.living(*id).is_some())
+        let Some(error) = error.filter(|error| error.is_none() || view.live_dir(*id).is_some())
         else {
             (self.change, self.problem) = (None, None);
             return;
@@ -132,7 +132,7 @@ impl Setting {
         &mut self,
         dir: &Dir,
         knob: &Knob,
-        provide: &mut dyn FnMut(Controller) -> Result<()>,
+        provide: &mut dyn FnMut(CgroupController) -> Result<()>,
     ) -> Result<()> {
         let mut text = dir.read(knob.file())?;
         // No controller is turned on for a service's sake.
@@ -165,7 +165,7 @@ impl Setting {
         let is_recorded =
             self.change.is_some_and(|c| c.original == original && c.written[0] == target);
         if target != original && !is_recorded {
-            let change = Change { original, written: [target, actual] };
+            let change = UndoRecord { original, written: [target, actual] };
             undo::save(dir, &knob.record(), &change)?;
             self.change = Some(change);
         }
@@ -175,7 +175,7 @@ impl Setting {
         if target == original {
             return self.forget(dir, knob);
         }
-        self.change = Some(Change { original, written: [target; 2] });
+        self.change = Some(UndoRecord { original, written: [target; 2] });
         Ok(())
     }
 

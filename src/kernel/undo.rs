@@ -22,7 +22,7 @@ struct Versioned<T> {
 
 /// A record that says all by being there.
 #[derive(Serialize, Deserialize)]
-pub struct Mark {}
+pub struct Marker {}
 
 /// The names of a cgroup's records.
 pub fn names(dir: &Dir) -> Vec<String> {

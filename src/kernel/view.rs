@@ -16,8 +16,8 @@ pub struct View<'a> {
 }
 
 impl View<'_> {
-    pub fn living(&self, id: Id) -> Option<Dir> {
-        self.mount.living(self.tree, id)
+    pub fn live_dir(&self, id: Id) -> Option<Dir> {
+        self.mount.live_dir(self.tree, id)
     }
 
     /// Whether a cgroup holds only batch. A plan is from a snapshot, and a label may have changed since.
@@ -27,14 +27,14 @@ impl View<'_> {
 
     /// Undoes something in a cgroup, unless it has gone. Returns false, with a warning, on failure.
     pub fn undo(&self, id: Id, undo: impl FnOnce(&Dir) -> Result<()>) -> bool {
-        let error = self.living(id).and_then(|dir| undo(&dir).err());
-        let error = error.filter(|_| self.living(id).is_some());
+        let error = self.live_dir(id).and_then(|dir| undo(&dir).err());
+        let error = error.filter(|_| self.live_dir(id).is_some());
         error.inspect(|error| tracing::warn!("{error:#}")).is_none()
     }
 }
 
 /// The keys that follow the last ones taken, so that all get a turn at a bounded cost.
-pub fn next_few<K: Ord + Clone, V>(
+pub fn round_robin<K: Ord + Clone, V>(
     map: &BTreeMap<K, V>,
     last: &mut Option<K>,
     count: usize,

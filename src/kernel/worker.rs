@@ -54,7 +54,7 @@ impl Worker {
     }
 
     /// Returns false, and drops the task, if too many are waiting.
-    pub fn offer(&self, task: impl FnOnce() + Send + 'static) -> bool {
+    pub fn try_submit(&self, task: impl FnOnce() + Send + 'static) -> bool {
         let mut state = lock(&self.shared.state);
         let has_room = state.queue.len() < self.backlog + usize::from(state.busy_since.is_none());
         if has_room {
@@ -65,7 +65,7 @@ impl Worker {
     }
 
     /// Returns whether all tasks so far were done in time.
-    pub fn finish(&self, timeout: Duration) -> bool {
+    pub fn wait_idle(&self, timeout: Duration) -> bool {
         let has_work = |state: &mut State| state.busy_since.is_some() || !state.queue.is_empty();
         let waited =
             self.shared.changed.wait_timeout_while(lock(&self.shared.state), timeout, has_work);
@@ -157,8 +157,9 @@ impl<T: Clone + Send + 'static> Latest<T> {
             let result = task();
             *lock(&slot) = Some(result);
         };
-        let is_fresh =
-            self.worker.finish(timeout) && self.worker.offer(store) && self.worker.finish(timeout);
+        let is_fresh = self.worker.wait_idle(timeout)
+            && self.worker.try_submit(store)
+            && self.worker.wait_idle(timeout);
         lock(&self.result).clone().filter(|_| is_fresh || timeout.is_zero())
     }
 }
@@ -175,11 +176,15 @@ mod tests {
     fn a_stuck_thread_is_reported_and_replaced_until_it_comes_back() {
         let worker = Worker::start("test", 1, Duration::ZERO).unwrap();
         let ((release, blocked), (begin, begun)) = (mpsc::channel::<()>(), mpsc::channel());
-        worker.offer(move || _ = (begin.send(()), blocked.recv()));
+        worker.try_submit(move || _ = (begin.send(()), blocked.recv()));
         begun.recv().unwrap();
-        assert!(worker.offer(|| ()) && !worker.offer(|| ()) && !worker.finish(Duration::ZERO));
+        assert!(
+            worker.try_submit(|| ())
+                && !worker.try_submit(|| ())
+                && !worker.wait_idle(Duration::ZERO)
+        );
         assert!(worker.shared.supervise().unwrap().contains("another has taken its place"));
-        assert!(worker.finish(LONG), "the task that waited is done");
+        assert!(worker.wait_idle(LONG), "the task that waited is done");
         drop(release);
         while worker.shared.supervise().is_some() {
             thread::yield_now();
@@ -189,9 +194,9 @@ mod tests {
     #[test]
     fn a_panic_is_reported_and_the_next_task_runs() {
         let worker = Worker::start("test", 1, LONG).unwrap();
-        assert!(worker.offer(|| panic!("on purpose")) && worker.finish(LONG));
+        assert!(worker.try_submit(|| panic!("on purpose")) && worker.wait_idle(LONG));
         assert!(worker.shared.supervise().unwrap().contains("has met a bug"));
-        assert!(worker.offer(|| ()) && worker.finish(LONG));
+        assert!(worker.try_submit(|| ()) && worker.wait_idle(LONG));
         assert_eq!(worker.shared.supervise(), None);
     }
 
@@ -201,7 +206,7 @@ mod tests {
         assert_eq!(latest.refresh(Duration::ZERO, move || blocked.recv().unwrap()), None);
         assert_eq!(latest.refresh(Duration::from_millis(1), || "dropped"), None);
         release.send("slow failure").unwrap();
-        assert!(latest.worker.finish(LONG));
+        assert!(latest.worker.wait_idle(LONG));
         let (_release, blocked) = mpsc::channel();
         let next = move || blocked.recv().unwrap_or("");
         assert_eq!(latest.refresh(Duration::ZERO, next), Some("slow failure"));

@@ -18,7 +18,7 @@ pub struct Classes {
     pub priorities: IdMap<i32>,
     /// The tops of the subtrees that hold nothing but batch. `cpu.idle` any higher would also
     /// hold back a service inside.
-    pub net: BTreeSet<Id>,
+    pub all_batch_roots: BTreeSet<Id>,
     /// The lowest cgroup that holds every latency cgroup, and its ancestors. Empty if there is none.
     pub above_all_services: Vec<Id>,
 }
@@ -43,18 +43,18 @@ impl Classes {
 
     /// Whether it and all below it are batch.
     pub fn is_all_batch(&self, tree: &Tree, id: Id) -> bool {
-        tree.ancestry(id).any(|node| self.net.contains(&node.id))
+        tree.ancestry(id).any(|node| self.all_batch_roots.contains(&node.id))
     }
 
     /// The batch cgroups whose memory must be told apart: the tops, and jobs with a priority.
     pub fn accounted(&self, tree: &Tree) -> BTreeSet<Id> {
         let jobs = self.priorities.keys().filter(|&&id| self.is_all_batch(tree, id));
-        jobs.chain(&self.net).copied().collect()
+        jobs.chain(&self.all_batch_roots).copied().collect()
     }
 
     /// `cpu.idle` acts only among siblings, so it does nothing for a service outside the parent.
-    pub fn net_falls_short(&self, node: &Node) -> bool {
-        self.net.contains(&node.id)
+    pub fn fallback_falls_short(&self, node: &Node) -> bool {
+        self.all_batch_roots.contains(&node.id)
             && !self.above_all_services.is_empty()
             && node.parent.is_some_and(|parent| !self.above_all_services.contains(&parent))
     }
@@ -65,7 +65,7 @@ impl Classes {
         let sources = self
             .assigned
             .iter()
-            .filter(move |(id, a)| is_source(a.origin) || self.net.contains(id));
+            .filter(move |(id, a)| is_source(a.origin) || self.all_batch_roots.contains(id));
         sources.map(|(&id, assignment)| (id, assignment.class))
     }
 }

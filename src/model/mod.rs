@@ -13,7 +13,7 @@ pub use plan::{
     Shaping,
 };
 pub use snapshot::Snapshot;
-pub use tree::{NEST_PREFIX, Node, Tree, id_in_path, is_nest};
+pub use tree::{MATCH_CGROUP_PREFIX, Node, Tree, id_in_path, is_match_cgroup};
 
 /// The kernel's id for a cgroup. It is the directory's inode number, and is never reused.
 pub type Id = u64;

@@ -64,7 +64,7 @@ pub enum Freeze {
     /// For harm that it does. Its thaws are too short to show in a 99th percentile.
     Pause,
     /// With no thaws, because one write could fill a file system.
-    Solid,
+    NoThaw,
 }
 
 /// With neither, a disk only gets a bound on how long batch's idle priority can starve it.
@@ -163,7 +163,7 @@ impl Plan {
 
 impl Reasons {
     /// Notes a step. The controller gives it its time.
-    pub fn note(
+    pub fn add_decision(
         &mut self,
         action: Action,
         cgroup: Option<&str>,
@@ -178,7 +178,7 @@ impl Reasons {
         }));
     }
 
-    pub fn show(&mut self, action: Action, cgroup: &str, detail: impl Into<String>) {
+    pub fn add_restraint(&mut self, action: Action, cgroup: &str, detail: impl Into<String>) {
         self.restraints.push(wire!(Restraint {
             action: action,
             cgroup: cgroup.to_owned(),

@@ -77,7 +77,7 @@ recorded! {
     }
 
     /// A cgroup's, in bytes.
-    Footprint {
+    MemoryUsage {
         current: u64,
         /// What the kernel can drop without swapping.
         cache: u64,
@@ -97,13 +97,13 @@ recorded! {
 
     Usage {
         cpu_millis: Option<u64>,
-        memory: Option<Footprint>,
+        memory: Option<MemoryUsage>,
         pressure: Option<Pressure>,
         reclaim_stall_ns: Option<u64>,
         counters: Option<Counters>,
     }
 
-    Waits {
+    RunqDelay {
         count: u64,
         total_ns: u64,
         behind_batch_ns: u64,
@@ -115,7 +115,7 @@ recorded! {
         id: Id,
         path: String,
         usage: Usage,
-        runq: Option<Waits>,
+        runq: Option<RunqDelay>,
         /// A `cpu.max` on it, in it or above it ran out.
         hit_own_limit: bool,
         /// The value of its application signal.
@@ -126,7 +126,7 @@ recorded! {
     Pool {
         id: Id,
         path: String,
-        memory: Option<Footprint>,
+        memory: Option<MemoryUsage>,
         /// Processes that the kernel has killed for memory. It is read only when a job has ended.
         oom_kills: u64,
     }
@@ -200,10 +200,10 @@ recorded! {
         /// Batch's packets may take the detour that paces them.
         is_paced: bool,
         /// Sent and received.
-        lanes: [Lane; 2],
+        lanes: [LinkTraffic; 2],
     }
 
-    Lane {
+    LinkTraffic {
         online_bytes: u64,
         batch_bytes: u64,
         /// For each second, if batch was paced.
@@ -215,11 +215,11 @@ recorded! {
         path: String,
         total: [u64; 2],
         available: [u64; 2],
-        jobs: Vec<Holding>,
+        jobs: Vec<JobSpace>,
         scratch: Vec<Scratch>,
     }
 
-    Holding {
+    JobSpace {
         job: Id,
         /// Since the agent's start.
         added: [u64; 2],
@@ -258,7 +258,7 @@ impl NumaNode {
     }
 }
 
-impl Footprint {
+impl MemoryUsage {
     /// What only swap or a kill can free.
     pub fn held(&self) -> u64 {
         self.current.saturating_sub(self.cache)
@@ -282,7 +282,7 @@ impl Snapshot {
     /// Batch with no memory controller counts as online, which errs towards lending less.
     pub fn held_by_batch(&self) -> u64 {
         let footprints = self.pools.iter().filter_map(|pool| pool.memory.as_ref());
-        footprints.map(Footprint::held).fold(0, u64::saturating_add)
+        footprints.map(MemoryUsage::held).fold(0, u64::saturating_add)
     }
 
     /// Notes why a source could not be read, if so.
@@ -291,14 +291,14 @@ impl Snapshot {
     }
 
     /// One kind of services' cache: all that there is, and the part that counts.
-    pub fn service_cache(&self, memory: &Memory, kind: fn(&Footprint) -> u64) -> (u64, u64) {
+    pub fn service_cache(&self, memory: &Memory, kind: fn(&MemoryUsage) -> u64) -> (u64, u64) {
         let footprints = self.services.iter().filter_map(|service| service.usage.memory.as_ref());
         let all = footprints.map(kind).fold(0, u64::saturating_add);
         (all, all.min(memory.total / CACHE_PARTS))
     }
 
     pub fn active_cache(&self, memory: &Memory) -> u64 {
-        self.service_cache(memory, |footprint| footprint.active_cache).1
+        self.service_cache(memory, |memory_usage| memory_usage.active_cache).1
     }
 
     /// What everything but batch needs.

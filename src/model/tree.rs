@@ -26,10 +26,10 @@ pub struct Node {
 }
 
 /// What the name starts with of a cgroup that holds the processes which a `command` rule has matched.
-pub const NEST_PREFIX: &str = "giveway-matched-";
+pub const MATCH_CGROUP_PREFIX: &str = "giveway-matched-";
 
-pub fn is_nest(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(NEST_PREFIX.as_bytes())
+pub fn is_match_cgroup(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(MATCH_CGROUP_PREFIX.as_bytes())
 }
 
 /// It leaves room, within PATH_MAX, for the mount point, a child's name and a file's.

@@ -6,7 +6,7 @@ pub mod memory;
 
 use anyhow::Result;
 
-use crate::decide::{CacheGuard, Links, NumaGuard};
+use crate::decide::{CachePolicy, NetworkPolicy, NumaPolicy};
 use crate::engine::{Controller, History, Resource};
 use crate::kernel::{Alarm, Mount};
 use crate::sense::Probes;
@@ -28,9 +28,9 @@ pub fn controller(history: History) -> Controller {
             Box::<disk_io::policy::DiskPolicy>::default(),
             Box::<memory::policy::MemoryPolicy>::default(),
             Box::<disk_space::policy::SpacePolicy>::default(),
-            Box::<Links>::default(),
-            Box::<CacheGuard>::default(),
-            Box::<NumaGuard>::default(),
+            Box::<NetworkPolicy>::default(),
+            Box::<CachePolicy>::default(),
+            Box::<NumaPolicy>::default(),
         ],
     )
 }

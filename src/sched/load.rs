@@ -43,7 +43,7 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    pub fn attach(config: config::Scheduler, labels: &Labels) -> Result<Loaded> {
+    pub fn attach(config: config::SchedulerConfig, labels: &Labels) -> Result<Loaded> {
         // Opening notes the hotplug count, so the topology must be read after it.
         let mut open =
             scx_ops_open!(SchedSkelBuilder::default(), bpf::object_slot(), giveway, None)?;

@@ -14,7 +14,7 @@ use tracing::{error, info, warn};
 use crate::kernel::Mount;
 use crate::kernel::bpf::intf;
 use crate::kernel::labels::Labels;
-use crate::kernel::sched_ext::{self, Occupant};
+use crate::kernel::sched_ext::{self, SchedExtState};
 use crate::model::{Id, IdSet, Tree};
 use crate::text::printable;
 use crate::{config, wire};
@@ -32,7 +32,7 @@ enum State {
 }
 
 pub struct Supervisor {
-    config: config::Scheduler,
+    config: config::SchedulerConfig,
     state: State,
     backoff: Backoff,
     ejections: u64,
@@ -43,8 +43,8 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// Loads nothing until the first `tend`.
-    pub fn new(config: config::Scheduler, observe: bool) -> Supervisor {
+    /// Loads nothing until the first `supervise`.
+    pub fn new(config: config::SchedulerConfig, observe: bool) -> Supervisor {
         Supervisor {
             config,
             state: if observe { State::Observing } else { due_now("it is starting") },
@@ -57,7 +57,7 @@ impl Supervisor {
     }
 
     /// Notices that the scheduler has gone, and loads it when that is due.
-    pub fn tend(&mut self, labels: &Labels, mount: &Mount) {
+    pub fn supervise(&mut self, labels: &Labels, mount: &Mount) {
         if let State::Running { loaded, since } = &self.state
             && let Some(exit) = loaded.exit()
         {
@@ -107,8 +107,8 @@ impl Supervisor {
         self.state = State::Fallback { reason, retry_at: Instant::now() + pause };
     }
 
-    /// Takes effect at the next `tend`. A reload of the config also cuts a back-off short.
-    pub fn configure(&mut self, config: config::Scheduler) {
+    /// Takes effect at the next `supervise`. A reload of the config also cuts a back-off short.
+    pub fn configure(&mut self, config: config::SchedulerConfig) {
         let changed = std::mem::replace(&mut self.config, config) != config;
         match &mut self.state {
             State::Running { .. } if changed => self.replace_state(due_now("its config changed")),
@@ -192,7 +192,7 @@ fn due_now(reason: &str) -> State {
 }
 
 fn check_obstacles(mount: &Mount) -> Result<()> {
-    if sched_ext::occupant() == Occupant::Unsupported {
+    if sched_ext::state() == SchedExtState::Unsupported {
         bail!("this kernel has no sched_ext");
     }
     if let Some(cpus) = sched_ext::isolated_cpus() {
@@ -206,5 +206,5 @@ fn check_obstacles(mount: &Mount) -> Result<()> {
             "more cgroups use the CPU controller than the {MAX_CGROUPS} that the scheduler takes"
         );
     }
-    sched_ext::require_vacancy()
+    sched_ext::require_free()
 }

@@ -12,7 +12,7 @@ use libbpf_rs::{CgroupIterOpts, CgroupIterOrder, Iter, IterOpts, Link};
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::counters::PerfCounters;
-use crate::config::Counters;
+use crate::config::CounterKind;
 use crate::kernel::Mount;
 use crate::kernel::bpf::census::{CensusSkel, CensusSkelBuilder};
 use crate::kernel::bpf::{self, intf};
@@ -40,7 +40,7 @@ impl Entry {
         self.has(intf::census_flag_CENSUS_POPULATED)
     }
 
-    pub fn is_inhabited(&self) -> bool {
+    pub fn has_processes(&self) -> bool {
         self.has(intf::census_flag_CENSUS_INHABITED)
     }
 
@@ -77,8 +77,8 @@ impl Entry {
     }
 }
 
-pub struct Census {
-    counters: Option<(Counters, Result<PerfCounters>)>,
+pub struct CgroupStats {
+    counters: Option<(CounterKind, Result<PerfCounters>)>,
     walker: Link,
     reclaim: Result<[Link; 2]>,
     skel: CensusSkel<'static>,
@@ -87,8 +87,8 @@ pub struct Census {
     page_bytes: u64,
 }
 
-impl Census {
-    pub fn start(mount: &Mount) -> Result<Census> {
+impl CgroupStats {
+    pub fn start(mount: &Mount) -> Result<CgroupStats> {
         let mut open = CensusSkelBuilder::default().open(bpf::object_slot())?;
         open.progs.scx_lib_init_probe.set_autoload(false);
         let skel = open.load().context("the kernel refused the census")?;
@@ -98,7 +98,7 @@ impl Census {
             IterOpts::Cgroup(CgroupIterOpts { order, ..CgroupIterOpts::from_fd(root.as_fd()) });
         let progs = &skel.progs;
         let reclaim = || Ok([progs.reclaim_begin.attach()?, progs.reclaim_end.attach()?]);
-        Ok(Census {
+        Ok(CgroupStats {
             counters: None,
             walker: progs.census_walk.attach_iter_with_opts(options)?,
             reclaim: reclaim(),
@@ -109,7 +109,7 @@ impl Census {
         })
     }
 
-    pub fn take(&mut self, kind: Counters, cpus: &[usize], interval: Duration) -> Result<()> {
+    pub fn take(&mut self, kind: CounterKind, cpus: &[usize], interval: Duration) -> Result<()> {
         self.tend_counters(kind, cpus);
         // The walk writes to the rows, and prints nothing.
         Iter::new(&self.walker)?.read_to_end(&mut Vec::new()).context("cannot walk the cgroups")?;
@@ -139,7 +139,7 @@ impl Census {
         Ok(())
     }
 
-    fn tend_counters(&mut self, kind: Counters, cpus: &[usize]) {
+    fn tend_counters(&mut self, kind: CounterKind, cpus: &[usize]) {
         match &self.counters {
             Some((open, Ok(counters))) if *open == kind && counters.are_on(cpus) => {
                 counters.flush(&self.skel);

@@ -9,7 +9,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use perf_event::events::{Event, Hardware, Software};
 use perf_event::{Builder, Counter};
 
-use crate::config::Counters;
+use crate::config::CounterKind;
 use crate::kernel::bpf::census::CensusSkel;
 use crate::kernel::sched_ext;
 
@@ -24,14 +24,14 @@ pub struct PerfCounters {
 }
 
 impl PerfCounters {
-    pub fn open(kind: Counters, cpus: &[usize], skel: &CensusSkel) -> Result<PerfCounters> {
+    pub fn open(kind: CounterKind, cpus: &[usize], skel: &CensusSkel) -> Result<PerfCounters> {
         let events: [Event; 3] = match kind {
-            Counters::Off => bail!("the config turns them off"),
-            Counters::Hardware => {
+            CounterKind::Off => bail!("the config turns them off"),
+            CounterKind::Hardware => {
                 [Hardware::CPU_CYCLES, Hardware::INSTRUCTIONS, Hardware::CACHE_MISSES]
                     .map(Event::from)
             }
-            Counters::Software => {
+            CounterKind::Software => {
                 [Software::CPU_CLOCK, Software::CONTEXT_SWITCHES, Software::PAGE_FAULTS]
                     .map(Event::from)
             }

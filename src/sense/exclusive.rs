@@ -5,20 +5,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Sources, numa};
 use crate::config::Avoid;
 use crate::model::Id;
-use crate::workloads::Roster;
+use crate::workloads::WorkloadIndex;
 
 fn list(text: Option<String>) -> Vec<usize> {
     text.and_then(|text| scx_utils::read_cpulist(text.trim()).ok()).unwrap_or_default()
 }
 
 /// The CPUs that are left for batch, if any must be avoided. It reads a file of every cgroup.
-pub fn cpus_for_batch(online: &[usize], roster: &Roster, sources: &Sources) -> Option<Vec<usize>> {
+pub fn cpus_for_batch(
+    online: &[usize],
+    workloads: &WorkloadIndex,
+    sources: &Sources,
+) -> Option<Vec<usize>> {
     let avoid = Some(sources.config.numa.avoid).filter(|&avoid| avoid != Avoid::Nothing)?;
     // Each CPU's claimants. A cgroup that is not part of a service counts as `None`.
     let mut claims: BTreeMap<usize, BTreeSet<Option<Id>>> = BTreeMap::new();
     let mut claim_below = BTreeSet::new();
     for node in Vec::from_iter(sources.tree.iter()).into_iter().rev() {
-        let (dir, owner) = (sources.mount.dir(&node.path), roster.owner(node.id));
+        let (dir, owner) = (sources.mount.dir(&node.path), workloads.owner(node.id));
         let cpus = list(dir.read("cpuset.cpus").ok().flatten());
         // A parent only bounds its children's claims, and a pool's may be giveway's own.
         let is_claim =

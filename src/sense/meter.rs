@@ -3,42 +3,42 @@
 use std::time::Duration;
 
 use super::Sources;
-use super::census::Census;
-use super::footprint::Footprints;
+use super::census::CgroupStats;
+use super::memory_usage::MemoryStats;
 use crate::config;
 use crate::kernel::bpf::intf;
-use crate::model::snapshot::{Counters, Footprint, Usage};
+use crate::model::snapshot::{Counters, MemoryUsage, Usage};
 use crate::model::{Id, IdMap};
-use crate::workloads::Roster;
+use crate::workloads::WorkloadIndex;
 
 /// Stalls, then the counters. The kernel has them for each cgroup's own tasks.
 type Tally = [u64; 1 + intf::counter_NR_COUNTERS as usize];
 
-pub struct Meter<'a> {
-    census: &'a Census,
-    footprints: &'a Footprints,
+pub struct UsageMeter<'a> {
+    census: &'a CgroupStats,
+    footprints: &'a MemoryStats,
 
     tallies: IdMap<Tally>,
     stand_ins: bool,
     interval: Duration,
 }
 
-impl<'a> Meter<'a> {
+impl<'a> UsageMeter<'a> {
     pub fn new(
-        census: &'a Census,
-        roster: &Roster,
-        footprints: &'a mut Footprints,
+        census: &'a CgroupStats,
+        workloads: &WorkloadIndex,
+        footprints: &'a mut MemoryStats,
         sources: &Sources,
         interval: Duration,
     ) -> Self {
-        let measured = roster.services.iter().chain(&roster.pools).chain(&roster.jobs);
+        let measured = workloads.services.iter().chain(&workloads.pools).chain(&workloads.jobs);
         let current = measured.filter_map(|node| Some((node.id, census.memory_bytes(node.id)?)));
         footprints
             .refresh(&current.collect(), |id| Some(sources.mount.dir(&sources.tree.get(id)?.path)));
 
         let mut tallies: IdMap<Tally> = IdMap::default();
-        tallies.reserve(roster.services.len() + roster.jobs.len());
-        for (&id, owner) in &roster.owners {
+        tallies.reserve(workloads.services.len() + workloads.jobs.len());
+        for (&id, owner) in &workloads.owners {
             let Some((owner, entry)) = owner.service.or(owner.job).zip(census.of(id)) else {
                 continue;
             };
@@ -48,15 +48,15 @@ impl<'a> Meter<'a> {
                 *sum += entry.gain(|row| row.tally.counters[index]).unwrap_or(0);
             }
         }
-        let stand_ins = sources.config.controller.counters == config::Counters::Software;
-        Meter { census, footprints, tallies, stand_ins, interval }
+        let stand_ins = sources.config.controller.counters == config::CounterKind::Software;
+        UsageMeter { census, footprints, tallies, stand_ins, interval }
     }
 
     pub fn cpu_millis(&self, id: Id) -> Option<u64> {
         Some(self.census.of(id)?.gain(|row| row.cpu_ns)? / self.interval.as_micros() as u64)
     }
 
-    pub fn footprint(&self, id: Id) -> Option<Footprint> {
+    pub fn memory_usage(&self, id: Id) -> Option<MemoryUsage> {
         self.footprints.of(id, self.census.memory_bytes(id)?)
     }
 
@@ -72,7 +72,7 @@ impl<'a> Meter<'a> {
         };
         Usage {
             cpu_millis,
-            memory: self.footprint(id),
+            memory: self.memory_usage(id),
             pressure: self.census.of(id).and_then(|entry| entry.pressure()),
             reclaim_stall_ns: tally
                 .filter(|_| self.census.reclaim_missing().is_none())

@@ -7,7 +7,7 @@ use super::Sources;
 use super::sensor::resident_bytes;
 use crate::model::snapshot::{Job, NumaNode};
 use crate::model::{Id, IdMap};
-use crate::workloads::Roster;
+use crate::workloads::WorkloadIndex;
 
 /// memory.numa_stat is costly, so a second reads those of this many pools, in turn.
 const POOL_READS: usize = 16;
@@ -65,15 +65,15 @@ pub fn movable(job: &Job, sources: &Sources) -> ByNode {
 
 impl Nodes {
     /// Empty on a host with one node.
-    pub fn read(&mut self, roster: &Roster, sources: &Sources) -> Vec<NumaNode> {
+    pub fn read(&mut self, workloads: &WorkloadIndex, sources: &Sources) -> Vec<NumaNode> {
         let nodes = crate::host::protections::memory_nodes();
         if nodes.len() < 2 {
             return Vec::new();
         }
         self.round += 1;
-        self.pools.retain(|&id, _| roster.owner(id).pool == Some(id));
+        self.pools.retain(|&id, _| workloads.owner(id).pool == Some(id));
         let mut turns = Vec::from_iter(
-            roster
+            workloads
                 .pools
                 .iter()
                 .map(|pool| (self.pools.get(&pool.id).map(|known| known.1), pool.id)),

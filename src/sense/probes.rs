@@ -136,7 +136,7 @@ impl Probes {
         let net_keys: Vec<Id> = net_map.map(bpf::keys).unwrap_or_default();
         let lineage_keys: Vec<Id> = bpf::keys(&maps.lineages);
         // Every key is older than this, so one that the tree lacks is of a removed cgroup.
-        watcher.catch_up_fully();
+        watcher.sync();
         let tree = watcher.tree();
 
         let is_wanted = |id: Id| extent == Extent::All || !tree.contains(id);
@@ -197,6 +197,6 @@ fn attach(disk: Disk) -> Result<ProbesSkel<'static>> {
     Ok(skel)
 }
 
-fn fetch<K: Plain, V: Plain>(map: &impl MapCore, key: &K, living: bool) -> Result<Option<V>> {
-    if living { bpf::get(map, key) } else { bpf::take(map, key) }
+fn fetch<K: Plain, V: Plain>(map: &impl MapCore, key: &K, live_dir: bool) -> Result<Option<V>> {
+    if live_dir { bpf::get(map, key) } else { bpf::take(map, key) }
 }

@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::Probes;
 use crate::kernel::histogram::Buckets;
 use crate::model::IdMap;
-use crate::model::snapshot::Waits;
-use crate::workloads::Roster;
+use crate::model::snapshot::RunqDelay;
+use crate::workloads::WorkloadIndex;
 
 #[derive(Default)]
 pub struct Pulse {
@@ -17,13 +17,17 @@ pub struct Pulse {
 
 impl Pulse {
     /// For each service that has waited.
-    pub fn waits(&mut self, probes: &Probes, roster: &Roster) -> Result<IdMap<Waits>> {
+    pub fn waits(
+        &mut self,
+        probes: &Probes,
+        workloads: &WorkloadIndex,
+    ) -> Result<IdMap<RunqDelay>> {
         let mut gains: IdMap<Box<Buckets>> = IdMap::default();
-        gains.reserve(roster.services.len());
-        self.runq.retain(|&id, _| roster.owner(id).service.is_some());
+        gains.reserve(workloads.services.len());
+        self.runq.retain(|&id, _| workloads.owner(id).service.is_some());
         probes.for_each_runq(|&id, stats| {
-            self.saw_strangers |= !roster.owners.contains_key(&id);
-            let Some(service) = roster.owner(id).service else { return };
+            self.saw_strangers |= !workloads.owners.contains_key(&id);
+            let Some(service) = workloads.owner(id).service else { return };
             let kernel = [&stats.after_wakeup, &stats.after_preemption];
             match self.runq.get_mut(&id) {
                 Some(last) => {
@@ -37,7 +41,7 @@ impl Pulse {
                 ),
             }
         })?;
-        let summarise = |gain: &Buckets| Waits {
+        let summarise = |gain: &Buckets| RunqDelay {
             count: gain.count(),
             total_ns: gain.total_ns,
             behind_batch_ns: gain.amount,

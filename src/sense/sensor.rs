@@ -8,21 +8,21 @@ use giveway_api::{Mode, Usage};
 
 use super::Probes;
 use super::app::AppSignals;
-use super::census::Census;
-use super::footprint::Footprints;
+use super::census::CgroupStats;
 use super::host::{self, Host};
-use super::meter::Meter;
+use super::memory_usage::MemoryStats;
+use super::meter::UsageMeter;
 use super::pulse::Pulse;
 use super::surroundings::Surroundings;
 use crate::config::Config;
 use crate::engine::Resource;
 use crate::kernel::Mount;
 use crate::kernel::process;
-use crate::model::snapshot::{Cpu, Job, Lane, Pool, Service};
+use crate::model::snapshot::{Cpu, Job, LinkTraffic, Pool, Service};
 use crate::model::{Classes, Id, IdSet, Node, Snapshot, Tree};
 use crate::text::unicode;
 use crate::wire;
-use crate::workloads::{Contents, Roster};
+use crate::workloads::{Contents, WorkloadIndex};
 
 /// What the agent lends the sensor for a snapshot.
 pub struct Sources<'a> {
@@ -35,14 +35,14 @@ pub struct Sources<'a> {
     /// The cgroups that giveway's scheduler has throttled since the last snapshot.
     pub throttled: IdSet,
     /// What the shaper has seen cross each link since then.
-    pub lanes: BTreeMap<String, [Lane; 2]>,
+    pub lanes: BTreeMap<String, [LinkTraffic; 2]>,
 }
 
 pub struct Sensor {
-    census: Result<Census>,
+    census: Result<CgroupStats>,
     host: Host,
     pulse: Pulse,
-    footprints: Footprints,
+    footprints: MemoryStats,
     apps: AppSignals,
     pub surroundings: Surroundings,
     taken_at: Instant,
@@ -68,10 +68,10 @@ impl Missing {
 impl Sensor {
     pub fn new(config: &Config, mount: &Mount) -> Result<Sensor> {
         Ok(Sensor {
-            census: Census::start(mount),
+            census: CgroupStats::start(mount),
             host: Host::default(),
             pulse: Pulse::default(),
-            footprints: Footprints::default(),
+            footprints: MemoryStats::default(),
             apps: AppSignals::default(),
             surroundings: Surroundings::new(config)?,
             taken_at: Instant::now(),
@@ -134,26 +134,28 @@ impl Sensor {
         let pressure = missing.unless("pressure", pressure).flatten();
 
         let agent = mount.own_cgroup().and_then(|dir| dir.id().ok());
-        let roster = Roster::of(tree, classes, agent, |id| match census.and_then(|c| c.of(id)) {
-            Some(entry) if entry.is_threaded() => Contents::Threads,
-            Some(entry) if entry.is_inhabited() => Contents::Processes,
-            _ => Contents::OnlyCgroups,
-        });
-        let mut waits = missing.unless("runq", self.pulse.waits(probes, &roster));
+        let workloads =
+            WorkloadIndex::of(tree, classes, agent, |id| match census.and_then(|c| c.of(id)) {
+                Some(entry) if entry.is_threaded() => Contents::Threads,
+                Some(entry) if entry.has_processes() => Contents::Processes,
+                _ => Contents::OnlyCgroups,
+            });
+        let mut waits = missing.unless("runq", self.pulse.waits(probes, &workloads));
         missing.0.extend(probes.disk_missing().map(|why| ("disk".to_owned(), why.to_owned())));
-        missing.note("reclaim", census.and_then(Census::reclaim_missing));
-        missing.note("counters", census.and_then(Census::counters_missing));
+        missing.note("reclaim", census.and_then(CgroupStats::reclaim_missing));
+        missing.note("counters", census.and_then(CgroupStats::counters_missing));
 
-        let meter = census
-            .map(|census| Meter::new(census, &roster, &mut self.footprints, sources, interval));
+        let meter = census.map(|census| {
+            UsageMeter::new(census, &workloads, &mut self.footprints, sources, interval)
+        });
         let usage = |id| meter.as_ref().map(|meter| meter.usage(id)).unwrap_or_default();
-        let limited = limited_services(sources, census, &roster);
+        let limited = limited_services(sources, census, &workloads);
         let signal_of = |node: &Node| config.service(&node.path)?.signal.as_ref();
         self.apps.take_samples(
-            &roster.services.iter().filter_map(|node| signal_of(node)).collect::<Vec<_>>(),
+            &workloads.services.iter().filter_map(|node| signal_of(node)).collect::<Vec<_>>(),
         );
 
-        let services = roster.services.iter().map(|node| {
+        let services = workloads.services.iter().map(|node| {
             let path = unicode(&node.path);
             let app = signal_of(node).map(|signal| self.apps.reading(signal)).transpose();
             let app = app.map_err(|why| missing.0.insert(format!("signal of {path}"), why));
@@ -166,18 +168,18 @@ impl Sensor {
                 path,
             }
         });
-        let pools = roster.pools.iter().map(|node| Pool {
+        let pools = workloads.pools.iter().map(|node| Pool {
             id: node.id,
             path: unicode(&node.path),
-            memory: meter.as_ref().and_then(|meter| meter.footprint(node.id)),
+            memory: meter.as_ref().and_then(|meter| meter.memory_usage(node.id)),
             oom_kills: 0,
         });
-        let jobs = roster.jobs.iter().filter_map(|node| {
+        let jobs = workloads.jobs.iter().filter_map(|node| {
             let entry = census?.of(node.id).filter(|entry| entry.is_populated())?;
             Some(Job {
                 id: node.id,
                 path: unicode(&node.path),
-                pool: roster.owner(node.id).pool?,
+                pool: workloads.owner(node.id).pool?,
                 priority: classes.priority(node.id).unwrap_or(0),
                 work_ms: entry.total_cpu_ns() / 1_000_000,
                 is_spared: node.is_spared,
@@ -188,7 +190,8 @@ impl Sensor {
             })
         });
         let cpu = meter.as_ref().zip(busy).map(|(meter, busy)| {
-            let batch: u64 = roster.pools.iter().filter_map(|pool| meter.cpu_millis(pool.id)).sum();
+            let batch: u64 =
+                workloads.pools.iter().filter_map(|pool| meter.cpu_millis(pool.id)).sum();
             Cpu { capacity: cpus.len() as u64 * 1000, online: busy.saturating_sub(batch) }
         });
         let mut snapshot = Snapshot {
@@ -204,20 +207,24 @@ impl Sensor {
             missing: missing.0,
             ..Snapshot::default()
         };
-        resources.iter_mut().for_each(|resource| resource.collect(&roster, &mut snapshot));
-        self.surroundings.add_to(&mut snapshot, &cpus, &roster, sources);
+        resources.iter_mut().for_each(|resource| resource.collect(&workloads, &mut snapshot));
+        self.surroundings.add_to(&mut snapshot, &cpus, &workloads, sources);
         snapshot
     }
 }
 
 /// The services that have run into a `cpu.max`, under either scheduler.
-fn limited_services(sources: &Sources, census: Option<&Census>, roster: &Roster) -> IdSet {
+fn limited_services(
+    sources: &Sources,
+    census: Option<&CgroupStats>,
+    workloads: &WorkloadIndex,
+) -> IdSet {
     let by_kernel = |id| census.and_then(|c| c.of(id)?.gain(|row| row.throttled_periods)) > Some(0);
     let limited =
-        roster.owners.keys().filter(|&&id| sources.throttled.contains(&id) || by_kernel(id));
+        workloads.owners.keys().filter(|&&id| sources.throttled.contains(&id) || by_kernel(id));
     limited
         .flat_map(|&id| sources.tree.subtree(id))
-        .filter_map(|node| roster.owner(node.id).service)
+        .filter_map(|node| workloads.owner(node.id).service)
         .collect()
 }
 

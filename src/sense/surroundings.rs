@@ -14,7 +14,7 @@ use crate::host::resctrl;
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::model::snapshot::{Cache, Link};
 use crate::model::{IdMap, Snapshot};
-use crate::workloads::Roster;
+use crate::workloads::WorkloadIndex;
 
 const SURVEY_PERIOD: Duration = Duration::from_secs(5);
 
@@ -62,20 +62,20 @@ impl Surroundings {
         &mut self,
         snapshot: &mut Snapshot,
         cpus: &[usize],
-        roster: &Roster,
+        workloads: &WorkloadIndex,
         sources: &Sources,
     ) {
         let config = sources.config;
         if self.surveyed_at.is_none_or(|time| time.elapsed() >= SURVEY_PERIOD) {
             let (slot, config) = (Arc::clone(&self.survey), config.clone());
-            self.surveyor.offer(move || {
+            self.surveyor.try_submit(move || {
                 let survey = Survey::take(&config);
                 *lock(&slot) = survey;
             });
             (self.surveyed_at, self.cpus_for_batch) =
-                (Some(Instant::now()), exclusive::cpus_for_batch(cpus, roster, sources));
+                (Some(Instant::now()), exclusive::cpus_for_batch(cpus, workloads, sources));
         }
-        let network = self.add_network(snapshot, roster, sources);
+        let network = self.add_network(snapshot, workloads, sources);
         snapshot.unless_missing(NETWORK, network);
 
         let has_cache = config.cache.enabled
@@ -89,7 +89,7 @@ impl Surroundings {
             }
         });
         snapshot.cpus_for_batch.clone_from(&self.cpus_for_batch);
-        snapshot.nodes = self.nodes.read(roster, sources);
+        snapshot.nodes = self.nodes.read(workloads, sources);
         let (total, lending) =
             (snapshot.nodes.iter().map(|node| node.total).sum(), &config.lending);
         if config.numa.migrate
@@ -108,17 +108,17 @@ impl Surroundings {
     fn add_network(
         &mut self,
         snapshot: &mut Snapshot,
-        roster: &Roster,
+        workloads: &WorkloadIndex,
         sources: &Sources,
     ) -> Result<()> {
         if !sources.config.network.enabled {
             return Ok(());
         }
         let mut gains: IdMap<[u64; 2]> = IdMap::default();
-        self.traffic.retain(|&id, _| roster.owner(id).job.is_some());
+        self.traffic.retain(|&id, _| workloads.owner(id).job.is_some());
         sources.probes.for_each_traffic(|&id, stats| {
-            self.saw_strangers |= !roster.owners.contains_key(&id);
-            let Some(job) = roster.owner(id).job else { return };
+            self.saw_strangers |= !workloads.owners.contains_key(&id);
+            let Some(job) = workloads.owner(id).job else { return };
             let now = traffic::totals(stats);
             let before = self.traffic.insert(id, now).unwrap_or_default();
             gains

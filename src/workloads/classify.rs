@@ -44,7 +44,7 @@ pub fn classify(tree: &Tree, rules: &[Rule]) -> Classes {
 
     let mixed = |id| holds_other_work.contains(&id);
     let tops = tree.iter().filter(|node| !mixed(node.id) && node.parent.is_some_and(mixed));
-    classes.net = tops.map(|node| node.id).collect();
+    classes.all_batch_roots = tops.map(|node| node.id).collect();
     classes
 }
 
@@ -60,7 +60,7 @@ mod tests {
         let classes = classify(tree, &rules_of(rules));
         let describe = |node: &Node| {
             let Assignment { class, origin } = classes.of(node.id);
-            let net = if classes.net.contains(&node.id) { " net" } else { "" };
+            let net = if classes.all_batch_roots.contains(&node.id) { " net" } else { "" };
             format!("{} {class} {}{net}", node.path.display(), origin.name())
         };
         tree.iter().skip(1).map(describe).collect()
@@ -105,8 +105,11 @@ mod tests {
             "/top batch",
         ]);
         let classes = classify(&tree, &[]);
-        let short: Vec<_> =
-            tree.iter().filter(|node| classes.net_falls_short(node)).map(|node| node.id).collect();
+        let short: Vec<_> = tree
+            .iter()
+            .filter(|node| classes.fallback_falls_short(node))
+            .map(|node| node.id)
+            .collect();
         assert_eq!(short, [tree.id_of("/system/backup")]);
     }
 
@@ -129,7 +132,7 @@ mod tests {
             let tree = Tree::of(&lines.iter().map(String::as_str).collect::<Vec<_>>());
             let classes = classify(&tree, &[]);
             for node in tree.iter() {
-                let nets = tree.ancestry(node.id).filter(|n| classes.net.contains(&n.id)).count();
+                let nets = tree.ancestry(node.id).filter(|n| classes.all_batch_roots.contains(&n.id)).count();
                 let all_batch = tree.subtree(node.id).all(|n| classes.of(n.id).class == Class::Batch);
                 prop_assert_eq!(nets, usize::from(all_batch));
             }

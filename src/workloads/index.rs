@@ -22,14 +22,14 @@ pub enum Contents {
 }
 
 #[derive(Default)]
-pub struct Roster<'a> {
+pub struct WorkloadIndex<'a> {
     pub services: Vec<&'a Node>,
     pub pools: Vec<&'a Node>,
     pub jobs: Vec<&'a Node>,
     pub owners: IdMap<Owner>,
 }
 
-impl<'a> Roster<'a> {
+impl<'a> WorkloadIndex<'a> {
     /// Going down from a pool, a job is the first cgroup with a priority or with processes.
     /// Nothing that holds the agent is a pool or a job.
     pub fn of(
@@ -40,14 +40,14 @@ impl<'a> Roster<'a> {
     ) -> Self {
         let above_agent: Vec<Id> =
             agent.into_iter().flat_map(|id| tree.ancestry(id)).map(|node| node.id).collect();
-        let mut roster = Roster::default();
-        roster.owners.reserve(tree.len());
+        let mut workloads = WorkloadIndex::default();
+        workloads.owners.reserve(tree.len());
         for node in tree.iter() {
-            let mut owner = node.parent.map(|parent| roster.owner(parent)).unwrap_or_default();
+            let mut owner = node.parent.map(|parent| workloads.owner(parent)).unwrap_or_default();
             let class = classes.of(node.id).class;
             if classes.is_service(node.id) {
                 owner.service = Some(node.id);
-                roster.services.push(node);
+                workloads.services.push(node);
             } else if class != Class::Latency {
                 owner.service = None;
             }
@@ -59,17 +59,17 @@ impl<'a> Roster<'a> {
                 && is_free()
             {
                 owner.pool = Some(node.id);
-                roster.pools.push(node);
+                workloads.pools.push(node);
             }
             let is_whole =
                 || classes.priority(node.id).is_some() || contents(node.id) == Contents::Processes;
             if owner.pool.is_some() && owner.job.is_none() && is_whole() && is_free() {
                 owner.job = Some(node.id);
-                roster.jobs.push(node);
+                workloads.jobs.push(node);
             }
-            roster.owners.insert(node.id, owner);
+            workloads.owners.insert(node.id, owner);
         }
-        roster
+        workloads
     }
 
     pub fn owner(&self, id: Id) -> Owner {
@@ -78,11 +78,11 @@ impl<'a> Roster<'a> {
 }
 
 #[cfg(test)]
-impl<'a> Roster<'a> {
+impl<'a> WorkloadIndex<'a> {
     /// With processes in every leaf.
     pub fn of_leaves(tree: &'a Tree, classes: &Classes, agent: Option<Id>) -> Self {
         let is_leaf = |id| tree.get(id).is_some_and(|node| node.children.is_empty());
-        Roster::of(tree, classes, agent, |id| {
+        WorkloadIndex::of(tree, classes, agent, |id| {
             if is_leaf(id) { Contents::Processes } else { Contents::OnlyCgroups }
         })
     }
@@ -100,8 +100,8 @@ mod tests {
         let mut tree =
             Tree::of(&["/jobs batch", "/jobs/a/x", "/jobs/a/y", "/jobs/b/x", "/jobs/b/y"]);
         tree.set_priority(tree.id_of("/jobs/b"), Some(0));
-        let roster = Roster::of_leaves(&tree, &classify(&tree, &[]), None);
-        let jobs: Vec<_> = roster.jobs.iter().map(|job| job.path.to_str().unwrap()).collect();
+        let workloads = WorkloadIndex::of_leaves(&tree, &classify(&tree, &[]), None);
+        let jobs: Vec<_> = workloads.jobs.iter().map(|job| job.path.to_str().unwrap()).collect();
         assert_eq!(jobs, ["/jobs/a/x", "/jobs/a/y", "/jobs/b"]);
     }
 
@@ -117,8 +117,8 @@ mod tests {
             let mut tree = Tree::of(&lines.iter().map(String::as_str).collect::<Vec<_>>());
             with_priority.into_iter().for_each(|id| _ = tree.set_priority(id, Some(0)));
             let classes = classify(&tree, &[]);
-            let roster = Roster::of_leaves(&tree, &classes, Some(agent));
-            for inside in roster.jobs.iter().chain(&roster.pools).flat_map(|top| tree.subtree(top.id)) {
+            let workloads = WorkloadIndex::of_leaves(&tree, &classes, Some(agent));
+            for inside in workloads.jobs.iter().chain(&workloads.pools).flat_map(|top| tree.subtree(top.id)) {
                 prop_assert!(classes.of(inside.id).class == Class::Batch && inside.id != agent);
             }
         }

@@ -11,8 +11,8 @@ pub mod unit_store;
 mod watch;
 
 pub use classify::classify;
-pub use index::{Contents, Roster};
-pub use match_cgroups::Nests;
+pub use index::{Contents, WorkloadIndex};
+pub use match_cgroups::MatchCgroups;
 pub use rule::{CommandRule, Rule};
 pub use scanner::{Match, Scanner};
 pub use unit_labels::UnitLabels;

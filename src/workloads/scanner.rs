@@ -56,12 +56,12 @@ impl Scanner {
     pub fn matches(&self) -> Vec<Match> {
         let (rules, scan) = (self.rules.clone(), Arc::clone(&self.scan));
         let found = std::mem::take(&mut lock(&scan).matches);
-        self.worker.offer(move || carry_on(&rules, &scan));
+        self.worker.try_submit(move || continue_scan(&rules, &scan));
         found
     }
 }
 
-fn carry_on(rules: &[CommandRule], scan: &Mutex<Scan>) {
+fn continue_scan(rules: &[CommandRule], scan: &Mutex<Scan>) {
     let start = Instant::now();
     if lock(scan).due.is_empty() {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();

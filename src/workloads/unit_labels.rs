@@ -18,32 +18,32 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The store as the loop sees it, so that the loop never reads a file.
 #[derive(Default)]
-struct Mirror {
+struct Cache {
     saved: BTreeMap<Unit, Label>,
     changed_at: Option<SystemTime>,
     unsaved: BTreeMap<Unit, Option<Label>>,
 }
 
 /// Writes what is unsaved, and reads what `giveway label` has written.
-fn sync(mirror: &Mutex<Mirror>, saving: &FaultLatch) {
-    let mut written = lock(mirror).unsaved.clone();
+fn sync(cache: &Mutex<Cache>, saving: &FaultLatch) {
+    let mut written = lock(cache).unsaved.clone();
     written.retain(|unit, label| saving.check(unit.keep(*label)).is_some());
     let changed_at = Unit::changed_at();
     // Two changes within one tick of the clock leave the same time.
     let is_recent =
         changed_at.is_some_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() < 2));
-    if is_recent || !written.is_empty() || changed_at != lock(mirror).changed_at {
+    if is_recent || !written.is_empty() || changed_at != lock(cache).changed_at {
         let saved = Unit::all();
-        let mut mirror = lock(mirror);
-        (mirror.saved, mirror.changed_at) = (saved, changed_at);
-        mirror.unsaved.retain(|unit, newest| written.get(unit) != Some(newest));
+        let mut cache = lock(cache);
+        (cache.saved, cache.changed_at) = (saved, changed_at);
+        cache.unsaved.retain(|unit, newest| written.get(unit) != Some(newest));
     }
 }
 
 pub struct UnitLabels {
     /// Each cgroup's label, when it was last seen.
     seen: IdMap<Option<Label>>,
-    mirror: Arc<Mutex<Mirror>>,
+    cache: Arc<Mutex<Cache>>,
     writer: Worker,
     saving: FaultLatch,
 }
@@ -54,31 +54,31 @@ impl UnitLabels {
             Worker::start("giveway-units", 2, DISK_TIMEOUT)?,
             FaultLatch::new("keep a unit's label"),
         );
-        let mirror = Arc::default();
-        sync(&mirror, &saving);
-        Ok(UnitLabels { seen: IdMap::default(), mirror, writer, saving })
+        let cache = Arc::default();
+        sync(&cache, &saving);
+        Ok(UnitLabels { seen: IdMap::default(), cache, writer, saving })
     }
 
     /// Returns whether it has labelled any.
-    pub fn follow(&mut self, mount: &Mount, tree: &Tree) -> bool {
+    pub fn reconcile(&mut self, mount: &Mount, tree: &Tree) -> bool {
         self.seen.retain(|&id, _| tree.contains(id));
         let mut has_labelled = false;
         for node in tree.iter() {
             let label = node.label.map(|class| Label { class, priority: node.priority });
             let before = self.seen.insert(node.id, label);
             if let Some(unit) = (before != Some(label)).then(|| Unit::of(&node.path)).flatten() {
-                let outcome = self.settle(unit, node, before.is_none(), mount, tree);
+                let outcome = self.reconcile_unit(unit, node, before.is_none(), mount, tree);
                 has_labelled |= outcome.inspect_err(|error| warn!("{error:#}")).unwrap_or(false);
             }
         }
-        if !lock(&self.mirror).unsaved.is_empty() {
+        if !lock(&self.cache).unsaved.is_empty() {
             self.sync();
         }
         has_labelled
     }
 
     /// It goes by the attributes as they are now. The tree may be behind `giveway label`.
-    fn settle(
+    fn reconcile_unit(
         &self,
         unit: Unit,
         node: &Node,
@@ -86,8 +86,8 @@ impl UnitLabels {
         mount: &Mount,
         tree: &Tree,
     ) -> Result<bool> {
-        let (dir, mut mirror) = (mount.dir(&node.path), lock(&self.mirror));
-        let kept = mirror.unsaved.get(&unit).copied().unwrap_or(mirror.saved.get(&unit).copied());
+        let (dir, mut cache) = (mount.dir(&node.path), lock(&self.cache));
+        let kept = cache.unsaved.get(&unit).copied().unwrap_or(cache.saved.get(&unit).copied());
         // The watcher has warned of a bad value, which counts as none.
         let label = dir
             .label()
@@ -95,7 +95,7 @@ impl UnitLabels {
             .flatten()
             .map(|class| Label { class, priority: dir.priority().ok().flatten() });
         // So does a cgroup that has gone.
-        if label == kept || mount.living(tree, node.id).is_none() {
+        if label == kept || mount.live_dir(tree, node.id).is_none() {
             return Ok(false);
         }
         match (label, kept) {
@@ -104,7 +104,7 @@ impl UnitLabels {
                 return dir.set_label(Some(kept.class)).map(|()| true);
             }
             // Each pod may be a slice, so only `giveway label` starts to keep a slice's.
-            _ if unit.is_service() || kept.is_some() => _ = mirror.unsaved.insert(unit, label),
+            _ if unit.is_service() || kept.is_some() => _ = cache.unsaved.insert(unit, label),
             _ => {}
         }
         Ok(false)
@@ -117,9 +117,9 @@ impl UnitLabels {
 
     /// Returns false, and calls nothing, if the store's file system is behind.
     pub fn sync_then(&self, done: impl FnOnce() + Send + 'static) -> bool {
-        let (mirror, saving) = (Arc::clone(&self.mirror), self.saving.clone());
-        self.writer.offer(move || {
-            sync(&mirror, &saving);
+        let (cache, saving) = (Arc::clone(&self.cache), self.saving.clone());
+        self.writer.try_submit(move || {
+            sync(&cache, &saving);
             done();
         })
     }
@@ -127,6 +127,6 @@ impl UnitLabels {
 
 impl Drop for UnitLabels {
     fn drop(&mut self) {
-        self.writer.finish(STOP_TIMEOUT);
+        self.writer.wait_idle(STOP_TIMEOUT);
     }
 }

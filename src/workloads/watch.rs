@@ -16,7 +16,7 @@ use tracing::{debug, warn};
 use crate::kernel::{Dir, Mount, is_gone};
 use crate::model::{Id, IdSet, Tree};
 
-/// Reads in one `catch_up`. Far more than empty a full queue, yet endless churn cannot hold it.
+/// Reads in one `process_events`. Far more than empty a full queue, yet endless churn cannot hold it.
 const READS_MAX: usize = 1024;
 
 /// Rescanning takes at most one part in this of the agent's time.
@@ -39,7 +39,7 @@ pub struct Watcher {
     by_watch: HashMap<WatchDescriptor, Id>,
     by_id: HashMap<Id, WatchDescriptor>,
     /// Some cgroup has no watch, so only a rescan sees its changes.
-    blind: bool,
+    has_unwatched: bool,
     may_rescan_at: Instant,
     /// Root's watches are shared with systemd and the kubelet, which must never run short.
     watches_max: usize,
@@ -58,7 +58,7 @@ impl Watcher {
             inotify,
             by_watch: HashMap::new(),
             by_id: HashMap::new(),
-            blind: false,
+            has_unwatched: false,
             may_rescan_at: Instant::now(),
             watches_max: watch_quota() / 2,
             changed: true,
@@ -87,7 +87,7 @@ impl Watcher {
     }
 
     /// Applies the events that are waiting.
-    pub fn catch_up(&mut self) {
+    pub fn process_events(&mut self) {
         for _ in 0..READS_MAX {
             let Ok(events) = self.inotify.read_events() else { return };
             for event in events {
@@ -96,14 +96,14 @@ impl Watcher {
         }
     }
 
-    /// As `catch_up`, and also sees the cgroups that have no watch.
-    pub fn catch_up_fully(&mut self) {
-        self.catch_up();
+    /// As `process_events`, and also sees the cgroups that have no watch.
+    pub fn sync(&mut self) {
+        self.process_events();
         let start = Instant::now();
-        if self.blind && start >= self.may_rescan_at {
+        if self.has_unwatched && start >= self.may_rescan_at {
             self.scan(self.tree.root());
             self.may_rescan_at = start + start.elapsed() * RESCAN_SPACING;
-            self.blind = self.by_id.len() < self.tree.len();
+            self.has_unwatched = self.by_id.len() < self.tree.len();
         }
     }
 
@@ -186,13 +186,13 @@ impl Watcher {
             other => Ok(other),
         });
         let label = label.unwrap_or_else(|error| {
-            if !self.blind {
+            if !self.has_unwatched {
                 warn!("{error:#}; it counts as unlabelled");
             }
             None
         });
         let priority = dir.priority().unwrap_or_else(|error| {
-            if !self.blind {
+            if !self.has_unwatched {
                 warn!("{error:#}; it counts as unset");
             }
             None
@@ -222,7 +222,7 @@ impl Watcher {
             }
             Err(Errno::ENOENT | Errno::ENODEV) => {}
             Err(error) => {
-                if !std::mem::replace(&mut self.blind, true) {
+                if !std::mem::replace(&mut self.has_unwatched, true) {
                     warn!(
                         "cannot watch {dir} ({error}), so its labels take a second or more to apply: \
                          raise fs.inotify.max_user_watches"

@@ -18,7 +18,7 @@ pub use detour::remove as remove_leftovers;
 
 use crate::kernel::bpf::shaper::{ShaperSkel, ShaperSkelBuilder, types};
 use crate::kernel::bpf::{self, Plain, intf};
-use crate::model::snapshot::Lane;
+use crate::model::snapshot::LinkTraffic;
 use crate::model::{Cap, Shaping};
 use crate::sense::Flows;
 
@@ -99,7 +99,7 @@ impl Shaper {
     }
 
     /// A link that fails holds up no other.
-    pub fn follow(&mut self, wanted: &Shaping) -> Result<()> {
+    pub fn reconcile_classes(&mut self, wanted: &Shaping) -> Result<()> {
         self.links.retain(|name, link| {
             wanted.links.contains_key(name) && detour::index_of(name) == Some(link.ifindex)
         });
@@ -175,7 +175,7 @@ impl Shaper {
     }
 
     /// What has crossed each link since this was last asked.
-    pub fn take_lanes(&mut self) -> BTreeMap<String, [Lane; 2]> {
+    pub fn take_lanes(&mut self) -> BTreeMap<String, [LinkTraffic; 2]> {
         let Some(globals) = self.skel.maps.bss_data.as_ref() else { return BTreeMap::new() };
         let read = |link: &mut Attachment, way: usize| {
             let lane = &globals.lanes[2 * link.slot + way];
@@ -183,7 +183,7 @@ impl Shaper {
                 (counts(lane), std::mem::replace(&mut link.counted[way], counts(lane)));
             let [online_bytes, batch_bytes, held] =
                 [0, 1, 2].map(|index| now[index].wrapping_sub(before[index]));
-            Lane {
+            LinkTraffic {
                 online_bytes,
                 batch_bytes,
                 allowance_bytes: (held > 0).then_some(lane.allowance),

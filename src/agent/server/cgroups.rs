@@ -6,7 +6,7 @@ use giveway_api::{
     Bucket, Cgroup, Class, Delay, DeviceIo, Io, Origin, RunQueue, Throttling, Traffic,
 };
 
-use crate::act::Net;
+use crate::act::IdleFallback;
 use crate::kernel::histogram::Histogram;
 use crate::model::{Assignment, Classes, Id, Node, Tree};
 use crate::sense::{Account, Ledger, Sensor, Series};
@@ -16,7 +16,7 @@ use crate::wire;
 pub struct Listing<'a> {
     pub tree: &'a Tree,
     pub classes: &'a Classes,
-    pub net: &'a Net,
+    pub net: &'a IdleFallback,
     pub ledger: &'a Ledger,
     pub sensor: &'a Sensor,
     pub throttles: HashMap<Id, Throttling>,
@@ -76,7 +76,8 @@ impl Listing<'_> {
 
     fn warning(&self, node: &Node) -> Option<String> {
         let missing = self.net.problem(node.id).map(|why| format!("it has no cpu.idle: {why}"));
-        let parent = node.path.parent().filter(|_| self.classes.net_falls_short(node)).map(unicode);
+        let parent =
+            node.path.parent().filter(|_| self.classes.fallback_falls_short(node)).map(unicode);
         missing.or(parent
             .map(|parent| format!("cpu.idle alone does not protect services outside {parent}")))
     }

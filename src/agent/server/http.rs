@@ -18,7 +18,7 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::{Desk, Detail, Errand, metrics};
+use super::{Command, CommandSender, Detail, metrics};
 
 const CONNECTIONS_MAX: usize = 256;
 const HEAD_TIME_MAX: Duration = Duration::from_secs(2);
@@ -35,7 +35,7 @@ pub struct MetricsServer {
 }
 
 impl MetricsServer {
-    pub fn start(address: SocketAddr, desk: Arc<Desk>) -> Result<MetricsServer> {
+    pub fn start(address: SocketAddr, commands: Arc<CommandSender>) -> Result<MetricsServer> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .max_blocking_threads(1)
             .enable_all()
@@ -44,7 +44,7 @@ impl MetricsServer {
             .block_on(async { listen(address) })
             .with_context(|| format!("cannot serve metrics on {address}"))?;
         let (stop, stopped) = oneshot::channel();
-        runtime.spawn(accept(listener, desk));
+        runtime.spawn(accept(listener, commands));
         let serve = move || runtime.block_on(stopped);
         thread::Builder::new().name("giveway-metrics".into()).spawn(serve)?;
         Ok(MetricsServer { address, _stop: stop })
@@ -60,15 +60,15 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.listen(CONNECTIONS_MAX as u32)
 }
 
-async fn accept(listener: TcpListener, desk: Arc<Desk>) {
-    let seats = Arc::new(Semaphore::new(CONNECTIONS_MAX));
-    while let Ok(seat) = Arc::clone(&seats).acquire_owned().await {
+async fn accept(listener: TcpListener, commands: Arc<CommandSender>) {
+    let permits = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let desk = Arc::clone(&desk);
-        let service = service_fn(move |request| respond(request, Arc::clone(&desk)));
+        let commands = Arc::clone(&commands);
+        let service = service_fn(move |request| respond(request, Arc::clone(&commands)));
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(HEAD_TIME_MAX)
@@ -77,26 +77,29 @@ async fn accept(listener: TcpListener, desk: Arc<Desk>) {
             .serve_connection(TokioIo::new(stream), service);
         tokio::spawn(async move {
             let _ = timeout(CONNECTION_TIME_MAX, connection).await;
-            drop(seat);
+            drop(permit);
         });
     }
 }
 
-async fn page(desk: Arc<Desk>) -> Option<String> {
-    let asking = spawn_blocking(move || desk.ask_shared(Errand::Status(Detail::Metrics)));
+async fn page(commands: Arc<CommandSender>) -> Option<String> {
+    let asking = spawn_blocking(move || commands.ask_shared(Command::Status(Detail::Metrics)));
     match &*timeout(ANSWER_TIME_MAX, asking).await.ok()?.ok()? {
         Answer::Status(status) => Some(metrics::render(status)),
         _ => None,
     }
 }
 
-async fn respond<B>(request: Request<B>, desk: Arc<Desk>) -> Result<Response<String>, Infallible> {
+async fn respond<B>(
+    request: Request<B>,
+    commands: Arc<CommandSender>,
+) -> Result<Response<String>, Infallible> {
     let refuse = |status, why: &str| (status, PLAIN_TEXT, format!("{why}\n"));
     let (status, kind, body) = if request.uri().path() != "/metrics" {
         refuse(StatusCode::NOT_FOUND, "only /metrics is served here")
     } else if ![Method::GET, Method::HEAD].contains(request.method()) {
         refuse(StatusCode::METHOD_NOT_ALLOWED, "use GET")
-    } else if let Some(page) = page(desk).await {
+    } else if let Some(page) = page(commands).await {
         (StatusCode::OK, giveway_common::metrics::CONTENT_TYPE, page)
     } else {
         refuse(StatusCode::SERVICE_UNAVAILABLE, "giveway is stopping, or its loop does not answer")
@@ -116,9 +119,9 @@ mod tests {
 
     #[test]
     fn a_loop_that_does_not_answer_holds_up_no_other_request_and_is_named() -> Result<()> {
-        let (desk, _unread) = Desk::open()?;
+        let (commands, _unread) = CommandSender::open()?;
         let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
-        let _server = MetricsServer::start(address, desk)?;
+        let _server = MetricsServer::start(address, commands)?;
         let get = |path: &str| {
             let mut stream = TcpStream::connect(address)?;
             stream.set_read_timeout(Some(Duration::from_secs(60)))?;

@@ -1,13 +1,13 @@
 //! Answers clients, on threads of its own, so that a slow one never holds up the agent's loop.
 
 mod cgroups;
-mod desk;
+mod channel;
 mod http;
 mod metrics;
 mod resources;
 mod socket;
 
 pub use cgroups::{Detail, Listing};
-pub use desk::{Desk, Errand, Inbox};
+pub use channel::{Command, CommandReceiver, CommandSender};
 pub use http::MetricsServer;
 pub use socket::SocketServer;

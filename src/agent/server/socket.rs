@@ -9,15 +9,15 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
-use giveway_api::{Command, REQUEST_BYTES_MAX, Request, Response, SOCKET_PATH, VERSION};
+use giveway_api::{REQUEST_BYTES_MAX, Request, Response, SOCKET_PATH, VERSION};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use tracing::debug;
 
-use super::{Desk, Detail, Errand};
+use super::{Command, CommandSender, Detail};
 
 /// Connections at once for each user, and for all together. Root is never turned away.
-const SEATS_EACH: usize = 4;
-const SEATS: usize = 64;
+const CONNECTIONS_PER_USER: usize = 4;
+const CONNECTIONS_MAX: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Removes the socket's file when dropped.
@@ -25,15 +25,17 @@ pub struct SocketServer(());
 
 impl SocketServer {
     /// The caller holds the instance lock, so a socket that is there is a dead agent's.
-    pub fn start(desk: Arc<Desk>) -> Result<SocketServer> {
+    pub fn start(commands: Arc<CommandSender>) -> Result<SocketServer> {
         let _ = fs::remove_file(SOCKET_PATH);
         let listener = UnixListener::bind(SOCKET_PATH)
             .with_context(|| format!("cannot listen on {SOCKET_PATH}"))?;
         fs::set_permissions(SOCKET_PATH, fs::Permissions::from_mode(0o666))?;
         thread::Builder::new().name("giveway-socket".into()).spawn(move || {
-            let mut seats = Vec::new();
+            let mut connections = Vec::new();
             for stream in listener.incoming() {
-                if let Err(error) = stream.and_then(|stream| admit(stream, &desk, &mut seats)) {
+                if let Err(error) =
+                    stream.and_then(|stream| admit(stream, &commands, &mut connections))
+                {
                     debug!("cannot serve a client: {error}");
                     thread::sleep(Duration::from_millis(10));
                 }
@@ -49,37 +51,37 @@ impl Drop for SocketServer {
     }
 }
 
-/// `seats` has the user and the thread of each connection that is not root's.
+/// `connections` has the user and the thread of each connection that is not root's.
 fn admit(
     stream: UnixStream,
-    desk: &Arc<Desk>,
-    seats: &mut Vec<(u32, JoinHandle<io::Result<()>>)>,
+    commands: &Arc<CommandSender>,
+    connections: &mut Vec<(u32, JoinHandle<io::Result<()>>)>,
 ) -> io::Result<()> {
     let user = getsockopt(&stream, PeerCredentials)?.uid();
     stream.set_read_timeout(Some(TIMEOUT))?;
     stream.set_write_timeout(Some(TIMEOUT))?;
-    seats.retain(|(_, thread)| !thread.is_finished());
-    let taken = seats.iter().filter(|(holder, _)| *holder == user).count();
-    if user != 0 && (taken >= SEATS_EACH || seats.len() >= SEATS) {
+    connections.retain(|(_, thread)| !thread.is_finished());
+    let taken = connections.iter().filter(|(holder, _)| *holder == user).count();
+    if user != 0 && (taken >= CONNECTIONS_PER_USER || connections.len() >= CONNECTIONS_MAX) {
         return send(&stream, &Response::Error("too many clients at once; try again".into()));
     }
-    let desk = Arc::clone(desk);
-    let thread =
-        thread::Builder::new().spawn(move || send(&stream, &answer(&stream, &desk, user == 0)))?;
-    seats.extend((user != 0).then_some((user, thread)));
+    let commands = Arc::clone(commands);
+    let thread = thread::Builder::new()
+        .spawn(move || send(&stream, &answer(&stream, &commands, user == 0)))?;
+    connections.extend((user != 0).then_some((user, thread)));
     Ok(())
 }
 
-fn answer(stream: &UnixStream, desk: &Desk, is_root: bool) -> Arc<Response> {
-    match read_errand(stream) {
-        Ok(errand) if is_root => desk.ask(errand).into(),
-        Ok(errand @ (Errand::Status(_) | Errand::Explain)) => desk.ask_shared(errand),
+fn answer(stream: &UnixStream, commands: &CommandSender, is_root: bool) -> Arc<Response> {
+    match read_command(stream) {
+        Ok(command) if is_root => commands.ask(command).into(),
+        Ok(command @ (Command::Status(_) | Command::Explain)) => commands.ask_shared(command),
         Ok(_) => Response::Error("only root may change anything".into()).into(),
         Err(error) => Response::Error(format!("{error:#}")).into(),
     }
 }
 
-fn read_errand(stream: impl Read) -> Result<Errand> {
+fn read_command(stream: impl Read) -> Result<Command> {
     let mut line = Vec::new();
     BufReader::new(stream.take(REQUEST_BYTES_MAX + 1))
         .read_until(b'\n', &mut line)
@@ -95,13 +97,13 @@ fn read_errand(stream: impl Read) -> Result<Errand> {
         request.version
     );
     Ok(match request.command {
-        Command::Status => Errand::Status(Detail::Totals),
-        Command::Histograms => Errand::Status(Detail::Histograms),
-        Command::Explain => Errand::Explain,
-        Command::Sync => Errand::Sync,
-        Command::Reload => Errand::Reload,
-        Command::Report => Errand::Report,
-        Command::Policy(policy) => Errand::Policy(policy),
+        giveway_api::Command::Status => Command::Status(Detail::Totals),
+        giveway_api::Command::Histograms => Command::Status(Detail::Histograms),
+        giveway_api::Command::Explain => Command::Explain,
+        giveway_api::Command::Sync => Command::Sync,
+        giveway_api::Command::Reload => Command::Reload,
+        giveway_api::Command::Report => Command::Report,
+        giveway_api::Command::Policy(policy) => Command::Policy(policy),
         other => anyhow::bail!("this agent has no command {other:?}"),
     })
 }
@@ -118,7 +120,7 @@ mod tests {
     use super::*;
 
     fn refusal(request: impl Read) -> String {
-        format!("{:#}", read_errand(request).err().unwrap())
+        format!("{:#}", read_command(request).err().unwrap())
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The engine's steps against a job.
 
 use super::*;
-use crate::model::snapshot::{Counters, Waits};
+use crate::model::snapshot::{Counters, RunqDelay};
 use crate::model::{Failure, Step};
 
 fn harmed_by(job: Id) -> impl FnMut(&mut Snapshot, &Plan) {
@@ -15,8 +15,8 @@ fn until(trial: &mut Trial, action: Action, mut change: impl FnMut(&mut Snapshot
     }
 }
 
-fn long_waits(behind_batch_percent: u64) -> Option<Waits> {
-    Some(Waits {
+fn long_waits(behind_batch_percent: u64) -> Option<RunqDelay> {
+    Some(RunqDelay {
         count: 500,
         total_ns: 900_000_000,
         behind_batch_ns: behind_batch_percent * 9_000_000,
@@ -152,7 +152,7 @@ fn harm_that_batch_raises_slowly_never_becomes_the_baseline() {
     trial.run(60, |host, _| host.services[0].runq = long_waits(0));
     trial.run(3600, |host, _| {
         let p99_ns = 8_000_000 + 4 * host.at_unix_ms as u64;
-        host.services[0].runq = long_waits(90).map(|waits| Waits { p99_ns, ..waits });
+        host.services[0].runq = long_waits(90).map(|waits| RunqDelay { p99_ns, ..waits });
     });
     assert!(trial.took(Action::Throttle));
     assert_eq!(trial.plan.services[0].signals[0].threshold, Some(0.016));

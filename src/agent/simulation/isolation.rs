@@ -1,18 +1,18 @@
 //! Links, the cache and NUMA nodes.
 
 use super::*;
-use crate::model::snapshot::{Cache, Counters, Lane, Link, NumaNode};
+use crate::model::snapshot::{Cache, Counters, Link, LinkTraffic, NumaNode};
 
 #[test]
 fn batch_is_said_to_yield_a_link_only_while_it_wants_more() {
     let mut trial = Trial::new("");
     for (seconds, batch_bytes) in [(5, 1), (5, 80), (20, 0)] {
-        let lane = Lane { online_bytes: 5, batch_bytes, allowance_bytes: Some(80) };
+        let lane = LinkTraffic { online_bytes: 5, batch_bytes, allowance_bytes: Some(80) };
         let link = Link {
             name: "eth0".into(),
             rate_bytes: 100,
             is_paced: false,
-            lanes: [lane, Lane::default()],
+            lanes: [lane, LinkTraffic::default()],
         };
         trial.run(seconds, |host, _| host.links = vec![link.clone()]);
     }

@@ -23,7 +23,7 @@ fn cache_beyond_a_cap_is_reclaimed_and_no_job_is_asked_to_leave_for_it() {
     let mut trial = Trial::new("");
     let plan = trial.run(10, |host, _| {
         host.pools[0].memory =
-            Some(Footprint { current: 76 * GIB, cache: 46 * GIB, ..Footprint::default() });
+            Some(MemoryUsage { current: 76 * GIB, cache: 46 * GIB, ..MemoryUsage::default() });
     });
     assert!(plan.reclaim[&BIG] >= 3 * GIB && plan.evictions.is_empty());
 }
@@ -60,8 +60,8 @@ fn batch_that_holds_next_to_nothing_is_not_killed_for_a_shortage() {
     let mut trial = Trial::new("");
     trial.run(60, |host, plan| {
         with_available(1)(host, plan);
-        host.pools.iter_mut().for_each(|pool| pool.memory = footprint(GIB / 10));
-        host.jobs.iter_mut().for_each(|job| job.usage.memory = footprint(GIB / 10));
+        host.pools.iter_mut().for_each(|pool| pool.memory = memory_usage(GIB / 10));
+        host.jobs.iter_mut().for_each(|job| job.usage.memory = memory_usage(GIB / 10));
     });
     assert_eq!(trial.killed, [0; 0]);
 }
@@ -73,9 +73,9 @@ fn stalls_in_reclaim_cost_the_job_that_grows_its_cache_and_no_cpu() {
     trial.run(6, |host, _| {
         size += GIB / 10;
         (host.services[0].usage.reclaim_stall_ns, host.jobs[1].usage.memory) =
-            (Some(50_000_000), footprint(size));
+            (Some(50_000_000), memory_usage(size));
         host.pools[1].memory =
-            Some(Footprint { current: size, cache: GIB, ..Footprint::default() });
+            Some(MemoryUsage { current: size, cache: GIB, ..MemoryUsage::default() });
     });
     assert_eq!(
         (trial.story(), trial.plan.reclaim.get(&SMALL)),
@@ -90,8 +90,8 @@ fn stalls_of_a_service_that_itself_grows_faster_are_not() {
     trial.run(20, |host, _| {
         size += GIB / 10;
         (host.services[0].usage.reclaim_stall_ns, host.services[0].usage.memory) =
-            (Some(50_000_000), footprint(size));
-        host.jobs[1].usage.memory = footprint(size / 10);
+            (Some(50_000_000), memory_usage(size));
+        host.jobs[1].usage.memory = memory_usage(size / 10);
     });
     assert_eq!(trial.story(), [""; 0]);
 }
@@ -113,7 +113,8 @@ fn a_leak_meets_a_cap_that_does_not_creep_and_leaves_its_sibling_room() {
     let (mut trial, mut size) = (Trial::new(""), 2 * GIB);
     let plan = trial.run(5000, |host, plan| {
         size = (size + (10 << 20)).min(*plan.limits.memory_max.get(&SMALL).unwrap_or(&u64::MAX));
-        (host.jobs[1].usage.memory, host.pools[1].memory) = (footprint(size), footprint(size));
+        (host.jobs[1].usage.memory, host.pools[1].memory) =
+            (memory_usage(size), memory_usage(size));
         host.memory.iter_mut().for_each(|memory| memory.available = 50 * GIB - size);
     });
     assert!(
@@ -132,7 +133,7 @@ fn a_job_that_crawls_at_its_cap_is_evicted() {
         host.memory.iter_mut().for_each(|memory| memory.available = 50 * GIB - cap);
         for job in host.jobs.iter_mut().filter(|job| job.id == SMALL) {
             (job.usage.memory, job.usage.pressure.get_or_insert_default().memory) =
-                (footprint(cap), 0.9);
+                (memory_usage(cap), 0.9);
         }
     });
     assert_eq!(trial.story(), ["12 request_eviction /small", "42 kill /small"]);
@@ -145,7 +146,7 @@ fn a_spared_job_that_was_held_for_crawling_gets_another_chance() {
     let plan = trial.run(45, |host, _| {
         host.memory.iter_mut().for_each(|memory| memory.available = 50 * GIB - cap);
         let job = &mut host.jobs[1];
-        (job.is_spared, job.usage.memory) = (true, footprint(cap));
+        (job.is_spared, job.usage.memory) = (true, memory_usage(cap));
         job.usage.pressure.get_or_insert_default().memory = 0.9;
     });
     assert!(plan.jobs.freeze.contains_key(&SMALL));
@@ -158,7 +159,8 @@ fn an_emergency_spares_a_job_that_is_tiny_or_whose_memory_would_outlast_it() {
         let mut trial = Trial::new("");
         trial.run(60, |host, plan| {
             with_available(1)(host, plan);
-            host.jobs[0].usage.memory = Some(Footprint { current, tmpfs, ..Footprint::default() });
+            host.jobs[0].usage.memory =
+                Some(MemoryUsage { current, tmpfs, ..MemoryUsage::default() });
         });
         assert_eq!(trial.killed, [SMALL]);
     }
@@ -169,9 +171,13 @@ fn a_new_job_gets_half_of_the_room_whatever_the_others_claim() {
     let mut trial = Trial::new("");
     let plan = trial.run(1, |host, plan| {
         with_available(7)(host, plan);
-        host.jobs[0].usage.memory =
-            Some(Footprint { current: 36 * GIB, cache: 6 * GIB, active_cache: 6 * GIB, tmpfs: 0 });
-        host.jobs[1].usage.memory = footprint(0);
+        host.jobs[0].usage.memory = Some(MemoryUsage {
+            current: 36 * GIB,
+            cache: 6 * GIB,
+            active_cache: 6 * GIB,
+            tmpfs: 0,
+        });
+        host.jobs[1].usage.memory = memory_usage(0);
     });
     assert_eq!(plan.limits.memory_max[&SMALL], GIB);
 }

@@ -12,7 +12,7 @@ use giveway_api::Action;
 
 use crate::config::Config;
 use crate::engine::Controller;
-use crate::model::snapshot::{Cpu, Footprint, Job, Memory, Pool, Service, Usage};
+use crate::model::snapshot::{Cpu, Job, Memory, MemoryUsage, Pool, Service, Usage};
 use crate::model::{Id, Plan, Snapshot};
 
 const SERVICE: Id = 2;
@@ -27,15 +27,15 @@ fn millis_of(host: &Snapshot, job: Id) -> u64 {
     host.jobs.iter().find(|known| known.id == job).and_then(|job| job.usage.cpu_millis).unwrap_or(0)
 }
 
-fn footprint(bytes: u64) -> Option<Footprint> {
-    Some(Footprint { current: bytes, ..Footprint::default() })
+fn memory_usage(bytes: u64) -> Option<MemoryUsage> {
+    Some(MemoryUsage { current: bytes, ..MemoryUsage::default() })
 }
 
 /// 8 CPUs and 100 GiB, with one service that is well and two jobs.
 fn quiet_host() -> Snapshot {
     let usage = |millis, gib| Usage {
         cpu_millis: Some(millis),
-        memory: footprint(gib * GIB),
+        memory: memory_usage(gib * GIB),
         reclaim_stall_ns: Some(0),
         ..Usage::default()
     };

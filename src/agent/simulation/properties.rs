@@ -5,8 +5,8 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::model::Tree;
-use crate::model::snapshot::{BatchIo, Disk, DiskLoad, ServiceIo, Waits};
-use crate::workloads::{Roster, classify};
+use crate::model::snapshot::{BatchIo, Disk, DiskLoad, RunqDelay, ServiceIo};
+use crate::workloads::{WorkloadIndex, classify};
 
 /// Numbers of every size, drawn from a list that a failure can shrink.
 struct Dice<'a>(std::iter::Cycle<std::slice::Iter<'a, u64>>);
@@ -21,8 +21,8 @@ impl Dice<'_> {
         self.below(2 << bits)
     }
 
-    fn footprint(&mut self) -> Option<Footprint> {
-        (self.below(8) > 0).then(|| Footprint {
+    fn memory_usage(&mut self) -> Option<MemoryUsage> {
+        (self.below(8) > 0).then(|| MemoryUsage {
             current: self.amount(),
             cache: self.amount(),
             active_cache: self.amount(),
@@ -33,13 +33,13 @@ impl Dice<'_> {
     fn usage(&mut self) -> Usage {
         Usage {
             cpu_millis: Some(self.amount()),
-            memory: self.footprint(),
+            memory: self.memory_usage(),
             reclaim_stall_ns: Some(self.amount()),
             ..Usage::default()
         }
     }
 
-    fn snapshot(&mut self, roster: &Roster) -> Snapshot {
+    fn snapshot(&mut self, workloads: &WorkloadIndex) -> Snapshot {
         let mut host = Snapshot {
             at_unix_ms: self.amount() as i64,
             interval_ms: self.below(5000),
@@ -55,8 +55,8 @@ impl Dice<'_> {
             busy_ms: self.amount(),
         });
         let mut disk = Disk { load, online_busy_ns: self.amount(), ..Disk::default() };
-        for id in roster.services.iter().map(|node| node.id) {
-            let waits = Waits {
+        for id in workloads.services.iter().map(|node| node.id) {
+            let waits = RunqDelay {
                 count: 9,
                 total_ns: self.amount(),
                 behind_batch_ns: self.amount(),
@@ -77,13 +77,13 @@ impl Dice<'_> {
                 device_ns: self.amount(),
             });
         }
-        host.pools = roster
+        host.pools = workloads
             .pools
             .iter()
-            .map(|node| Pool { id: node.id, memory: self.footprint(), ..Pool::default() })
+            .map(|node| Pool { id: node.id, memory: self.memory_usage(), ..Pool::default() })
             .collect();
         for (id, pool) in
-            roster.jobs.iter().map(|node| (node.id, roster.owner(node.id).pool.unwrap()))
+            workloads.jobs.iter().map(|node| (node.id, workloads.owner(node.id).pool.unwrap()))
         {
             host.jobs.push(Job {
                 id,
@@ -123,11 +123,11 @@ proptest! {
             let lines: Vec<_> = paths.iter().zip(labels).map(|(path, label)| format!("{path} {label}")).collect();
             let tree = Tree::of(&lines.iter().map(String::as_str).collect::<Vec<_>>());
             let classes = classify(&tree, &[]);
-            let roster = Roster::of_leaves(&tree, &classes, None);
+            let workloads = WorkloadIndex::of_leaves(&tree, &classes, None);
             let mut snapshot = Snapshot::default();
             for second in 0..60 {
                 if second == 0 || dice.below(8) == 0 {
-                    snapshot = dice.snapshot(&roster);
+                    snapshot = dice.snapshot(&workloads);
                 }
                 let plan = controller.decide(&snapshot, &config);
                 let limits = &plan.limits;

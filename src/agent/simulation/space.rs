@@ -2,11 +2,11 @@
 
 use super::*;
 use crate::model::Freeze;
-use crate::model::snapshot::{FileSystem, Holding};
+use crate::model::snapshot::{FileSystem, JobSpace};
 
 /// Of 1,000 GiB, so its reserve is 20.
 fn file_system(available_gib: u64, [big, small]: [u64; 2]) -> Vec<FileSystem> {
-    let holding = |job, gib| Holding { job, added: [gib * GIB, 1], unlinked: [0; 2] };
+    let holding = |job, gib| JobSpace { job, added: [gib * GIB, 1], unlinked: [0; 2] };
     vec![FileSystem {
         path: "/data".into(),
         total: [1000 * GIB, 1 << 20],
@@ -36,7 +36,7 @@ fn a_filling_job_is_frozen_short_of_the_reserve_and_not_killed_if_its_files_woul
 
     let mut trial = Trial::new("");
     assert_eq!(fill(&mut trial, 3600, |_| ()), 9);
-    assert_eq!((&trial.killed[..], trial.plan.jobs.freeze[&SMALL]), (&[][..], Freeze::Solid));
+    assert_eq!((&trial.killed[..], trial.plan.jobs.freeze[&SMALL]), (&[][..], Freeze::NoThaw));
 }
 
 #[test]

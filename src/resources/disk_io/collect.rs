@@ -11,7 +11,7 @@ use crate::kernel::bpf::{self, intf};
 use crate::kernel::histogram::Buckets;
 use crate::model::Id;
 use crate::model::snapshot::{BatchIo, Disk, DiskLoad, ServiceIo};
-use crate::workloads::Roster;
+use crate::workloads::WorkloadIndex;
 
 type DeviceName = [libc::c_char; intf::limits_DISK_NAME_BYTES as usize];
 
@@ -37,12 +37,12 @@ struct Gains {
 }
 
 impl Collector {
-    pub fn read(&mut self, map: &MapHandle, roster: &Roster) -> Result<Vec<Disk>> {
+    pub fn read(&mut self, map: &MapHandle, workloads: &WorkloadIndex) -> Result<Vec<Disk>> {
         let mut disks: BTreeMap<String, Gains> = BTreeMap::new();
-        self.io.retain(|(id, ..), _| roster.owners.contains_key(id));
+        self.io.retain(|(id, ..), _| workloads.owners.contains_key(id));
         self.active.clear();
         bpf::for_each(map, |key: &intf::io_key, stats: &intf::io_stats| {
-            let Some(owner) = roster.owners.get(&key.cgroup_id) else { return };
+            let Some(owner) = workloads.owners.get(&key.cgroup_id) else { return };
             let (last, last_device_ns) =
                 self.io.entry((key.cgroup_id, key.device, key.direction)).or_default();
             if last.total_ns == stats.contended.total_ns {

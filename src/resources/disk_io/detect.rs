@@ -17,7 +17,7 @@ const HARMLESS_SECONDS: f64 = 0.0005;
 /// Even with strict priority, a request waits for the one that is being served.
 const THRESHOLD_FACTOR: f64 = 3.0;
 /// Fewer IOs in a second may all have been lucky.
-const TELLING_COUNT: u64 = 20;
+const SIGNIFICANT_COUNT: u64 = 20;
 /// With this many in the device, batch may be hiding a queue there.
 const IN_DEVICE_SUSPECT: f64 = 8.0;
 const QUEUED_SHARE_SUSPECT: f64 = 0.75;
@@ -26,7 +26,7 @@ const PAUSE_MS: u64 = 5_000;
 
 /// A service on the disk.
 #[derive(Default)]
-struct User {
+struct ServiceState {
     baseline: Baseline,
     used_at: u64,
     bad_seconds: u32,
@@ -37,10 +37,10 @@ struct User {
 }
 
 #[derive(Default)]
-pub struct Detector {
-    users: IdMap<User>,
+pub struct DiskDetector {
+    states: IdMap<ServiceState>,
     /// A service that has neither a target nor a baseline, and looks to be waiting behind batch.
-    pub doubt: Option<Harm>,
+    pub suspected: Option<Harm>,
 }
 
 /// How many of batch's IOs there are on average, by one of their times.
@@ -53,7 +53,7 @@ pub fn queued_share(io: &ServiceIo) -> f64 {
     io.busy_ns.saturating_sub(io.device_ns) as f64 / io.busy_ns.max(1) as f64
 }
 
-impl Detector {
+impl DiskDetector {
     /// `services` says where each is in the snapshot.
     pub fn detect(
         &mut self,
@@ -66,33 +66,35 @@ impl Detector {
         let is_batch_busy = batch_ios(disk, seconds, |io| io.busy_ns) >= IN_FLIGHT_MIN;
         let matters = is_batch_busy && self.is_batch_large(disk, seconds);
         let is_deep = batch_ios(disk, seconds, |io| io.device_ns) >= IN_DEVICE_SUSPECT;
-        self.doubt = None;
+        self.suspected = None;
         for io in &disk.services {
             let Some(&index) = services.get(&io.service) else { continue };
-            let (path, user) =
-                (&context.snapshot.services[index].path, self.users.entry(io.service).or_default());
+            let (path, state) = (
+                &context.snapshot.services[index].path,
+                self.states.entry(io.service).or_default(),
+            );
             let target = context.config.service(path).and_then(|service| service.io_p99);
-            let evidence = user.evidence(disk, io, target.map(|target| target.seconds()));
+            let evidence = state.evidence(disk, io, target.map(|target| target.seconds()));
             let is_over = evidence.threshold.map(|threshold| evidence.measured > threshold);
             let looks_queued = evidence.measured > HARMLESS_SECONDS
                 && (is_deep || queued_share(io) > QUEUED_SHARE_SUSPECT);
-            if now > std::mem::replace(&mut user.used_at, now) + PAUSE_MS {
-                user.bad_seconds = 0;
+            if now > std::mem::replace(&mut state.used_at, now) + PAUSE_MS {
+                state.bad_seconds = 0;
             }
             let is_bad = matters && is_over.unwrap_or(looks_queued);
-            user.bad_seconds = if is_bad { user.bad_seconds.saturating_add(1) } else { 0 };
-            if user.bad_seconds >= BAD_SECONDS {
+            state.bad_seconds = if is_bad { state.bad_seconds.saturating_add(1) } else { 0 };
+            if state.bad_seconds >= BAD_SECONDS {
                 let harm = blame(context, disk, io.service, path, evidence.clone());
-                if is_over.is_some() { harms.push(harm) } else { self.doubt = Some(harm) }
+                if is_over.is_some() { harms.push(harm) } else { self.suspected = Some(harm) }
             }
-            user.last_threshold = evidence.threshold;
-            user.learn(io, evidence.measured, is_batch_busy);
+            state.last_threshold = evidence.threshold;
+            state.learn(io, evidence.measured, is_batch_busy);
             if is_over == Some(false) {
-                user.usual_count.learn(io.count as f64 / seconds);
+                state.usual_count.learn(io.count as f64 / seconds);
             }
             vitals[index].signals.push(evidence);
         }
-        self.users.retain(|id, _| services.contains_key(id));
+        self.states.retain(|id, _| services.contains_key(id));
         harms
     }
 
@@ -103,7 +105,8 @@ impl Detector {
             batch >= SHARE_MIN * (batch + online as f64)
         };
         let is_as_usual = |io: &ServiceIo| {
-            let most = self.users.get(&io.service).and_then(|user| user.usual_count.threshold(2.0));
+            let most =
+                self.states.get(&io.service).and_then(|state| state.usual_count.threshold(2.0));
             most.is_none_or(|most| io.count as f64 / seconds <= most)
         };
         is_large(|io| io.busy_ns, disk.online_busy_ns)
@@ -114,26 +117,26 @@ impl Detector {
     /// Returns the threshold that one service then has.
     pub fn start_baselines(&mut self, disk: &Disk, of: Id) -> Option<f64> {
         for io in &disk.services {
-            let user = self.users.entry(io.service).or_default();
-            if user.baseline.samples() == 0 {
-                user.baseline = Baseline::of(io.tail_ns as f64 / 1e9);
+            let state = self.states.entry(io.service).or_default();
+            if state.baseline.samples() == 0 {
+                state.baseline = Baseline::of(io.tail_ns as f64 / 1e9);
             }
         }
-        self.users.get(&of)?.threshold()
+        self.states.get(&of)?.threshold()
     }
 
     /// Whether the disk has since been seen to be about as slow without batch.
     pub fn is_usual_now(&self, harm: &Harm) -> bool {
-        let threshold = self.users.get(&harm.service).and_then(|user| user.last_threshold);
+        let threshold = self.states.get(&harm.service).and_then(|state| state.last_threshold);
         threshold >= Some(harm.evidence.measured)
     }
 
     pub fn is_unused(&self) -> bool {
-        self.users.is_empty()
+        self.states.is_empty()
     }
 }
 
-impl User {
+impl ServiceState {
     fn threshold(&self) -> Option<f64> {
         self.baseline.threshold(THRESHOLD_FACTOR).map(|learned| learned.max(HARMLESS_SECONDS))
     }
@@ -150,13 +153,13 @@ impl User {
     }
 
     fn learn(&mut self, io: &ServiceIo, measured: f64, is_batch_busy: bool) {
-        let is_telling = io.count >= TELLING_COUNT;
+        let is_significant = io.count >= SIGNIFICANT_COUNT;
         // It was learned while the service overloaded itself.
-        if is_telling && self.baseline.mean().is_some_and(|mean| measured < mean / 8.0) {
+        if is_significant && self.baseline.mean().is_some_and(|mean| measured < mean / 8.0) {
             self.baseline = Baseline::of(measured * 2.0);
         } else if !is_batch_busy {
             self.baseline.learn(measured);
-        } else if is_telling {
+        } else if is_significant {
             self.baseline.learn_bound(measured);
         }
     }

@@ -7,13 +7,13 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use giveway_common::lock;
 
-use super::queue::{Queue, RECORD_PREFIXES};
+use super::queue::{DiskQueue, RECORD_PREFIXES};
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::kernel::{Dir, undo};
 use crate::model::{DiskSetup, Failure, Step};
 
 /// The last task for one disk.
-struct Progress {
+struct DiskTask {
     /// `None` if everything is to be undone.
     setup: Option<DiskSetup>,
     /// `None` until it is done.
@@ -21,7 +21,7 @@ struct Progress {
 }
 
 pub struct Disks {
-    disks: BTreeMap<String, Progress>,
+    disks: BTreeMap<String, DiskTask>,
     worker: Worker,
 }
 
@@ -33,7 +33,8 @@ fn recorded_disks(root: &Dir) -> BTreeSet<String> {
 
 /// With no agent, a limit could outlast the load that it was for. The scheduler only protects services.
 pub fn lift_limits(root: &Dir) -> Result<()> {
-    let outcomes = recorded_disks(root).into_iter().map(|name| Queue::of(root, &name).lift_limit());
+    let outcomes =
+        recorded_disks(root).into_iter().map(|name| DiskQueue::of(root, &name).lift_limit());
     Vec::from_iter(outcomes).into_iter().collect()
 }
 
@@ -45,11 +46,11 @@ impl Disks {
         })
     }
 
-    pub fn adopt(&mut self, root: &Dir) {
+    pub fn recover(&mut self, root: &Dir) {
         for name in recorded_disks(root) {
             let setup = Some(DiskSetup { is_prioritized: true, cost_units: Some(0) });
             self.disks
-                .insert(name, Progress { setup, failures: Arc::new(Some(Vec::new()).into()) });
+                .insert(name, DiskTask { setup, failures: Arc::new(Some(Vec::new()).into()) });
         }
     }
 
@@ -60,15 +61,14 @@ impl Disks {
         wanted: &BTreeMap<String, DiskSetup>,
         timeout: Duration,
     ) -> Vec<Failure> {
-        self.worker.finish(timeout);
+        self.worker.wait_idle(timeout);
         for name in wanted.keys() {
-            let new = || Progress { setup: None, failures: Arc::new(Some(Vec::new()).into()) };
+            let new = || DiskTask { setup: None, failures: Arc::new(Some(Vec::new()).into()) };
             self.disks.entry(name.clone()).or_insert_with(new);
         }
-        for (name, progress) in &mut self.disks {
-            let (before, setup) = (progress.setup, wanted.get(name).copied());
-            let Some(has_failed) = lock(&progress.failures).as_ref().map(|all| !all.is_empty())
-            else {
+        for (name, last) in &mut self.disks {
+            let (before, setup) = (last.setup, wanted.get(name).copied());
+            let Some(has_failed) = lock(&last.failures).as_ref().map(|all| !all.is_empty()) else {
                 continue;
             };
             // Only an undo is tried again, because each try can stall the disk.
@@ -76,28 +76,28 @@ impl Disks {
                 let (root, name, slot) = (root.clone(), name.clone(), Arc::default());
                 let failures: Arc<Mutex<_>> = Arc::clone(&slot);
                 let task = move || {
-                    let failures = apply(&Queue::of(&root, &name), before, setup);
+                    let failures = apply(&DiskQueue::of(&root, &name), before, setup);
                     *lock(&slot) = Some(failures.into_iter().map(|f| f.on_disk(&name)).collect());
                 };
-                if self.worker.offer(task) {
-                    *progress = Progress { setup, failures };
+                if self.worker.try_submit(task) {
+                    *last = DiskTask { setup, failures };
                 }
             }
         }
         let mut all = Vec::new();
-        if !self.worker.finish(timeout) && !timeout.is_zero() {
+        if !self.worker.wait_idle(timeout) && !timeout.is_zero() {
             all.push(Failure::new(Step::IoCost, &anyhow!("a disk does not answer")));
         }
-        self.disks.retain(|_, progress| {
-            let failures = lock(&progress.failures);
+        self.disks.retain(|_, last| {
+            let failures = lock(&last.failures);
             all.extend(failures.iter().flatten().cloned());
-            progress.setup.is_some() || failures.as_ref().is_none_or(|all| !all.is_empty())
+            last.setup.is_some() || failures.as_ref().is_none_or(|all| !all.is_empty())
         });
         all
     }
 }
 
-fn apply(queue: &Queue, before: Option<DiskSetup>, setup: Option<DiskSetup>) -> Vec<Failure> {
+fn apply(queue: &DiskQueue, before: Option<DiskSetup>, setup: Option<DiskSetup>) -> Vec<Failure> {
     let cost = match setup.and_then(|setup| setup.cost_units) {
         Some(units) => queue.limit(units),
         None => queue.lift_limit(),

@@ -18,7 +18,7 @@ use crate::engine::{Change, Host, Resource};
 use crate::host::protections::protection;
 use crate::kernel::knob::{Knob, single};
 use crate::model::{Failure, Plan, Snapshot, Step};
-use crate::workloads::Roster;
+use crate::workloads::WorkloadIndex;
 use enforce::Disks;
 pub use enforce::lift_limits;
 use priority::IdlePriority;
@@ -43,14 +43,14 @@ impl Resource for DiskIo {
         vec![protection("disk_latency", Ok("disks that services use".into()))]
     }
 
-    fn collect(&mut self, workloads: &Roster, snapshot: &mut Snapshot) {
+    fn collect(&mut self, workloads: &WorkloadIndex, snapshot: &mut Snapshot) {
         let disks = self.collector.read(&self.stats, workloads);
         snapshot.disks = snapshot.unless_missing("disk", disks).unwrap_or_default();
     }
 
     fn recover(&mut self, host: &mut Host) {
-        self.priority.adopt(host.view);
-        self.disks.adopt(host.view.mount.root());
+        self.priority.recover(host.view);
+        self.disks.recover(host.view.mount.root());
     }
 
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
@@ -69,11 +69,11 @@ impl Resource for DiskIo {
 
     fn resync(&mut self, host: &mut Host, change: Change) {
         match change {
-            Change::Classes => self.priority.follow(host.view, host.is_enforcing),
+            Change::Classes => self.priority.reconcile_classes(host.view, host.is_enforcing),
             Change::Arrivals(cgroups) => {
                 cgroups.iter().for_each(|&id| self.priority.visit(host.view, id))
             }
-            Change::Unknown => self.priority.patrol(host.view, &self.collector.active),
+            Change::Unknown => self.priority.resync_some(host.view, &self.collector.active),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use giveway_api::{ALL_BATCH, Action, Evidence, Signal, Vitals};
 
-use super::detect::{Detector, batch_ios, queued_share};
+use super::detect::{DiskDetector, batch_ios, queued_share};
 use crate::engine::{Context, Harm, Policy, Proposal, Reason};
 use crate::model::snapshot::{Disk, Pool};
 use crate::model::{DiskSetup, Failure, Step};
@@ -31,7 +31,7 @@ const UNUSED_MS: u64 = 30_000;
 /// limit that was of no use is tried again.
 const FORGET_MS: u64 = 600_000;
 
-struct Limit {
+struct CostLimit {
     /// In units a second.
     saturated: f64,
     part: f64,
@@ -44,14 +44,14 @@ struct Limit {
     in_device: Option<f64>,
 }
 
-impl Limit {
+impl CostLimit {
     fn units(&self) -> f64 {
         (self.saturated * self.part).max(1.0)
     }
 
     /// Pools that are siblings share one weight. It is no lower than it has to be: the kernel stops
     /// batch for each IO of a far heavier cgroup, and then lets it catch up in a burst.
-    fn weigh_pools(&self, round: &mut Round) {
+    fn weigh_pools(&self, round: &mut DiskRound) {
         let is_here = |pool: &&Pool| round.disk.batch.iter().any(|io| io.pool == pool.id);
         let mut siblings = BTreeMap::<_, Vec<_>>::new();
         for pool in round.context.snapshot.pools.iter().filter(is_here) {
@@ -71,9 +71,9 @@ impl Limit {
 
 #[derive(Default)]
 struct DiskState {
-    detector: Detector,
+    detector: DiskDetector,
     is_prioritized: bool,
-    limit: Option<Limit>,
+    limit: Option<CostLimit>,
     /// What the disk could do, by the last two snapshots, in units a second.
     saturated: [f64; 2],
     batch_seen_at: Option<u64>,
@@ -90,11 +90,11 @@ struct DiskState {
 pub struct DiskPolicy {
     disks: BTreeMap<String, DiskState>,
     /// The last harm, and when it was.
-    trouble: Option<(u64, Evidence)>,
+    last_harm: Option<(u64, Evidence)>,
 }
 
 /// One disk in one round.
-struct Round<'a> {
+struct DiskRound<'a> {
     context: &'a Context<'a>,
     disk: &'a Disk,
     out: &'a mut Proposal,
@@ -116,7 +116,7 @@ impl Policy for DiskPolicy {
         let places = context.snapshot.services.iter().enumerate();
         let (services, mut harms) = (places.map(|(index, s)| (s.id, index)).collect(), Vec::new());
         for state in self.disks.values_mut() {
-            (state.has_harm, state.detector.doubt) = (false, None);
+            (state.has_harm, state.detector.suspected) = (false, None);
         }
         for disk in &context.snapshot.disks {
             let state = self.disks.entry(disk.name.clone()).or_default();
@@ -129,7 +129,7 @@ impl Policy for DiskPolicy {
 
     fn plan(&mut self, context: &Context, harms: &[Harm]) -> Proposal {
         let (Context { now, snapshot, config, .. }, mut out) = (*context, Proposal::default());
-        self.trouble.take_if(|(at, _)| now >= *at + config.controller.calm.ms());
+        self.last_harm.take_if(|(at, _)| now >= *at + config.controller.calm.ms());
         self.disks.retain(|name, state| {
             let idle = Disk { name: name.clone(), ..Disk::default() };
             let disk = snapshot.disks.iter().find(|disk| &disk.name == name).unwrap_or(&idle);
@@ -137,25 +137,25 @@ impl Policy for DiskPolicy {
                 harm.evidence.signal == Signal::IoP99 && harm.evidence.device.as_ref() == Some(name)
             };
             let harms = Vec::from_iter(harms.iter().filter(is_here));
-            let round = &mut Round { context, disk, out: &mut out };
+            let round = &mut DiskRound { context, disk, out: &mut out };
             if !snapshot.is_brief() && state.step(round, harms.first().copied()) {
-                round.out.treating.extend(harms.iter().map(|harm| harm.evidence.clone()));
+                round.out.handled.extend(harms.iter().map(|harm| harm.evidence.clone()));
             }
             if let Some(harm) = harms.first() {
-                self.trouble = Some((now, harm.evidence.clone()));
+                self.last_harm = Some((now, harm.evidence.clone()));
             }
-            state.impose(round);
+            state.propose(round);
             now < state.used_at + FORGET_MS || !state.detector.is_unused()
         });
-        out.is_suffering = self.trouble.is_some();
-        out.refuse.extend(self.trouble.clone().map(|(_, why)| (Reason::Harm, Some(why))));
+        out.is_suffering = self.last_harm.is_some();
+        out.refuse.extend(self.last_harm.clone().map(|(_, why)| (Reason::Harm, Some(why))));
         out
     }
 }
 
 impl DiskState {
     /// Returns whether it has a remedy for the harm.
-    fn step(&mut self, round: &mut Round, harm: Option<&Harm>) -> bool {
+    fn step(&mut self, round: &mut DiskRound, harm: Option<&Harm>) -> bool {
         let (now, disk, seconds) =
             (round.context.now, round.disk, round.context.snapshot.seconds());
         if !disk.batch.is_empty() {
@@ -181,11 +181,11 @@ impl DiskState {
             return true;
         }
         self.review(round, harm);
-        let Some(harm) = harm.cloned().or(self.detector.doubt.take()) else { return true };
+        let Some(harm) = harm.cloned().or(self.detector.suspected.take()) else { return true };
         now < self.settled_at || now >= self.may_limit_at && self.tighten(round, harm)
     }
 
-    fn prioritize(&mut self, round: &mut Round) {
+    fn prioritize(&mut self, round: &mut DiskRound) {
         let (disk, seconds) = (round.disk, round.context.snapshot.seconds());
         let queued = batch_ios(disk, seconds, |io| io.busy_ns.saturating_sub(io.device_ns));
         let count =
@@ -212,11 +212,11 @@ impl DiskState {
             ),
             false => (Action::ReleaseDisk, format!("{} has its own scheduler again", disk.name)),
         };
-        round.out.reasons.note(action, None, detail, None);
+        round.out.reasons.add_decision(action, None, detail, None);
     }
 
     /// Ends a trial, and takes away a limit that is of no use or is itself in a service's way.
-    fn review(&mut self, round: &mut Round, harm: Option<&Harm>) {
+    fn review(&mut self, round: &mut DiskRound, harm: Option<&Harm>) {
         let (now, disk, seconds) =
             (round.context.now, round.disk, round.context.snapshot.seconds());
         let Some(limit) = &mut self.limit else { return };
@@ -255,7 +255,7 @@ impl DiskState {
     }
 
     /// Returns false if it can do no more.
-    fn tighten(&mut self, round: &mut Round, harm: Harm) -> bool {
+    fn tighten(&mut self, round: &mut DiskRound, harm: Harm) -> bool {
         let (now, is_trial) = (round.context.now, harm.evidence.threshold.is_none());
         match &mut self.limit {
             Some(_) if is_trial => return true,
@@ -266,7 +266,7 @@ impl DiskState {
             None => {
                 let in_device =
                     batch_ios(round.disk, round.context.snapshot.seconds(), |io| io.device_ns);
-                self.limit = Some(Limit {
+                self.limit = Some(CostLimit {
                     saturated: self.saturated[0].max(self.saturated[1]),
                     part: CUT,
                     used_at: now,
@@ -285,10 +285,10 @@ impl DiskState {
         true
     }
 
-    fn announce(&self, round: &mut Round, action: Action, evidence: &Evidence) {
+    fn announce(&self, round: &mut DiskRound, action: Action, evidence: &Evidence) {
         let why = if action == Action::SoundDisk { ", to see whether that helps" } else { "" };
         let detail = self.describe_limit(round.disk).unwrap_or_default() + why;
-        round.out.reasons.note(action, None, detail, Some(evidence));
+        round.out.reasons.add_decision(action, None, detail, Some(evidence));
     }
 
     fn describe_limit(&self, disk: &Disk) -> Option<String> {
@@ -296,16 +296,16 @@ impl DiskState {
         Some(format!("batch gets what others leave of {percent:.0}% of the speed of {}", disk.name))
     }
 
-    fn release(&mut self, round: &mut Round, why: &str, rest_ms: u64) {
+    fn release(&mut self, round: &mut DiskRound, why: &str, rest_ms: u64) {
         if self.limit.take().is_some() {
             let now = round.context.now;
             (self.may_limit_at, self.settled_at) = (now + rest_ms, now + SETTLING_MS);
             let detail = format!("the limit on {} is lifted: {why}", round.disk.name);
-            round.out.reasons.note(Action::ReleaseDisk, None, detail, None);
+            round.out.reasons.add_decision(Action::ReleaseDisk, None, detail, None);
         }
     }
 
-    fn impose(&self, round: &mut Round) {
+    fn propose(&self, round: &mut DiskRound) {
         // A request that starves is never seen, so the bound on that cannot wait for batch's first.
         if !round.context.snapshot.pools.is_empty() || self.batch_seen_at.is_some() {
             let cost_units = self.limit.as_ref().map(|limit| limit.units() as u64);
@@ -315,10 +315,10 @@ impl DiskState {
         self.limit.iter().for_each(|limit| limit.weigh_pools(round));
         if self.is_prioritized {
             let detail = format!("served last on {}", round.disk.name);
-            round.out.reasons.show(Action::PrioritizeDisk, ALL_BATCH, detail);
+            round.out.reasons.add_restraint(Action::PrioritizeDisk, ALL_BATCH, detail);
         }
         if let Some(detail) = self.describe_limit(round.disk) {
-            round.out.reasons.show(Action::LimitDisk, ALL_BATCH, detail);
+            round.out.reasons.add_restraint(Action::LimitDisk, ALL_BATCH, detail);
         }
     }
 }

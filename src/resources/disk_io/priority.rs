@@ -14,7 +14,7 @@ use giveway_api::Class;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::{Dir, View, next_few, undo};
+use crate::kernel::{Dir, View, round_robin, undo};
 use crate::model::{Failure, Id, Step};
 
 const RECORD: &str = "ioprio";
@@ -26,10 +26,10 @@ const IDLE_FROM_NONE: i32 = CLASS_IDLE << CLASS_SHIFT | 5;
 /// It had the one that its cgroup's record names.
 const IDLE_FROM_OWN: i32 = CLASS_IDLE << CLASS_SHIFT | 6;
 /// Cgroups that are looked at again each second: of those that did IO, and of all batch.
-const PATROL: [usize; 2] = [8, 1];
+const RESYNC_COUNT: [usize; 2] = [8, 1];
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-struct Record {
+struct UndoRecord {
     /// The last priority that a thread here had chosen for itself.
     own: i32,
 }
@@ -37,13 +37,13 @@ struct Record {
 #[derive(Default)]
 pub struct IdlePriority {
     /// Each cgroup whose threads should have it, and its record if there is one yet.
-    batch: BTreeMap<Id, Option<Record>>,
-    patrolled: [Option<Id>; 2],
+    batch: BTreeMap<Id, Option<UndoRecord>>,
+    cursor: [Option<Id>; 2],
     problem: Option<(Id, anyhow::Error)>,
 }
 
 impl IdlePriority {
-    pub fn adopt(&mut self, view: View) {
+    pub fn recover(&mut self, view: View) {
         for node in view.tree.iter() {
             let record = undo::load(&view.mount.dir(&node.path), RECORD).ok().flatten();
             // A child may have inherited it while no agent ran.
@@ -54,11 +54,11 @@ impl IdlePriority {
     }
 
     /// Follows a change of classes.
-    pub fn follow(&mut self, view: View, is_wanted: bool) {
+    pub fn reconcile_classes(&mut self, view: View, is_wanted: bool) {
         let is_batch = |id| is_wanted && view.classes.of(id).class == Class::Batch;
         self.problem = None;
         for (id, record) in Vec::from_iter(self.batch.extract_if(.., |&id, _| !is_batch(id))) {
-            let Some(dir) = view.living(id) else { continue };
+            let Some(dir) = view.live_dir(id) else { continue };
             let outcome =
                 restore(&dir, record.unwrap_or_default()).and_then(|()| undo::forget(&dir, RECORD));
             self.note(view, id, outcome);
@@ -72,9 +72,12 @@ impl IdlePriority {
     }
 
     /// A thread can come in with clone3, which nothing reports, and it can set its priority back.
-    pub fn patrol(&mut self, view: View, active: &BTreeMap<Id, ()>) {
-        let [busy, any] = &mut self.patrolled;
-        let due = [next_few(active, busy, PATROL[0]), next_few(&self.batch, any, PATROL[1])];
+    pub fn resync_some(&mut self, view: View, active: &BTreeMap<Id, ()>) {
+        let [busy, any] = &mut self.cursor;
+        let due = [
+            round_robin(active, busy, RESYNC_COUNT[0]),
+            round_robin(&self.batch, any, RESYNC_COUNT[1]),
+        ];
         due.concat().into_iter().for_each(|id| self.visit(view, id));
     }
 
@@ -83,13 +86,13 @@ impl IdlePriority {
         let dir = view.mount.dir(&node.path);
         let outcome = match self.batch.get_mut(&id) {
             Some(record) => demote(&dir, record),
-            None => restore(&dir, Record::default()),
+            None => restore(&dir, UndoRecord::default()),
         };
         self.note(view, id, outcome);
     }
 
     fn note(&mut self, view: View, id: Id, outcome: Result<()>) {
-        if let Some(error) = outcome.err().filter(|_| view.living(id).is_some()) {
+        if let Some(error) = outcome.err().filter(|_| view.live_dir(id).is_some()) {
             self.problem = Some((id, error));
         }
     }
@@ -101,11 +104,11 @@ impl IdlePriority {
     }
 }
 
-fn demote(dir: &Dir, record: &mut Option<Record>) -> Result<()> {
+fn demote(dir: &Dir, record: &mut Option<UndoRecord>) -> Result<()> {
     for thread in dir.threads() {
         let Some(now) = priority_of(thread) else { continue };
         let is_own = now >> CLASS_SHIFT != 0 && now >> CLASS_SHIFT != CLASS_IDLE;
-        let new = if is_own { Record { own: now } } else { record.unwrap_or_default() };
+        let new = if is_own { UndoRecord { own: now } } else { record.unwrap_or_default() };
         if *record != Some(new) {
             undo::save(dir, RECORD, &new)?;
             *record = Some(new);
@@ -117,7 +120,7 @@ fn demote(dir: &Dir, record: &mut Option<Record>) -> Result<()> {
     Ok(())
 }
 
-fn restore(dir: &Dir, record: Record) -> Result<()> {
+fn restore(dir: &Dir, record: UndoRecord) -> Result<()> {
     dir.threads().into_iter().try_for_each(|thread| match priority_of(thread) {
         Some(IDLE_FROM_NONE) => set_priority(thread, 0),
         Some(IDLE_FROM_OWN) => set_priority(thread, record.own),

@@ -28,30 +28,30 @@ const REQUESTS: u64 = 256;
 const COST_LATENCY_US: u64 = 10_000;
 
 #[derive(Default, Serialize, Deserialize)]
-struct Record {
+struct UndoRecord {
     /// A name can pass to another disk, and this number cannot.
     diskseq: String,
-    changes: Vec<Change>,
+    changes: Vec<FileChange>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Change {
+struct FileChange {
     file: String,
     original: String,
     /// It is empty for a value that a change of scheduler has reset.
     written: String,
 }
 
-pub struct Queue<'a> {
+pub struct DiskQueue<'a> {
     root: &'a Dir,
     name: &'a str,
     sysfs: PathBuf,
 }
 
-impl<'a> Queue<'a> {
+impl<'a> DiskQueue<'a> {
     /// In sysfs, `!` stands for the `/` of a name such as `cciss/c0d0`.
-    pub fn of(root: &'a Dir, name: &'a str) -> Queue<'a> {
-        Queue { root, name, sysfs: format!("/sys/block/{}", name.replace('/', "!")).into() }
+    pub fn of(root: &'a Dir, name: &'a str) -> DiskQueue<'a> {
+        DiskQueue { root, name, sysfs: format!("/sys/block/{}", name.replace('/', "!")).into() }
     }
 
     /// Of a list of choices, the one in brackets.
@@ -67,13 +67,14 @@ impl<'a> Queue<'a> {
     }
 
     /// What was recorded for an earlier disk of this name is dropped.
-    fn record(&self, kind: usize) -> Result<(String, Record)> {
+    fn record(&self, kind: usize) -> Result<(String, UndoRecord)> {
         let (name, diskseq) = (
             RECORD_PREFIXES[kind].to_owned() + self.name,
             self.read("diskseq").unwrap_or_default(),
         );
-        let record = undo::load::<Record>(self.root, &name)?.filter(|old| old.diskseq == diskseq);
-        Ok((name, record.unwrap_or(Record { diskseq, changes: Vec::new() })))
+        let record =
+            undo::load::<UndoRecord>(self.root, &name)?.filter(|old| old.diskseq == diskseq);
+        Ok((name, record.unwrap_or(UndoRecord { diskseq, changes: Vec::new() })))
     }
 
     fn set(&self, file: &str, value: impl ToString) -> Result<()> {
@@ -84,10 +85,14 @@ impl<'a> Queue<'a> {
         }
         for file in RESET_BY_SCHEDULER.iter().filter(|_| file == SCHEDULER) {
             let change =
-                |original| Change { file: (*file).into(), original, written: String::new() };
+                |original| FileChange { file: (*file).into(), original, written: String::new() };
             record.changes.extend(self.read(file).map(change));
         }
-        record.changes.push(Change { file: file.to_owned(), original, written: written.clone() });
+        record.changes.push(FileChange {
+            file: file.to_owned(),
+            original,
+            written: written.clone(),
+        });
         undo::save(self.root, &name, &record)?;
         self.write(file, &written)
     }
@@ -119,7 +124,7 @@ impl<'a> Queue<'a> {
     pub fn untune(&self) -> Result<()> {
         let (name, record) = self.record(0)?;
         let mut was_reset = false;
-        for Change { file, original, written } in record.changes.iter().rev() {
+        for FileChange { file, original, written } in record.changes.iter().rev() {
             let is_due = |now: String| {
                 now == *written || was_reset && written.is_empty() && now != *original
             };
@@ -159,7 +164,7 @@ impl<'a> Queue<'a> {
             for (file, written, automatic) in wanted.clone() {
                 let own = self.cost_line(file)?.filter(|line| line.contains("ctrl=user"));
                 let original = own.unwrap_or(automatic.to_owned());
-                record.changes.push(Change { file: file.to_owned(), original, written });
+                record.changes.push(FileChange { file: file.to_owned(), original, written });
             }
             undo::save(self.root, &name, &record)?;
         }
@@ -173,7 +178,7 @@ impl<'a> Queue<'a> {
         let marks = format!("rlat={COST_LATENCY_US} wpct=0.00 wlat={COST_LATENCY_US} min=100.00");
         let is_anothers = |qos: String| qos.contains("enable=1") && !qos.contains(&marks);
         if !record.changes.is_empty() && !self.cost_line("io.cost.qos")?.is_some_and(is_anothers) {
-            for Change { file, original, .. } in record.changes.iter().rev() {
+            for FileChange { file, original, .. } in record.changes.iter().rev() {
                 self.root.write(file, &format!("{} {original}", self.read("dev")?))?;
             }
         }

@@ -11,35 +11,35 @@ use libbpf_rs::{Link, MapCore, MapHandle, ProgramInput};
 use nix::sys::stat::{major, minor};
 
 use super::monitor::{MINOR_BITS, Monitor};
-use crate::config::Storage;
+use crate::config::StorageConfig;
 use crate::host::quota::Project;
 use crate::kernel::bpf::space::{SpaceSkel, SpaceSkelBuilder};
 use crate::kernel::bpf::{self, Plain, intf};
 use crate::kernel::worker::Latest;
 use crate::kernel::{Alarm, FileSearch};
-use crate::model::snapshot::{FileSystem, Holding, Scratch};
+use crate::model::snapshot::{FileSystem, JobSpace, Scratch};
 use crate::model::{Id, IdSet};
 use crate::text::unicode;
-use crate::workloads::Roster;
+use crate::workloads::WorkloadIndex;
 
 const SEARCH_PERIOD: Duration = Duration::from_secs(10);
 
 /// And then by project.
 type ScratchByDevice = BTreeMap<u64, BTreeMap<u32, Scratch>>;
 
-pub struct Space {
+pub struct SpaceProbe {
     _links: [Link; 3],
     search: FileSearch,
     searched_at: Option<Instant>,
     scratch: Latest<ScratchByDevice>,
     skel: SpaceSkel<'static>,
     /// The cgroups that had totals and were not in the tree, at the last reading.
-    strangers: IdSet,
+    unknown_cgroups: IdSet,
     monitor: Monitor,
 }
 
-impl Space {
-    pub fn attach(labels: &MapHandle, alarm: Alarm) -> Result<Space> {
+impl SpaceProbe {
+    pub fn attach(labels: &MapHandle, alarm: Alarm) -> Result<SpaceProbe> {
         let mut open = SpaceSkelBuilder::default().open(bpf::object_slot())?;
         open.progs.scx_lib_init_probe.set_autoload(false);
         open.maps.labels.reuse_fd(labels.as_fd())?;
@@ -47,7 +47,7 @@ impl Space {
             procfs::page_size();
         let skel = open.load().context("the kernel refused the disk space probe")?;
         let progs = &skel.progs;
-        Ok(Space {
+        Ok(SpaceProbe {
             // An inode must not be noted unless its end will be seen.
             _links: [
                 progs.space_freed.attach()?,
@@ -59,21 +59,21 @@ impl Space {
             searched_at: None,
             scratch: Latest::start("giveway-scratch")?,
             skel,
-            strangers: IdSet::default(),
+            unknown_cgroups: IdSet::default(),
         })
     }
 
     pub fn read(
         &mut self,
-        config: &Storage,
-        roster: &Roster,
+        config: &StorageConfig,
+        workloads: &WorkloadIndex,
         is_brief: bool,
     ) -> Result<Vec<FileSystem>> {
         if self.searched_at.is_none_or(|time| time.elapsed() >= SEARCH_PERIOD) {
             self.searched_at = Some(Instant::now());
-            (!roster.jobs.is_empty()).then(|| self.search.start());
+            (!workloads.jobs.is_empty()).then(|| self.search.start());
         }
-        let (mut holdings, mut scratch) = (self.holdings(roster)?, self.scratch(config));
+        let (mut holdings, mut scratch) = (self.holdings(workloads)?, self.scratch(config));
         let systems =
             self.monitor.read(config, is_brief, holdings.keys().chain(scratch.keys()).copied());
         let complete = |(device, system): (u64, FileSystem)| FileSystem {
@@ -85,7 +85,7 @@ impl Space {
     }
 
     /// Reading a quota waits while its file system is frozen, and the last reading then stands.
-    fn scratch(&mut self, config: &Storage) -> ScratchByDevice {
+    fn scratch(&mut self, config: &StorageConfig) -> ScratchByDevice {
         let paths = config.scratch.clone();
         let read =
             |paths: Vec<_>| self.scratch.refresh(Duration::ZERO, move || scratch_by_device(&paths));
@@ -93,20 +93,23 @@ impl Space {
     }
 
     /// By device and job. The totals of cgroups that have gone are dropped.
-    fn holdings(&mut self, roster: &Roster) -> Result<BTreeMap<u64, BTreeMap<Id, Holding>>> {
+    fn holdings(
+        &mut self,
+        workloads: &WorkloadIndex,
+    ) -> Result<BTreeMap<u64, BTreeMap<Id, JobSpace>>> {
         self.skel
             .progs
             .space_measure
             .test_run(ProgramInput::default())
             .context("cannot measure batch's files")?;
-        let (mut holdings, mut gone) = (BTreeMap::<u64, BTreeMap<Id, Holding>>::new(), Vec::new());
+        let (mut holdings, mut gone) = (BTreeMap::<u64, BTreeMap<Id, JobSpace>>::new(), Vec::new());
         let map = &self.skel.maps.space_by_cgroup;
         bpf::for_each(map, |key: &intf::space_key, stats: &intf::space_stats| {
-            match roster.owners.get(&key.cgroup_id) {
+            match workloads.owners.get(&key.cgroup_id) {
                 None => gone.push(*key),
                 Some(owner) => {
                     let Some(job) = owner.job else { return };
-                    let new = Holding { job, ..Holding::default() };
+                    let new = JobSpace { job, ..JobSpace::default() };
                     let held = holdings.entry(key.device).or_default().entry(job).or_insert(new);
                     let amounts =
                         [stats.bytes, stats.inodes, stats.unlinked_bytes, stats.unlinked_inodes];
@@ -119,9 +122,9 @@ impl Space {
             }
         })?;
         // One that is only newer than the tree is there the next time.
-        let was_gone = |key: &intf::space_key| self.strangers.contains(&key.cgroup_id);
+        let was_gone = |key: &intf::space_key| self.unknown_cgroups.contains(&key.cgroup_id);
         gone.iter().filter(|key| was_gone(key)).for_each(|key| _ = map.delete(key.as_bytes()));
-        self.strangers = gone.iter().map(|key| key.cgroup_id).collect();
+        self.unknown_cgroups = gone.iter().map(|key| key.cgroup_id).collect();
         Ok(holdings)
     }
 }

@@ -23,20 +23,20 @@ const LIST_RECORD: &str = "quotas";
 const BLOCK_BYTES_MAX: u64 = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct Change {
+struct UndoRecord {
     original: [u64; 2],
     /// After a crash it may hold what giveway was about to write, or what it wrote before.
     written: [[u64; 2]; 2],
 }
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
-struct List {
+struct MountList {
     paths: BTreeSet<String>,
 }
 
 /// Setting one waits for the journal of a disk that batch may have flooded.
 pub struct Quotas {
-    held: Arc<Mutex<Held>>,
+    mounts: Arc<Mutex<RecordedMounts>>,
     setter: Latest<Result<(), String>>,
     may_be_any: bool,
 }
@@ -44,15 +44,15 @@ pub struct Quotas {
 impl Quotas {
     pub fn new() -> Result<Quotas> {
         Ok(Quotas {
-            held: Arc::default(),
+            mounts: Arc::default(),
             setter: Latest::start("giveway-quotas")?,
             may_be_any: false,
         })
     }
 
-    pub fn adopt(&mut self, root: &Dir, configured: &[PathBuf]) -> Result<()> {
-        let mut held = lock(&self.held);
-        held.adopt(root, configured).map(|()| self.may_be_any = !held.0.paths.is_empty())
+    pub fn recover(&mut self, root: &Dir, configured: &[PathBuf]) -> Result<()> {
+        let mut mounts = lock(&self.mounts);
+        mounts.recover(root, configured).map(|()| self.may_be_any = !mounts.0.paths.is_empty())
     }
 
     /// Puts these in force, and undoes all others. With no `timeout`, the outcome is an earlier call's.
@@ -66,8 +66,9 @@ impl Quotas {
         if !self.may_be_any {
             return Ok(());
         }
-        let (held, root, limits) = (Arc::clone(&self.held), root.clone(), wanted.clone());
-        let task = move || lock(&held).hold(&root, &limits).map_err(|error| format!("{error:#}"));
+        let (mounts, root, limits) = (Arc::clone(&self.mounts), root.clone(), wanted.clone());
+        let task =
+            move || lock(&mounts).reconcile(&root, &limits).map_err(|error| format!("{error:#}"));
         let outcome = self.setter.refresh(timeout, task);
         ensure!(outcome.is_some() || timeout.is_zero(), "the file system does not answer");
         outcome.unwrap_or(Ok(())).map_err(anyhow::Error::msg)
@@ -75,10 +76,10 @@ impl Quotas {
 }
 
 #[derive(Default)]
-struct Held(List);
+struct RecordedMounts(MountList);
 
-impl Held {
-    fn adopt(&mut self, root: &Dir, configured: &[PathBuf]) -> Result<()> {
+impl RecordedMounts {
+    fn recover(&mut self, root: &Dir, configured: &[PathBuf]) -> Result<()> {
         self.0 = undo::load(root, LIST_RECORD)?.unwrap_or_default();
         let above = configured.iter().flat_map(|path| path.ancestors());
         let tops = above.filter(|dir| !recorded_projects(dir).is_empty());
@@ -86,7 +87,7 @@ impl Held {
         Ok(())
     }
 
-    fn hold(&mut self, root: &Dir, wanted: &BTreeMap<String, [u64; 2]>) -> Result<()> {
+    fn reconcile(&mut self, root: &Dir, wanted: &BTreeMap<String, [u64; 2]>) -> Result<()> {
         // By mount and project.
         let (mut limits, mut outcome) = (BTreeMap::new(), Ok(()));
         for (path, &limit) in wanted {
@@ -97,7 +98,7 @@ impl Held {
         }
         let mut tops = BTreeSet::from_iter(limits.keys().map(|(top, _)| top.clone()));
         if !tops.is_subset(&self.0.paths) {
-            let list = List { paths: &tops | &self.0.paths };
+            let list = MountList { paths: &tops | &self.0.paths };
             undo::save(root, LIST_RECORD, &list)?;
             self.0 = list;
         }
@@ -107,10 +108,10 @@ impl Held {
         });
         let unwanted = Vec::from_iter(recorded.filter(|key| !limits.contains_key(key)));
         for key @ (top, id) in unwanted.iter().chain(limits.keys()) {
-            let settled = settle(&Dir::new(top), *id, limits.get(key))
+            let result = reconcile_one(&Dir::new(top), *id, limits.get(key))
                 .with_context(|| format!("the quota of project {id} on {top:?}"));
-            tops.extend(settled.is_err().then(|| top.clone()));
-            outcome = outcome.and(settled);
+            tops.extend(result.is_err().then(|| top.clone()));
+            outcome = outcome.and(result);
         }
         if tops.is_empty() && !self.0.paths.is_empty() {
             undo::forget(root, LIST_RECORD)?;
@@ -125,9 +126,9 @@ fn recorded_projects(top: &Path) -> Vec<u32> {
     names.iter().filter_map(|name| name.strip_prefix(RECORD_PREFIX)?.parse().ok()).collect()
 }
 
-fn settle(dir: &Dir, id: u32, wanted: Option<&[u64; 2]>) -> Result<()> {
+fn reconcile_one(dir: &Dir, id: u32, wanted: Option<&[u64; 2]>) -> Result<()> {
     let record = format!("{RECORD_PREFIX}{id}");
-    let change: Option<Change> = undo::load(dir, &record)?;
+    let change: Option<UndoRecord> = undo::load(dir, &record)?;
     let project = Project::numbered(id, dir.path())?;
     let actual = project.limits()?;
     let original = [0, 1].map(|kind| match change {
@@ -145,7 +146,7 @@ fn settle(dir: &Dir, id: u32, wanted: Option<&[u64; 2]>) -> Result<()> {
     if target != original
         && change.is_none_or(|old| (old.original, old.written[0]) != (original, target))
     {
-        undo::save(dir, &record, &Change { original, written: [target, actual] })?;
+        undo::save(dir, &record, &UndoRecord { original, written: [target, actual] })?;
     }
     if target != actual {
         project.set_limits(target)?;

@@ -10,21 +10,21 @@ use anyhow::{Result, anyhow};
 use libbpf_rs::MapHandle;
 use tracing::warn;
 
-use crate::config::{Config, Storage};
+use crate::config::{Config, StorageConfig};
 use crate::engine::{Host, Resource};
 use crate::host::protections::DISK_SPACE;
 use crate::kernel::Alarm;
 use crate::model::{Failure, Plan, Snapshot, Step};
-use crate::workloads::Roster;
-use collect::Space;
+use crate::workloads::WorkloadIndex;
+use collect::SpaceProbe;
 pub use enforce::Quotas;
 
 pub struct DiskSpace {
     labels: MapHandle,
     alarm: Alarm,
-    config: Storage,
+    config: StorageConfig,
     /// `None` while it is turned off.
-    probe: Option<Result<Space>>,
+    probe: Option<Result<SpaceProbe>>,
     quotas: Quotas,
 }
 
@@ -34,7 +34,7 @@ impl DiskSpace {
         Ok(DiskSpace {
             labels,
             alarm,
-            config: Storage::default(),
+            config: StorageConfig::default(),
             probe: None,
             quotas: Quotas::new()?,
         })
@@ -47,11 +47,11 @@ impl Resource for DiskSpace {
         self.config = config.storage.clone();
         if self.probe.is_some() != self.config.enabled {
             self.probe =
-                self.config.enabled.then(|| Space::attach(&self.labels, self.alarm.clone()));
+                self.config.enabled.then(|| SpaceProbe::attach(&self.labels, self.alarm.clone()));
         }
     }
 
-    fn collect(&mut self, workloads: &Roster, snapshot: &mut Snapshot) {
+    fn collect(&mut self, workloads: &WorkloadIndex, snapshot: &mut Snapshot) {
         let Some(probe) = &mut self.probe else { return };
         let probe = probe.as_mut().map_err(|error| anyhow!("{error:#}"));
         let reading =
@@ -60,8 +60,8 @@ impl Resource for DiskSpace {
     }
 
     fn recover(&mut self, host: &mut Host) {
-        let adopted = self.quotas.adopt(host.view.mount.root(), &host.config.storage.scratch);
-        adopted.unwrap_or_else(|error| warn!("{error:#}"));
+        let recovered = self.quotas.recover(host.view.mount.root(), &host.config.storage.scratch);
+        recovered.unwrap_or_else(|error| warn!("{error:#}"));
     }
 
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {

@@ -12,10 +12,10 @@ use libbpf_rs::{MapHandle, RingBufferBuilder};
 use nix::sys::stat::makedev;
 use nix::sys::statvfs::statvfs;
 
-use crate::config::Storage;
+use crate::config::StorageConfig;
 use crate::kernel::Alarm;
 use crate::kernel::bpf::Plain;
-use crate::kernel::mounts::{self, Place};
+use crate::kernel::mounts::{self, MountPoint};
 use crate::kernel::worker::Worker;
 use crate::model::snapshot::FileSystem;
 use crate::text::unicode;
@@ -27,7 +27,7 @@ const WATCHED_FOR: Duration = Duration::from_secs(600);
 const FILL_RATES: [f64; 2] = [4e9, 2e5];
 const PERIOD_MIN: Duration = Duration::from_millis(10);
 /// Each task of the worker lasts this long.
-const SHIFT: Duration = Duration::from_secs(1);
+const TASK_DURATION: Duration = Duration::from_secs(1);
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// It alarms under this many reserves, each time that one part in so many of a reserve has gone.
 const ALARM_RESERVES: u64 = 3;
@@ -36,7 +36,7 @@ const ALARM_PARTS: u64 = 8;
 #[derive(Clone)]
 struct Watched {
     wanted_at: Instant,
-    place: Option<Arc<Place>>,
+    mount_point: Option<Arc<MountPoint>>,
     is_new: bool,
     /// A thread is asking about it, and may be stuck.
     is_busy: bool,
@@ -47,7 +47,7 @@ struct Watched {
 
 #[derive(Default)]
 struct State {
-    config: Storage,
+    config: StorageConfig,
     /// By device.
     watched: BTreeMap<u64, Watched>,
 }
@@ -57,7 +57,7 @@ impl State {
         let wanted_at = Instant::now();
         let new = Watched {
             wanted_at,
-            place: None,
+            mount_point: None,
             is_new: true,
             is_busy: false,
             reading: None,
@@ -69,7 +69,7 @@ impl State {
 
 struct Shared {
     state: Mutex<State>,
-    mount_changes: Mutex<mounts::Changes>,
+    mount_changes: Mutex<mounts::MountChanges>,
     arrivals: MapHandle,
     alarm: Alarm,
 }
@@ -82,7 +82,7 @@ pub struct Monitor {
 impl Monitor {
     /// `arrivals` is the probe's ring of devices that batch has begun to write to.
     pub fn start(arrivals: MapHandle, alarm: Alarm) -> Result<Monitor> {
-        let (state, mount_changes) = (Mutex::default(), mounts::Changes::watch().into());
+        let (state, mount_changes) = (Mutex::default(), mounts::MountChanges::watch().into());
         let shared = Arc::new(Shared { state, mount_changes, arrivals, alarm });
         Ok(Monitor { shared, worker: Worker::start("giveway-space", 1, STUCK_AFTER)? })
     }
@@ -91,13 +91,13 @@ impl Monitor {
     /// has had its full time, only a new low is an alarm, or churn could cut every round short.
     pub fn read(
         &self,
-        config: &Storage,
+        config: &StorageConfig,
         is_brief: bool,
         devices: impl Iterator<Item = u64>,
     ) -> Vec<(u64, FileSystem)> {
         for _ in 0..2 {
             let shared = Arc::clone(&self.shared);
-            self.worker.offer(move || _ = shared.work());
+            self.worker.try_submit(move || _ = shared.work());
         }
         let mut state = lock(&self.shared.state);
         state.config.clone_from(config);
@@ -115,7 +115,7 @@ impl Monitor {
 
 impl Shared {
     fn work(&self) -> Result<()> {
-        let (until, mut builder) = (Instant::now() + SHIFT, RingBufferBuilder::new());
+        let (until, mut builder) = (Instant::now() + TASK_DURATION, RingBufferBuilder::new());
         builder.add(&self.arrivals, |bytes| {
             lock(&self.state).watch(u64::from_bytes(bytes));
             0
@@ -123,7 +123,7 @@ impl Shared {
         let ring = builder.build()?;
         while let Some(left) = until.checked_duration_since(Instant::now()) {
             let have_mounts_changed = lock(&self.mount_changes).take();
-            let table = LazyCell::new(mounts::Table::read);
+            let table = LazyCell::new(mounts::MountTable::read);
             let devices = Vec::from_iter(lock(&self.state).watched.keys().copied());
             let check = |device: u64| {
                 let numbers = makedev(device >> MINOR_BITS, device & ((1 << MINOR_BITS) - 1));
@@ -140,22 +140,25 @@ impl Shared {
         &self,
         device: u64,
         have_mounts_changed: bool,
-        find: impl Fn() -> Option<Place>,
+        find: impl Fn() -> Option<MountPoint>,
     ) -> Option<Duration> {
-        let (mut place, is_new) = {
+        let (mut mount_point, is_new) = {
             let mut state = lock(&self.state);
             let watched = state.watched.get_mut(&device).filter(|watched| !watched.is_busy)?;
             watched.is_busy = true;
-            (watched.place.clone(), std::mem::take(&mut watched.is_new))
+            (watched.mount_point.clone(), std::mem::take(&mut watched.is_new))
         };
-        if place.as_ref().map_or(is_new || have_mounts_changed, |place| !place.is_still_there()) {
-            place = find().map(Arc::new);
+        if mount_point
+            .as_ref()
+            .map_or(is_new || have_mounts_changed, |mount_point| !mount_point.is_still_mounted())
+        {
+            mount_point = find().map(Arc::new);
         }
-        let reading = place.as_deref().and_then(read);
+        let reading = mount_point.as_deref().and_then(read);
 
         let State { config, watched } = &mut *lock(&self.state);
         let watched = watched.get_mut(&device)?;
-        (watched.place, watched.reading, watched.is_busy) = (place, reading, false);
+        (watched.mount_point, watched.reading, watched.is_busy) = (mount_point, reading, false);
         let system = watched.reading.as_ref().filter(|system| config.guards(&system.path))?;
         let (reserves, reported) =
             (config.reserves(system.total), watched.reported.get_or_insert(system.available));
@@ -174,10 +177,10 @@ impl Shared {
     }
 }
 
-fn read(place: &Place) -> Option<FileSystem> {
-    let figures = statvfs(&place.reached_by).ok()?;
+fn read(mount_point: &MountPoint) -> Option<FileSystem> {
+    let figures = statvfs(&mount_point.local_path).ok()?;
     Some(FileSystem {
-        path: unicode(&place.name),
+        path: unicode(&mount_point.name),
         total: [figures.blocks() * figures.fragment_size(), figures.files()],
         available: [
             figures.blocks_available() * figures.fragment_size(),

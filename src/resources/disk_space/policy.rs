@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use giveway_api::FileSystemUse;
 
-use super::shortage::Watch;
+use super::shortage::SpaceTracker;
 use crate::engine::{Cause, Context, Harm, Policy, Proposal, Reason};
 use crate::model::snapshot::{FileSystem, Scratch};
 use crate::wire;
@@ -12,15 +12,15 @@ use crate::wire;
 #[derive(Default)]
 pub struct SpacePolicy {
     /// By mount, and then bytes or inodes.
-    watches: BTreeMap<(String, usize), Watch>,
+    trackers: BTreeMap<(String, usize), SpaceTracker>,
     quotas: BTreeMap<String, [u64; 2]>,
 }
 
 impl Policy for SpacePolicy {
     fn plan(&mut self, context: &Context, _: &[Harm]) -> Proposal {
         let (config, mut out) = (&context.config.storage, Proposal::default());
-        let (mut watches, old_quotas) =
-            (std::mem::take(&mut self.watches), std::mem::take(&mut self.quotas));
+        let (mut trackers, old_quotas) =
+            (std::mem::take(&mut self.trackers), std::mem::take(&mut self.quotas));
         for system in
             context.snapshot.file_systems.iter().filter(|system| config.guards(&system.path))
         {
@@ -28,10 +28,10 @@ impl Policy for SpacePolicy {
             // Btrfs has no count of inodes.
             for kind in (0..2).filter(|&kind| reserves[kind] > 0) {
                 let key = (system.path.clone(), kind);
-                let mut watch = watches.remove(&key).unwrap_or_default();
-                let low = watch.guard(system, kind, reserves[kind], context, &mut out);
+                let mut watch = trackers.remove(&key).unwrap_or_default();
+                let low = watch.plan(system, kind, reserves[kind], context, &mut out);
                 out.refuse.extend(low.map(|evidence| (Reason::DiskSpace, Some(evidence))));
-                self.watches.insert(key, watch);
+                self.trackers.insert(key, watch);
             }
             for scratch in &system.scratch {
                 let quota = quota(system, scratch, reserves, old_quotas.get(&scratch.path));
@@ -49,7 +49,7 @@ impl Policy for SpacePolicy {
                 available_inodes: system.available[1],
             }));
         }
-        if !self.watches.values().any(Watch::is_short) {
+        if !self.trackers.values().any(SpaceTracker::is_short) {
             out.withdraw.push((Cause::Space, None));
         }
         out.limits.quotas.clone_from(&self.quotas);

@@ -14,7 +14,7 @@ use crate::wire;
 
 const SIGNALS: [Signal; 2] = [Signal::SpaceAvailable, Signal::InodesAvailable];
 /// A job that would free less than one part in this of the file system is not worth evicting.
-const BLAMELESS_PARTS: u64 = 100;
+const NEGLIGIBLE_PARTS: u64 = 100;
 /// In a shortage, a job is frozen once it has taken one part in this of the reserve.
 const GROWTH_PARTS: u64 = 50;
 /// From an alarm to a freeze, on a busy host.
@@ -23,7 +23,7 @@ const REACTION_SECONDS: f64 = 0.25;
 const STEPS_LEFT_MIN: u64 = 8;
 
 #[derive(Default)]
-pub struct Watch {
+pub struct SpaceTracker {
     /// By job: what it has added, and how much of that was since the snapshot before.
     jobs: IdMap<(u64, u64)>,
     /// What was available at the last snapshot, and how much batch could then take before a freeze.
@@ -35,26 +35,26 @@ pub struct Watch {
 struct Shortage {
     /// What each job had added when this began, or when it was last thawed.
     before: IdMap<u64>,
-    frozen: BTreeMap<Id, Grower>,
+    frozen: BTreeMap<Id, FrozenJob>,
     /// The last job that was asked to leave, and what was available then.
     asked: Option<(Id, u64)>,
 }
 
-struct Grower {
+struct FrozenJob {
     grew_at: u64,
     /// The most that it has added between two snapshots.
     step: u64,
 }
 
-impl Grower {
+impl FrozenJob {
     fn freeze(&self, available: u64, reserve: u64) -> Freeze {
         let has_room = available >= (reserve / 2).max(self.step.saturating_mul(STEPS_LEFT_MIN));
-        if has_room { Freeze::Pause } else { Freeze::Solid }
+        if has_room { Freeze::Pause } else { Freeze::NoThaw }
     }
 }
 
 /// One snapshot of what is short.
-struct Round<'a> {
+struct ShortageRound<'a> {
     context: &'a Context<'a>,
     system: &'a FileSystem,
     kind: usize,
@@ -62,13 +62,13 @@ struct Round<'a> {
     evidence: &'a Evidence,
 }
 
-impl Watch {
+impl SpaceTracker {
     pub fn is_short(&self) -> bool {
         self.shortage.is_some()
     }
 
     /// Returns the evidence, if there is no room for more batch.
-    pub fn guard(
+    pub fn plan(
         &mut self,
         system: &FileSystem,
         kind: usize,
@@ -101,7 +101,7 @@ impl Watch {
             let frozen = self.shortage.take().map(|ended| ended.frozen).unwrap_or_default();
             for job in frozen.keys().filter_map(|&id| context.job(id)) {
                 let detail = format!("thawed, as {} has room again", system.path);
-                out.reasons.note(Action::Release, Some(&job.path), detail, None);
+                out.reasons.add_decision(Action::Release, Some(&job.path), detail, None);
             }
             return None;
         }
@@ -118,8 +118,8 @@ impl Watch {
             });
         }
         if let Some(shortage) = &mut self.shortage {
-            let round = &Round { context, system, kind, reserve, evidence: &evidence };
-            shortage.freeze_growers(round, &self.jobs, out);
+            let round = &ShortageRound { context, system, kind, reserve, evidence: &evidence };
+            shortage.freeze_growing_jobs(round, &self.jobs, out);
             shortage.evict(round, out);
         }
         Some(evidence)
@@ -132,18 +132,28 @@ impl Watch {
 
 impl Shortage {
     /// Even one that has been asked to leave, or it would fill the rest meanwhile.
-    fn freeze_growers(&mut self, round: &Round, jobs: &IdMap<(u64, u64)>, out: &mut Proposal) {
-        let &Round { context, system, kind, reserve, evidence } = round;
+    fn freeze_growing_jobs(
+        &mut self,
+        round: &ShortageRound,
+        jobs: &IdMap<(u64, u64)>,
+        out: &mut Proposal,
+    ) {
+        let &ShortageRound { context, system, kind, reserve, evidence } = round;
         let (now, available) = (context.now, system.available[kind]);
         let detail = format!("frozen, as it is filling {}", system.path);
         self.frozen.retain(|&id, _| context.job(id).is_some());
         for job in &context.snapshot.jobs {
             let (added, growth) = jobs.get(&job.id).copied().unwrap_or_default();
             let before = self.before.entry(job.id).or_default();
-            let Some(grower) = self.frozen.get_mut(&job.id) else {
+            let Some(frozen_job) = self.frozen.get_mut(&job.id) else {
                 if added.saturating_sub(*before) > reserve / GROWTH_PARTS {
-                    self.frozen.insert(job.id, Grower { grew_at: now, step: growth });
-                    out.reasons.note(Action::Freeze, Some(&job.path), &detail, Some(evidence));
+                    self.frozen.insert(job.id, FrozenJob { grew_at: now, step: growth });
+                    out.reasons.add_decision(
+                        Action::Freeze,
+                        Some(&job.path),
+                        &detail,
+                        Some(evidence),
+                    );
                 }
                 continue;
             };
@@ -154,13 +164,13 @@ impl Shortage {
                 out.evict.push(Request::kill(job, Cause::Space, now, evidence));
             }
             // Its short thaws show whether it still wants to write.
-            grower.step = grower.step.max(growth);
-            if growth > 0 || grower.freeze(available, reserve) == Freeze::Solid {
-                grower.grew_at = now;
-            } else if now >= grower.grew_at + context.config.controller.calm.ms() {
+            frozen_job.step = frozen_job.step.max(growth);
+            if growth > 0 || frozen_job.freeze(available, reserve) == Freeze::NoThaw {
+                frozen_job.grew_at = now;
+            } else if now >= frozen_job.grew_at + context.config.controller.calm.ms() {
                 *before = added;
                 self.frozen.remove(&job.id);
-                out.reasons.note(
+                out.reasons.add_decision(
                     Action::Release,
                     Some(&job.path),
                     "thawed, as it no longer grows",
@@ -168,16 +178,16 @@ impl Shortage {
                 );
             }
         }
-        for (&id, grower) in &self.frozen {
+        for (&id, frozen_job) in &self.frozen {
             let Some(job) = context.job(id) else { continue };
-            out.freeze.push((id, grower.freeze(available, reserve)));
-            out.reasons.show(Action::Freeze, &job.path, &detail);
+            out.freeze.push((id, frozen_job.freeze(available, reserve)));
+            out.reasons.add_restraint(Action::Freeze, &job.path, &detail);
         }
     }
 
     /// One at a time. If the last one's files have stayed, so would those of the next.
-    fn evict(&mut self, round: &Round, out: &mut Proposal) {
-        let &Round { context, system, kind, reserve, evidence } = round;
+    fn evict(&mut self, round: &ShortageRound, out: &mut Proposal) {
+        let &ShortageRound { context, system, kind, reserve, evidence } = round;
         let is_leaving = |id| context.job(id).is_some() && context.evictions.deadline(id).is_some();
         let available = system.available[kind];
         if self.asked.is_some_and(|(id, _)| is_leaving(id))
@@ -194,7 +204,8 @@ impl Shortage {
                 if job.is_managed && are_files_deleted { holding.added } else { holding.unlinked };
             Some((amounts[kind], job))
         });
-        let is_worth_it = |&(frees, _): &(u64, &Job)| frees >= system.total[kind] / BLAMELESS_PARTS;
+        let is_worth_it =
+            |&(frees, _): &(u64, &Job)| frees >= system.total[kind] / NEGLIGIBLE_PARTS;
         if let Some((_, job)) = frees.filter(is_worth_it).max_by_key(|&(frees, _)| frees) {
             out.evict.push(Request::new(job, Cause::Space, context.after_grace(), evidence));
             self.asked = Some((job.id, available));

@@ -9,7 +9,7 @@ use giveway_api::Action;
 
 use super::policy::evidence;
 use crate::engine::{Context, Proposal};
-use crate::model::snapshot::{Footprint, Memory};
+use crate::model::snapshot::{Memory, MemoryUsage};
 use crate::model::{Id, IdSet};
 use crate::text::bytes;
 
@@ -41,19 +41,20 @@ impl Caps {
         let (snapshot, before) = (context.snapshot, std::mem::take(&mut self.max));
         let room = memory.available.saturating_sub(kept_back);
         let lendable = room.saturating_add(snapshot.held_by_batch());
-        let wanted = |footprint: &Footprint| {
-            let headroom = HEADROOM.max(footprint.held() / HEADROOM_PARTS);
-            headroom + footprint.active_cache.min(CACHE_HEADROOMS * headroom)
+        let wanted = |memory_usage: &MemoryUsage| {
+            let headroom = HEADROOM.max(memory_usage.held() / HEADROOM_PARTS);
+            headroom + memory_usage.active_cache.min(CACHE_HEADROOMS * headroom)
         };
         let footprints =
             || snapshot.jobs.iter().map(|job| job.usage.memory.clone().unwrap_or_default());
         let all_wanted = footprints().map(|f| wanted(&f) as f64).sum::<f64>();
         let scale = ((lendable / CLAIMS_PARTS) as f64 / all_wanted.max(1.0)).min(1.0);
-        let claim = |f: &Footprint| (wanted(f) as f64 * scale) as u64;
+        let claim = |f: &MemoryUsage| (wanted(f) as f64 * scale) as u64;
         // It is not lowered below the cgroup's own claim, and not raised for that, or a leak could go on for ever.
-        let cap = |id: Id, footprint: &Footprint, more: u64| {
-            let (old, held) = (before.get(&id).copied().unwrap_or(u64::MAX), footprint.held());
-            let least = footprint.current.max(held.saturating_add(claim(footprint).max(HEADROOM)));
+        let cap = |id: Id, memory_usage: &MemoryUsage, more: u64| {
+            let (old, held) = (before.get(&id).copied().unwrap_or(u64::MAX), memory_usage.held());
+            let least =
+                memory_usage.current.max(held.saturating_add(claim(memory_usage).max(HEADROOM)));
             let target = if more == 0 { 0 } else { held.saturating_add(more) };
             let new = target.max(old.min(least.saturating_add(MIB))) / MIB * MIB;
             if old.abs_diff(new) <= (more / 8).max(2 * MIB) { old } else { new }
@@ -62,25 +63,25 @@ impl Caps {
         let all_claims = (all_wanted * scale) as u64;
         let pools =
             IdSet::from_iter(snapshot.pools.iter().filter(|p| p.memory.is_some()).map(|p| p.id));
-        for (job, footprint) in snapshot.jobs.iter().zip(footprints()) {
+        for (job, memory_usage) in snapshot.jobs.iter().zip(footprints()) {
             // A job gets the memory controller only once that is worth it. Until then its pool's cap
             // would kill the largest process, which is the one that has taken the room.
             let is_due = job.usage.memory.is_some() || room < lendable / 2;
             if is_due && pools.contains(&job.pool) {
                 // A newcomer gets at least half of the room. Its own growth leaves this as it is.
-                let half = room.saturating_add(footprint.held()) / 2;
+                let half = room.saturating_add(memory_usage.held()) / 2;
                 let more =
-                    room.saturating_sub(all_claims.saturating_sub(claim(&footprint)).min(half));
-                self.max.insert(job.id, cap(job.id, &footprint, more));
+                    room.saturating_sub(all_claims.saturating_sub(claim(&memory_usage)).min(half));
+                self.max.insert(job.id, cap(job.id, &memory_usage, more));
                 out.limits.oom_groups.insert(job.id);
             }
         }
-        for (id, footprint) in
+        for (id, memory_usage) in
             snapshot.pools.iter().filter_map(|p| Some((p.id, p.memory.as_ref()?)))
         {
             // It leaves its jobs to meet their own caps first.
             let more = memory.available.saturating_sub(kept_back - reserve / 2);
-            self.max.entry(id).or_insert_with(|| cap(id, footprint, more));
+            self.max.entry(id).or_insert_with(|| cap(id, memory_usage, more));
         }
         self.trim_cache(memory, kept_back, context, out);
     }
@@ -100,21 +101,26 @@ impl Caps {
         let (count, size) =
             (pools().count() as f64, pools().map(|(_, f)| f.current as f64 + 1.0).sum::<f64>());
         let were_full = std::mem::take(&mut self.full);
-        for (pool, footprint) in pools() {
-            let part = 0.5 / count + 0.5 * (footprint.current as f64 + 1.0) / size;
+        for (pool, memory_usage) in pools() {
+            let part = 0.5 / count + 0.5 * (memory_usage.current as f64 + 1.0) / size;
             let share = ((room as f64 * part) as u64).max(HEADROOM);
-            if footprint.cache > share.saturating_add(share / 8) {
-                out.reclaim.insert(pool.id, footprint.cache - share);
+            if memory_usage.cache > share.saturating_add(share / 8) {
+                out.reclaim.insert(pool.id, memory_usage.cache - share);
             }
             let slack = if were_full.contains(&pool.id) { 4 * HEADROOM } else { 2 * HEADROOM };
-            if room < slack && footprint.held() > HEADROOM {
+            if room < slack && memory_usage.held() > HEADROOM {
                 self.full.insert(pool.id);
                 let detail = format!("memory held to {}", bytes(self.max[&pool.id]));
                 if !were_full.contains(&pool.id) {
                     let evidence = evidence(memory, kept_back.saturating_add(slack));
-                    out.reasons.note(Action::CapMemory, Some(&pool.path), &detail, Some(&evidence));
+                    out.reasons.add_decision(
+                        Action::CapMemory,
+                        Some(&pool.path),
+                        &detail,
+                        Some(&evidence),
+                    );
                 }
-                out.reasons.show(Action::CapMemory, &pool.path, detail);
+                out.reasons.add_restraint(Action::CapMemory, &pool.path, detail);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use crate::kernel::Mount;
 use crate::model::{IdMap, Snapshot};
-use crate::workloads::Roster;
+use crate::workloads::WorkloadIndex;
 
 #[derive(Default)]
 pub struct OomKills {
@@ -13,12 +13,12 @@ pub struct OomKills {
 }
 
 impl OomKills {
-    pub fn collect(&mut self, mount: &Mount, roster: &Roster, snapshot: &mut Snapshot) {
+    pub fn collect(&mut self, mount: &Mount, workloads: &WorkloadIndex, snapshot: &mut Snapshot) {
         let jobs = snapshot.jobs.iter().map(|job| (job.id, job.pool)).collect();
         let mut ended = std::mem::replace(&mut self.jobs, jobs);
         ended.retain(|id, _| !self.jobs.contains_key(id));
-        self.counts.retain(|&id, _| roster.owner(id).pool == Some(id));
-        for (pool, node) in snapshot.pools.iter_mut().zip(&roster.pools) {
+        self.counts.retain(|&id, _| workloads.owner(id).pool == Some(id));
+        for (pool, node) in snapshot.pools.iter_mut().zip(&workloads.pools) {
             let before = self.counts.get(&pool.id).copied();
             if before.is_none() || ended.values().any(|&id| id == pool.id) {
                 let events = mount.dir(&node.path).read("memory.events").ok().flatten();

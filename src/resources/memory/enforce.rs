@@ -13,10 +13,10 @@ use crate::model::{Failure, Id, IdSet, Plan, Step};
 pub fn reconcile(host: &mut Host, plan: &Plan, reclaimer: &Worker) -> Vec<Failure> {
     let (view, limits) = (host.view, &plan.limits);
     let excess =
-        |(&id, &bytes)| Some((id, view.may_restrain(id).then(|| view.living(id))??, bytes));
+        |(&id, &bytes)| Some((id, view.may_restrain(id).then(|| view.live_dir(id))??, bytes));
     let excesses = Vec::from_iter(plan.reclaim.iter().filter_map(excess));
     if !excesses.is_empty() {
-        reclaimer.offer(move || excesses.into_iter().for_each(reclaim));
+        reclaimer.try_submit(move || excesses.into_iter().for_each(reclaim));
     }
     let caps = limits.memory_max.iter().filter(|&(&id, _)| view.may_restrain(id));
     let mut wanted =
@@ -39,7 +39,7 @@ pub fn reconcile(host: &mut Host, plan: &Plan, reclaimer: &Worker) -> Vec<Failur
 fn protection(view: View, services: &BTreeMap<Id, u64>) -> BTreeMap<Id, Value> {
     let above_batch: IdSet = view
         .classes
-        .net
+        .all_batch_roots
         .iter()
         .flat_map(|&id| view.tree.ancestry(id))
         .map(|node| node.id)
@@ -51,8 +51,9 @@ fn protection(view: View, services: &BTreeMap<Id, u64>) -> BTreeMap<Id, Value> {
     for (&id, &bytes) in services.iter().filter(|&(&id, _)| is_protected(id)) {
         // A service inside another is already part of that one's figure.
         let is_inner = view.tree.ancestry(id).skip(1).any(|node| is_protected(node.id));
-        let line = view.tree.ancestry(id).filter(|node| node.parent.is_some());
-        line.take(if is_inner { 1 } else { usize::MAX })
+        let lineage = view.tree.ancestry(id).filter(|node| node.parent.is_some());
+        lineage
+            .take(if is_inner { 1 } else { usize::MAX })
             .for_each(|node| sums.entry(node.id).or_default()[usize::from(node.id != id)] += bytes);
     }
     sums

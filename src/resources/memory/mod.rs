@@ -16,8 +16,8 @@ use crate::host::protections::protection;
 use crate::kernel::Mount;
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::model::{Failure, Plan, Snapshot, Step};
-use crate::workloads::Roster;
-use oom_order::{Look, OomOrder};
+use crate::workloads::WorkloadIndex;
+use oom_order::{OomOrder, Scan};
 
 pub struct Memory {
     mount: Mount,
@@ -42,14 +42,14 @@ impl Resource for Memory {
         vec![protection("memory", Ok("batch is capped, reclaimed and killed first".into()))]
     }
 
-    fn collect(&mut self, workloads: &Roster, snapshot: &mut Snapshot) {
+    fn collect(&mut self, workloads: &WorkloadIndex, snapshot: &mut Snapshot) {
         self.oom_kills.collect(&self.mount, workloads, snapshot);
     }
 
     fn recover(&mut self, host: &mut Host) {
         for node in host.view.tree.iter() {
-            let adopted = self.oom_order.adopt(node.id, &host.view.mount.dir(&node.path));
-            adopted.unwrap_or_else(|error| warn!("{error:#}"));
+            let recovered = self.oom_order.recover(node.id, &host.view.mount.dir(&node.path));
+            recovered.unwrap_or_else(|error| warn!("{error:#}"));
         }
     }
 
@@ -64,12 +64,13 @@ impl Resource for Memory {
     fn resync(&mut self, host: &mut Host, change: Change) {
         match change {
             Change::Classes => {
-                self.is_order_undone = self.oom_order.follow(host.view, host.is_enforcing)
+                self.is_order_undone =
+                    self.oom_order.reconcile_classes(host.view, host.is_enforcing)
             }
             Change::Arrivals(cgroups) => {
-                cgroups.iter().for_each(|&id| self.oom_order.visit(host.view, id, Look::Newcomers))
+                cgroups.iter().for_each(|&id| self.oom_order.visit(host.view, id, Scan::Newcomers))
             }
-            Change::Unknown => self.oom_order.patrol(host.view),
+            Change::Unknown => self.oom_order.resync_some(host.view),
         }
     }
 }

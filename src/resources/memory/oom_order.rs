@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use crate::kernel::process;
-use crate::kernel::{Dir, View, next_few, undo};
+use crate::kernel::{Dir, View, round_robin, undo};
 use crate::model::{Id, IdMap};
 
 const RECORD: &str = "oom_score_adj";
@@ -24,10 +24,10 @@ const SERVICE: i16 = 0;
 const NOTED_MAX: usize = 2048;
 const CGROUPS_NOTED_MAX: usize = 512;
 const GENERATIONS_MAX: usize = 32;
-const PATROL_CGROUPS: usize = 2;
-const PATROL_READS: usize = 16;
+const RESYNC_CGROUPS: usize = 2;
+const RESYNC_READS: usize = 16;
 /// systemd and container runtimes set a score after the process has joined its cgroup.
-const SECOND_LOOKS: u8 = 3;
+const RESCANS: u8 = 3;
 const RUNTIME_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the processes under one label or rule had.
@@ -51,8 +51,8 @@ impl Scores {
     }
 
     /// That of the nearest of a process and its ancestors to have been noted.
-    fn of_line(&self, line: &[i32]) -> Option<i16> {
-        line.iter().find_map(|&pid| self.find(pid).ok()).map(|index| self.noted[index].1)
+    fn of_lineage(&self, lineage: &[i32]) -> Option<i16> {
+        lineage.iter().find_map(|&pid| self.find(pid).ok()).map(|index| self.noted[index].1)
     }
 
     /// What a process would have without giveway, if its present value may be from here. A guess
@@ -62,7 +62,7 @@ impl Scores {
         let of_cgroup =
             |id| self.by_cgroup.iter().find(|(known, _)| *known == id).map(|last| last.1);
         let guess = || cgroups.find_map(of_cgroup).or((usual >= 0).then_some(usual));
-        self.of_line(&line_of(pid)).or_else(guess)
+        self.of_lineage(&lineage_of(pid)).or_else(guess)
     }
 
     fn target(&self, original: i16) -> i16 {
@@ -89,7 +89,7 @@ impl Scores {
 
 /// How closely to look at a cgroup's processes.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Look {
+pub enum Scan {
     Newcomers,
     /// Some of the others too.
     Again,
@@ -106,16 +106,16 @@ pub struct OomOrder {
     /// Each process that has been dealt with, and under which source.
     known: FxHashMap<i32, Option<Id>>,
     /// The cgroups that have had newcomers, and the looks that are left.
-    unsettled: IdMap<u8>,
+    pending_rescans: IdMap<u8>,
     /// When each process with a negative score was first seen.
     arrived: FxHashMap<i32, Instant>,
     prune_at: usize,
-    patrolled: Option<Id>,
-    patrols: usize,
+    cursor: Option<Id>,
+    resyncs: usize,
     pub problem: Option<String>,
 }
 
-fn line_of(pid: i32) -> Vec<i32> {
+fn lineage_of(pid: i32) -> Vec<i32> {
     std::iter::successors(Some(pid), |&pid| process::parent(pid)).take(GENERATIONS_MAX).collect()
 }
 
@@ -131,13 +131,13 @@ fn set_score(pid: i32, value: i16) -> Result<()> {
 }
 
 impl OomOrder {
-    pub fn adopt(&mut self, id: Id, dir: &Dir) -> Result<()> {
+    pub fn recover(&mut self, id: Id, dir: &Dir) -> Result<()> {
         self.sources.extend(undo::load(dir, RECORD)?.map(|scores| (id, scores)));
         Ok(())
     }
 
     /// Follows a change of classes. Returns whether all that had to be undone was.
-    pub fn follow(&mut self, view: View, is_wanted: bool) -> bool {
+    pub fn reconcile_classes(&mut self, view: View, is_wanted: bool) -> bool {
         let is_source = |id| matches!(view.classes.of(id).origin, Origin::Label | Origin::Rule);
         let is_wanted = is_wanted && view.classes.sources().any(|(_, class)| class == Class::Batch);
         let given = |id| match view.classes.of(id).class {
@@ -162,28 +162,28 @@ impl OomOrder {
             let source =
                 if is_source(node.id) { given(node.id).map(|_| node.id) } else { inherited() };
             self.members.extend(source.map(|source| (node.id, source)));
-            let look = if source.is_some_and(|id| new_sources.contains(&id)) {
-                Look::First
+            let scan = if source.is_some_and(|id| new_sources.contains(&id)) {
+                Scan::First
             } else {
-                Look::Newcomers
+                Scan::Newcomers
             };
-            changed.extend((before.get(&node.id) != source.as_ref()).then_some((node.id, look)));
+            changed.extend((before.get(&node.id) != source.as_ref()).then_some((node.id, scan)));
         }
-        changed.into_iter().for_each(|(id, look)| self.visit(view, id, look));
+        changed.into_iter().for_each(|(id, scan)| self.visit(view, id, scan));
         clean
     }
 
     /// Looks again at a few processes. They may have come in with clone3, or been changed since.
-    pub fn patrol(&mut self, view: View) {
-        self.patrols += 1;
+    pub fn resync_some(&mut self, view: View) {
+        self.resyncs += 1;
         self.arrived.retain(|&pid, _| process::exists(pid));
-        let mut due = next_few(&self.members, &mut self.patrolled, PATROL_CGROUPS);
-        self.unsettled.retain(|&id, looks| {
+        let mut due = round_robin(&self.members, &mut self.cursor, RESYNC_CGROUPS);
+        self.pending_rescans.retain(|&id, scans| {
             due.push(id);
-            *looks -= 1;
-            *looks > 0
+            *scans -= 1;
+            *scans > 0
         });
-        due.into_iter().for_each(|id| self.visit(view, id, Look::Again));
+        due.into_iter().for_each(|id| self.visit(view, id, Scan::Again));
         if self.known.len() > self.prune_at {
             self.known.retain(|&pid, _| process::exists(pid));
             self.sources
@@ -193,7 +193,7 @@ impl OomOrder {
         }
     }
 
-    pub fn visit(&mut self, view: View, id: Id, look: Look) {
+    pub fn visit(&mut self, view: View, id: Id, scan: Scan) {
         let Some(node) = view.tree.get(id).filter(|_| !self.sources.is_empty()) else { return };
         let (own, mut pids) =
             (self.members.get(&id).copied(), view.mount.dir(&node.path).processes());
@@ -201,8 +201,8 @@ impl OomOrder {
         let enclosing: Vec<Id> =
             above.filter(|&id| self.sources.contains_key(&id) && Some(id) != own).collect();
         let (again, turn) = (
-            if look == Look::Again { PATROL_READS } else { 0 },
-            self.patrols * PATROL_READS % pids.len().max(1),
+            if scan == Scan::Again { RESYNC_READS } else { 0 },
+            self.resyncs * RESYNC_READS % pids.len().max(1),
         );
         pids.rotate_left(turn);
         pids.retain(|&pid| pid as u32 != std::process::id());
@@ -215,8 +215,8 @@ impl OomOrder {
             let Some(now) = (is_newcomer || index < again).then(|| score(pid)).flatten() else {
                 continue;
             };
-            if is_newcomer && own.is_some() && look != Look::Again {
-                self.unsettled.insert(id, SECOND_LOOKS);
+            if is_newcomer && own.is_some() && scan != Scan::Again {
+                self.pending_rescans.insert(id, RESCANS);
             }
             // A runtime's 1000 could not be told from giveway's, and its own low score would be restored.
             let is_young = now < 0
@@ -224,20 +224,21 @@ impl OomOrder {
             if is_young
                 && is_newcomer
                 && own.is_some()
-                && look != Look::First
+                && scan != Scan::First
                 && !self.is_noted(pid)
             {
                 self.known.remove(&pid);
-                self.unsettled.insert(id, SECOND_LOOKS);
+                self.pending_rescans.insert(id, RESCANS);
                 continue;
             }
-            let brought =
-                || self.brought_in(pid, now, own, was_under.flatten().iter().chain(&enclosing));
+            let brought = || {
+                self.inherited_original(pid, now, own, was_under.flatten().iter().chain(&enclosing))
+            };
             let original = is_newcomer.then(brought).flatten().unwrap_or(now);
             let target = scores.as_ref().map_or(original, |scores| scores.target(original));
             // One that came with a negative score has inherited nothing from giveway.
             let is_own = target != original
-                || look == Look::First
+                || scan == Scan::First
                 || is_newcomer && self.arrived.contains_key(&pid);
             if let Some(scores) = scores.as_mut().filter(|s| target == s.given && is_own) {
                 scores.note(pid, id, original);
@@ -249,7 +250,7 @@ impl OomOrder {
         let outcome = outcome
             .and_then(|()| writes.into_iter().try_for_each(|(pid, value)| set_score(pid, value)));
         if let Some(error) =
-            outcome.err().filter(|_| self.problem.is_none() && view.living(id).is_some())
+            outcome.err().filter(|_| self.problem.is_none() && view.live_dir(id).is_some())
         {
             warn!("{error:#}");
             self.problem = Some(format!("{error:#}"));
@@ -261,7 +262,7 @@ impl OomOrder {
     }
 
     /// A newcomer's own value, if it has one of giveway's from where it was, or where it was forked.
-    fn brought_in<'a>(
+    fn inherited_original<'a>(
         &self,
         pid: i32,
         now: i16,
@@ -275,15 +276,15 @@ impl OomOrder {
         former.find_map(from).or_else(|| {
             let is_out_of_place =
                 now == BATCH && own.is_none_or(|own| self.sources[&own].given != BATCH);
-            let line = is_out_of_place.then(|| line_of(pid))?;
-            let source = line[1..].iter().find_map(|pid| self.known.get(pid)?.as_ref())?;
-            self.sources.get(source).filter(|scores| scores.given == BATCH)?.of_line(&line)
+            let lineage = is_out_of_place.then(|| lineage_of(pid))?;
+            let source = lineage[1..].iter().find_map(|pid| self.known.get(pid)?.as_ref())?;
+            self.sources.get(source).filter(|scores| scores.given == BATCH)?.of_lineage(&lineage)
         })
     }
 
     fn record(&mut self, view: View, source: Id, scores: Scores) -> Result<()> {
-        let is_news = scores.usual.is_some() && self.sources.get(&source) != Some(&scores);
-        if let Some(dir) = is_news.then(|| view.living(source)).flatten() {
+        let has_changed = scores.usual.is_some() && self.sources.get(&source) != Some(&scores);
+        if let Some(dir) = has_changed.then(|| view.live_dir(source)).flatten() {
             undo::save(&dir, RECORD, &scores)?;
         }
         self.sources.insert(source, scores);
@@ -293,8 +294,9 @@ impl OomOrder {
 
 fn restore(view: View, source: Id, dir: &Dir, scores: &Scores) -> Result<()> {
     // Below, another record knows better. That one is restored, or stays, by itself.
-    let has_record =
-        |id| view.living(id).is_some_and(|dir| undo::names(&dir).iter().any(|name| name == RECORD));
+    let has_record = |id| {
+        view.live_dir(id).is_some_and(|dir| undo::names(&dir).iter().any(|name| name == RECORD))
+    };
     let mut stack = Vec::from_iter(view.tree.get(source).filter(|_| scores.usual.is_some()));
     while let Some(node) = stack.pop() {
         for pid in view.mount.dir(&node.path).processes() {

@@ -12,7 +12,7 @@ use crate::model::{Id, IdMap, Snapshot};
 use crate::wire;
 
 /// Batch that holds less than one part in this of the host is not why memory is short.
-const BLAMELESS_PARTS: u64 = 100;
+const NEGLIGIBLE_PARTS: u64 = 100;
 /// The smallest jobs are spared, as long as together they hold under one part in this of what is needed.
 const NO_HELP_PARTS: u64 = 10;
 /// Reclaim gets this long to end a shortage.
@@ -42,10 +42,10 @@ impl Policy for MemoryPolicy {
         for pool in snapshot.pools.iter().filter(|pool| pool.oom_kills > 0) {
             let detail =
                 "the kernel has killed a job here, which needed more memory than it could have";
-            out.reasons.note(Action::Kill, Some(&pool.path), detail, None);
+            out.reasons.add_decision(Action::Kill, Some(&pool.path), detail, None);
         }
         if let Some(memory) = &snapshot.memory {
-            let shortage = self.guard(memory, context, &mut out);
+            let shortage = self.plan_limits(memory, context, &mut out);
             out.refuse.extend(shortage.map(|evidence| (Reason::Memory, Some(evidence))));
         } else {
             // Without a reading, what is in force stays.
@@ -53,7 +53,7 @@ impl Policy for MemoryPolicy {
             self.caps.max.retain(|id, _| is_pool(id) || context.jobs.contains_key(id));
             self.low.retain(|&id, _| snapshot.services.iter().any(|service| service.id == id));
         }
-        self.stalls.treat(context, harms, &mut out);
+        self.stalls.reclaim_cache(context, harms, &mut out);
         (out.limits.memory_max, out.limits.memory_low) = (self.caps.max.clone(), self.low.clone());
         out
     }
@@ -61,7 +61,7 @@ impl Policy for MemoryPolicy {
 
 impl MemoryPolicy {
     /// Returns the evidence, if there is no memory for more batch.
-    fn guard(
+    fn plan_limits(
         &mut self,
         memory: &Memory,
         context: &Context,
@@ -80,7 +80,7 @@ impl MemoryPolicy {
             out.withdraw.push((Cause::Memory, None));
         }
         if memory.available < reserve {
-            return Some(self.relieve(memory, reserve, context, out));
+            return Some(self.plan_evictions(memory, reserve, context, out));
         }
         self.short_since = None;
         (memory.available < kept_back).then(|| evidence(memory, kept_back))
@@ -92,7 +92,7 @@ impl MemoryPolicy {
         for job in &context.snapshot.jobs {
             let sizes = job.usage.memory.as_ref().zip(self.caps.max.get(&job.id));
             let is_at_cap =
-                sizes.is_some_and(|(footprint, cap)| footprint.current >= cap - cap / 16);
+                sizes.is_some_and(|(memory_usage, cap)| memory_usage.current >= cap - cap / 16);
             let since = before.get(&job.id).copied();
             if is_at_cap
                 && job.usage.pressure.as_ref().is_some_and(|p| p.memory >= THRASHING_PRESSURE)
@@ -118,12 +118,12 @@ impl MemoryPolicy {
     fn protect(&mut self, memory: &Memory, snapshot: &Snapshot) {
         let (before, (all, protected)) = (
             std::mem::take(&mut self.low),
-            snapshot.service_cache(memory, |footprint| footprint.cache),
+            snapshot.service_cache(memory, |memory_usage| memory_usage.cache),
         );
         for service in snapshot.services.iter().filter(|_| !snapshot.pools.is_empty()) {
-            let Some(footprint) = &service.usage.memory else { continue };
-            let cache = footprint.cache as f64 * protected as f64 / all.max(1) as f64;
-            let wanted = footprint.held().saturating_add(cache as u64);
+            let Some(memory_usage) = &service.usage.memory else { continue };
+            let cache = memory_usage.cache as f64 * protected as f64 / all.max(1) as f64;
+            let wanted = memory_usage.held().saturating_add(cache as u64);
             let is_near = |&&old: &&u64| {
                 (wanted..=wanted.saturating_add(wanted / 4 + 4 * MIB)).contains(&old)
             };
@@ -136,7 +136,7 @@ impl MemoryPolicy {
     }
 
     /// Memory is short. Returns the evidence of that.
-    fn relieve(
+    fn plan_evictions(
         &mut self,
         memory: &Memory,
         reserve: u64,
@@ -154,7 +154,8 @@ impl MemoryPolicy {
             });
         let has_lasted = now >= *self.short_since.get_or_insert(now) + RECLAIM_MS;
         if !(is_emergency || has_lasted)
-            || frees.values().copied().fold(0, u64::saturating_add) < memory.total / BLAMELESS_PARTS
+            || frees.values().copied().fold(0, u64::saturating_add)
+                < memory.total / NEGLIGIBLE_PARTS
         {
             return evidence;
         }
@@ -171,10 +172,10 @@ impl MemoryPolicy {
         let expected =
             going.iter().fold(memory.available, |sum, (_, frees)| sum.saturating_add(*frees));
         let needed = goal.saturating_sub(expected);
-        let mut trifle = needed / NO_HELP_PARTS;
+        let mut negligible = needed / NO_HELP_PARTS;
         staying.sort_by_key(|&(_, frees)| frees);
         staying.retain(|&(_, frees)| {
-            trifle.checked_sub(frees).inspect(|&rest| trifle = rest).is_none()
+            negligible.checked_sub(frees).inspect(|&rest| negligible = rest).is_none()
         });
         for job in eviction::choose(&staying, needed) {
             proposal.evict.push(Request::new(job, Cause::Memory, deadline, &evidence));

@@ -13,7 +13,7 @@ use crate::wire;
 const HARMLESS: f64 = 0.01;
 const DEMAND_BYTES_MIN: f64 = 1e6;
 /// Harm that taking batch's cache has not ended in this many seconds is left to the engine.
-const TREATED_SECONDS: u32 = 6;
+const RECLAIM_SECONDS: u32 = 6;
 
 #[derive(Default)]
 pub struct Stalls {
@@ -58,13 +58,13 @@ impl Stalls {
     }
 
     /// Takes half of the culprits' cache, so that services find free memory.
-    pub fn treat(&self, context: &Context, harms: &[Harm], out: &mut Proposal) {
+    pub fn reclaim_cache(&self, context: &Context, harms: &[Harm], out: &mut Proposal) {
         for harm in harms.iter().filter(|harm| harm.evidence.signal == Signal::ReclaimStall) {
             let pools = Vec::from_iter(
                 harm.culprits.iter().filter_map(|&(id, _)| Some(context.job(id)?.pool)),
             );
             for pool in context.snapshot.pools.iter().filter(|pool| pools.contains(&pool.id)) {
-                let half = pool.memory.as_ref().map_or(0, |footprint| footprint.cache / 2);
+                let half = pool.memory.as_ref().map_or(0, |memory_usage| memory_usage.cache / 2);
                 if half as f64 >= DEMAND_BYTES_MIN {
                     out.reclaim
                         .entry(pool.id)
@@ -72,8 +72,8 @@ impl Stalls {
                         .or_insert(half);
                 }
             }
-            if self.services.get(&harm.service).is_some_and(|&(_, bad)| bad <= TREATED_SECONDS) {
-                out.treating.push(harm.evidence.clone());
+            if self.services.get(&harm.service).is_some_and(|&(_, bad)| bad <= RECLAIM_SECONDS) {
+                out.handled.push(harm.evidence.clone());
                 out.refuse.push((Reason::Memory, Some(harm.evidence.clone())));
             }
         }

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use giveway_api::Decision;
 
-use super::timeline::{Measure, Spread, Timeline};
+use super::timeline::{Distribution, Measure, Timeline};
 use crate::agent::store::replay::Replay;
 use crate::config::Config;
 use crate::model::{Id, IdMap, Plan, Snapshot};
@@ -23,9 +23,9 @@ const BLAMED: usize = 20;
 #[derive(Default)]
 pub struct Service {
     pub number: usize,
-    pub cpus: Spread,
-    pub runq_p99_ns: Spread,
-    pub io_p99_ns: Spread,
+    pub cpus: Distribution,
+    pub runq_p99_ns: Distribution,
+    pub io_p99_ns: Distribution,
     pub waited_ns: f64,
     pub behind_batch_ns: f64,
     /// Seconds in which it used a disk.
@@ -52,10 +52,10 @@ impl Harm {
 #[derive(Default)]
 pub struct Resource {
     pub capacity: f64,
-    pub online: Spread,
-    pub batch: Spread,
-    pub lent: Spread,
-    pub spare: Spread,
+    pub online: Distribution,
+    pub batch: Distribution,
+    pub lent: Distribution,
+    pub spare: Distribution,
 }
 
 #[derive(Default)]

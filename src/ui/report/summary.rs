@@ -6,7 +6,7 @@ use giveway_api::Decision;
 use serde::Serialize;
 
 use super::digest::{Digest, Resource};
-use super::timeline::{Spread, Timeline};
+use super::timeline::{Distribution, Timeline};
 
 const NEIGHBOURS_NAMED: usize = 20;
 
@@ -80,7 +80,7 @@ fn share(part: f64, whole: f64) -> Option<f64> {
     (whole > 0.0).then(|| part / whole)
 }
 
-fn tail(spread: Spread) -> Option<Tail> {
+fn tail(spread: Distribution) -> Option<Tail> {
     Some(Tail { mean_ns: spread.mean()?, worst_ns: spread.peak })
 }
 

@@ -18,19 +18,19 @@ pub enum Measure {
 
 /// A mean that is weighted by time, and a peak.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Spread {
+pub struct Distribution {
     sum: f64,
     seconds: f64,
     pub peak: f64,
 }
 
-impl Spread {
+impl Distribution {
     pub fn add(&mut self, value: f64, seconds: f64) {
-        self.merge(Spread { sum: value * seconds, seconds, peak: value });
+        self.merge(Distribution { sum: value * seconds, seconds, peak: value });
     }
 
-    fn merge(&mut self, other: Spread) {
-        *self = Spread {
+    fn merge(&mut self, other: Distribution) {
+        *self = Distribution {
             sum: self.sum + other.sum,
             seconds: self.seconds + other.seconds,
             peak: self.peak.max(other.peak),
@@ -48,7 +48,7 @@ pub struct Timeline {
     power: u32,
     /// The usual time between snapshots.
     pace_ms: f64,
-    steps: BTreeMap<i64, BTreeMap<Measure, Spread>>,
+    steps: BTreeMap<i64, BTreeMap<Measure, Distribution>>,
 }
 
 impl Timeline {
@@ -92,8 +92,8 @@ impl Timeline {
             .steps
             .iter()
             .filter_map(|(&index, step)| Some((self.time_of(index), step.get(&measure)?.mean()?)));
-        let reach = self.time_of(1) + 2.0 * self.pace_ms;
-        Vec::from_iter(points).chunk_by(|a, b| b.0 - a.0 <= reach).map(<[_]>::to_vec).collect()
+        let level = self.time_of(1) + 2.0 * self.pace_ms;
+        Vec::from_iter(points).chunk_by(|a, b| b.0 - a.0 <= level).map(<[_]>::to_vec).collect()
     }
 }
 

@@ -111,7 +111,7 @@ pub fn run(options: &Options) -> Result<()> {
     let (start, mut shown, mut dropped) = (Instant::now(), 0u64, 0);
     let mut round = |is_last: bool| {
         let (events, lost) = probe.take(is_last)?;
-        if names.catch_up() {
+        if names.process_events() {
             probe.ignore(&names.unwanted());
         }
         for event in events.iter().filter(|event| names.is_wanted(event.waiter.cgroup_id)) {

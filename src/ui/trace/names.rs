@@ -6,7 +6,7 @@ use anyhow::Result;
 use giveway_api::Class;
 
 use super::Options;
-use super::wait::Home;
+use super::wait::CgroupInfo;
 use crate::config::Config;
 use crate::kernel::Mount;
 use crate::model::{Id, IdMap, IdSet};
@@ -19,7 +19,7 @@ pub struct Names {
     only_below: Option<PathBuf>,
     wants_batch: bool,
     /// Now and before the last change, since a wait is read a moment after it ends.
-    known: [IdMap<(Home, bool)>; 2],
+    known: [IdMap<(CgroupInfo, bool)>; 2],
 }
 
 impl Names {
@@ -34,13 +34,13 @@ impl Names {
             wants_batch: options.batch,
             known: Default::default(),
         };
-        names.catch_up();
+        names.process_events();
         Ok(names)
     }
 
     /// Returns whether anything has changed.
-    pub fn catch_up(&mut self) -> bool {
-        self.watcher.catch_up_fully();
+    pub fn process_events(&mut self) -> bool {
+        self.watcher.sync();
         self.watcher.take_writes();
         if !self.watcher.take_changed() {
             return false;
@@ -56,19 +56,22 @@ impl Names {
             let name = tree.ancestry(node.id).find_map(|node| node.name.clone());
             now.insert(
                 node.id,
-                (Home { cgroup: Some(unicode(&node.path)), name, class: Some(class) }, is_wanted),
+                (
+                    CgroupInfo { cgroup: Some(unicode(&node.path)), name, class: Some(class) },
+                    is_wanted,
+                ),
             );
         }
         self.known[1] = std::mem::replace(&mut self.known[0], now);
         true
     }
 
-    fn find(&self, id: Id) -> Option<&(Home, bool)> {
+    fn find(&self, id: Id) -> Option<&(CgroupInfo, bool)> {
         self.known.iter().find_map(|known| known.get(&id))
     }
 
     /// Empty for a cgroup that came and went unseen.
-    pub fn of(&self, id: Id) -> Home {
+    pub fn of(&self, id: Id) -> CgroupInfo {
         self.find(id).map(|(home, _)| home.clone()).unwrap_or_default()
     }
 

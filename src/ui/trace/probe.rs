@@ -43,9 +43,9 @@ impl Probe {
         let skel =
             open.load().context("the kernel refused the probe; `giveway doctor` may know why")?;
         let (events, mut ring) = (Rc::new(RefCell::new(Vec::new())), RingBufferBuilder::new());
-        let inbox = Rc::clone(&events);
+        let pending = Rc::clone(&events);
         ring.add(&skel.maps.trace_events, move |bytes| {
-            inbox.borrow_mut().push(intf::traced_wait::from_bytes(bytes));
+            pending.borrow_mut().push(intf::traced_wait::from_bytes(bytes));
             0
         })?;
         let [real, monotonic] = [ClockId::CLOCK_REALTIME, ClockId::CLOCK_MONOTONIC]

@@ -12,7 +12,7 @@ use crate::model::Id;
 use crate::text::{duration, from_c, percent, printable};
 
 #[derive(Clone, Debug, Default, Serialize)]
-pub struct Home {
+pub struct CgroupInfo {
     pub cgroup: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
@@ -25,7 +25,7 @@ pub struct Task {
     pub pid: u32,
     pub tid: u32,
     #[serde(flatten)]
-    pub home: Home,
+    pub home: CgroupInfo,
 }
 
 #[derive(Debug, Serialize)]
@@ -57,7 +57,11 @@ pub struct Wait {
 }
 
 impl Wait {
-    pub fn of(event: &intf::traced_wait, unix_ns_at_boot: u64, home: impl Fn(Id) -> Home) -> Wait {
+    pub fn of(
+        event: &intf::traced_wait,
+        unix_ns_at_boot: u64,
+        home: impl Fn(Id) -> CgroupInfo,
+    ) -> Wait {
         let task = |turn: &intf::trace_turn| Task {
             command: from_c(&turn.command),
             pid: turn.pid,
@@ -133,7 +137,7 @@ impl std::fmt::Display for Place {
     }
 }
 
-impl Home {
+impl CgroupInfo {
     pub fn title(&self) -> &str {
         self.name.as_deref().or(self.cgroup.as_deref()).unwrap_or("a removed cgroup")
     }

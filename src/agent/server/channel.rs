@@ -16,7 +16,7 @@ use super::Detail;
 const SHARED_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Clone, PartialEq)]
-pub enum Errand {
+pub enum Command {
     Status(Detail),
     Explain,
     Sync,
@@ -27,60 +27,60 @@ pub enum Errand {
     Policy(Policy),
 }
 
-type Letter = (Errand, mpsc::Sender<Response>);
+type Envelope = (Command, mpsc::Sender<Response>);
 
 /// The servers' end.
-pub struct Desk {
-    letters: mpsc::Sender<Letter>,
-    bell: UnixStream,
-    shared: Mutex<Vec<(Errand, Instant, Arc<Response>)>>,
+pub struct CommandSender {
+    commands: mpsc::Sender<Envelope>,
+    wakeup: UnixStream,
+    shared: Mutex<Vec<(Command, Instant, Arc<Response>)>>,
 }
 
 /// The loop's end. It is readable when commands are waiting.
-pub struct Inbox {
-    letters: mpsc::Receiver<Letter>,
-    bell: UnixStream,
+pub struct CommandReceiver {
+    commands: mpsc::Receiver<Envelope>,
+    wakeup: UnixStream,
 }
 
-impl Desk {
-    pub fn open() -> Result<(Arc<Desk>, Inbox)> {
+impl CommandSender {
+    pub fn open() -> Result<(Arc<CommandSender>, CommandReceiver)> {
         let (sender, receiver) = mpsc::channel();
         let (ringer, listener) = UnixStream::pair()?;
         listener.set_nonblocking(true)?;
-        let desk = Desk { letters: sender, bell: ringer, shared: Mutex::default() };
-        Ok((Arc::new(desk), Inbox { letters: receiver, bell: listener }))
+        let commands = CommandSender { commands: sender, wakeup: ringer, shared: Mutex::default() };
+        Ok((Arc::new(commands), CommandReceiver { commands: receiver, wakeup: listener }))
     }
 
-    pub fn ask(&self, errand: Errand) -> Response {
+    pub fn ask(&self, command: Command) -> Response {
         let (reply, answer) = mpsc::channel();
-        if self.letters.send((errand, reply)).is_ok() {
-            let _ = (&self.bell).write(&[0]);
+        if self.commands.send((command, reply)).is_ok() {
+            let _ = (&self.wakeup).write(&[0]);
         }
         answer.recv().unwrap_or_else(|_| Response::Error("giveway is stopping".into()))
     }
 
     /// An answer that may be up to a second old.
-    pub fn ask_shared(&self, errand: Errand) -> Arc<Response> {
+    pub fn ask_shared(&self, command: Command) -> Arc<Response> {
         let mut shared = lock(&self.shared);
         shared.retain(|(_, made, _)| made.elapsed() < SHARED_FOR);
-        if let Some((.., response)) = shared.iter().find(|(asked, ..)| *asked == errand) {
+        if let Some((.., response)) = shared.iter().find(|(asked, ..)| *asked == command) {
             return Arc::clone(response);
         }
-        let response = Arc::new(self.ask(errand.clone()));
-        shared.push((errand, Instant::now(), Arc::clone(&response)));
+        let response = Arc::new(self.ask(command.clone()));
+        shared.push((command, Instant::now(), Arc::clone(&response)));
         response
     }
 }
 
-impl Inbox {
-    pub fn take(&self) -> Vec<Letter> {
-        let _ = (&self.bell).read(&mut [0; 256]);
-        self.letters.try_iter().collect()
+impl CommandReceiver {
+    pub fn take(&self) -> Vec<Envelope> {
+        let _ = (&self.wakeup).read(&mut [0; 256]);
+        self.commands.try_iter().collect()
     }
 }
 
-impl AsFd for Inbox {
+impl AsFd for CommandReceiver {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.wakeup.as_fd()
     }
 }

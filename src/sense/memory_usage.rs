@@ -1,7 +1,7 @@
 //! How much of each cgroup's memory is cache. memory.stat is costly, so few are read each second.
 
 use crate::kernel::Dir;
-use crate::model::snapshot::Footprint;
+use crate::model::snapshot::MemoryUsage;
 use crate::model::{Id, IdMap};
 
 const READS: usize = 4;
@@ -10,12 +10,12 @@ const FIRST_READS: usize = 64;
 const LIFETIME: u64 = 30;
 
 #[derive(Default)]
-pub struct Footprints {
+pub struct MemoryStats {
     /// The last reading of each, and its age.
-    readings: IdMap<(Footprint, u64)>,
+    readings: IdMap<(MemoryUsage, u64)>,
 }
 
-impl Footprints {
+impl MemoryStats {
     /// Given what each cgroup uses now, reads those whose last reading may be furthest out.
     pub fn refresh(&mut self, current: &IdMap<u64>, dir_of: impl Fn(Id) -> Option<Dir>) {
         self.readings.retain(|id, (_, age)| {
@@ -43,20 +43,20 @@ impl Footprints {
     }
 
     /// What has come since the reading counts as held, and what has gone as cache.
-    pub fn of(&self, id: Id, current: u64) -> Option<Footprint> {
+    pub fn of(&self, id: Id, current: u64) -> Option<MemoryUsage> {
         let (then, _) = self.readings.get(&id)?;
         let cache = then.cache.saturating_sub(then.current.saturating_sub(current)).min(current);
         let (active_cache, tmpfs) = (then.active_cache.min(cache), then.tmpfs.min(current - cache));
-        Some(Footprint { current, cache, active_cache, tmpfs })
+        Some(MemoryUsage { current, cache, active_cache, tmpfs })
     }
 }
 
-fn parse(stat: &str, current: u64) -> Footprint {
+fn parse(stat: &str, current: u64) -> MemoryUsage {
     let of = |name: &str| {
         let value = stat.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
         value.and_then(|value| value.parse::<u64>().ok()).unwrap_or(0)
     };
-    Footprint {
+    MemoryUsage {
         current,
         cache: of("inactive_file") + of("active_file") + of("slab_reclaimable"),
         active_cache: of("active_file"),
@@ -73,7 +73,7 @@ mod tests {
         let stat = "anon 10\nfile 70\nshmem 40\nfile_mapped 3\ninactive_file 20\nactive_file 10\nslab_reclaimable 5\n";
         assert_eq!(
             parse(stat, 90),
-            Footprint { current: 90, cache: 35, active_cache: 10, tmpfs: 37 }
+            MemoryUsage { current: 90, cache: 35, active_cache: 10, tmpfs: 37 }
         );
     }
 }

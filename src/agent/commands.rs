@@ -6,29 +6,30 @@ use std::time::Instant;
 use giveway_api::{Response, Status, VERSION};
 
 use super::Agent;
-use crate::agent::server::{Detail, Errand, Listing};
+use crate::agent::server::{Command, Detail, Listing};
 use crate::sense::Extent;
 use crate::wire;
 
 impl Agent {
-    pub(super) fn answer(&mut self, errand: Errand, reply: Sender<Response>) {
+    pub(super) fn answer(&mut self, command: Command, reply: Sender<Response>) {
         let is_reloading = self.reloading_until.is_some_and(|until| Instant::now() < until);
-        if is_reloading && matches!(errand, Errand::Status(_) | Errand::Explain | Errand::Sync) {
-            return self.deferred.push((errand, reply));
+        if is_reloading && matches!(command, Command::Status(_) | Command::Explain | Command::Sync)
+        {
+            return self.deferred.push((command, reply));
         }
-        let _ = reply.send(match errand {
-            Errand::Report => return self.cluster.waiting.push(reply),
-            Errand::Policy(policy) => self.follow_policy(policy),
-            Errand::Status(detail) => {
+        let _ = reply.send(match command {
+            Command::Report => return self.cluster.waiting.push(reply),
+            Command::Policy(policy) => self.apply_policy(policy),
+            Command::Status(detail) => {
                 self.read_probes(Extent::All);
                 self.apply_changes();
                 Response::Status(Box::new(self.status(detail)))
             }
-            Errand::Explain => {
+            Command::Explain => {
                 Response::Explanation(Box::new(self.control.explain(&self.enforcer)))
             }
-            Errand::Sync => {
-                self.watcher.catch_up_fully();
+            Command::Sync => {
+                self.watcher.sync();
                 self.apply_changes();
                 // A unit's label may have been written for a cgroup that is yet to come.
                 let later = reply.clone();
@@ -37,8 +38,8 @@ impl Agent {
                 }
                 Response::Done
             }
-            Errand::Reload => return self.start_reload(Some(reply)),
-            Errand::Configure => {
+            Command::Reload => return self.start_reload(Some(reply)),
+            Command::Configure => {
                 self.reload();
                 self.config_error.clone().map_or(Response::Done, Response::Error)
             }
