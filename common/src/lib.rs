@@ -3,6 +3,7 @@
 #![allow(missing_docs)]
 
 pub mod amount;
+pub mod backoff;
 pub mod fault;
 pub mod manuals;
 pub mod metrics;
