@@ -14,7 +14,7 @@ pub struct FaultLatch {
 }
 
 impl FaultLatch {
-    pub fn with(task: &'static str) -> FaultLatch {
+    pub fn new(task: &'static str) -> FaultLatch {
         FaultLatch { task, cause: Arc::default() }
     }
 

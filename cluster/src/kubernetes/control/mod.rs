@@ -42,7 +42,7 @@ pub struct Cluster {
 impl Cluster {
     pub fn new(client: Client, shared: Arc<Shared>) -> Cluster {
         let troubles =
-            ["watch the nodes", "watch the pods", "write to Kubernetes"].map(FaultLatch::with);
+            ["watch the nodes", "watch the pods", "write to Kubernetes"].map(FaultLatch::new);
         let (ledger, pace, has_synced) = Default::default();
         Cluster { client, shared, ledger, pace, has_synced, troubles }
     }

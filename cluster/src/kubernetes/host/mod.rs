@@ -32,8 +32,8 @@ pub fn start(
     nri_socket: PathBuf,
     labeller: &Arc<Labeller>,
 ) -> Result<[FaultLatch; 3]> {
-    let troubles = ["watch the pods", "label a pod", "act before containers start (NRI)"]
-        .map(FaultLatch::with);
+    let troubles =
+        ["watch the pods", "label a pod", "act before containers start (NRI)"].map(FaultLatch::new);
     let [watching, labelling, hooking] = troubles.clone();
     let labeller = Arc::clone(labeller);
 
