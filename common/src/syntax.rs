@@ -5,7 +5,8 @@ use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
+use encoding_rs::{Encoding, UTF_8};
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
@@ -22,21 +23,14 @@ pub fn read(path: &Path) -> Result<String> {
 
 pub fn decode(bytes: Vec<u8>) -> Result<String> {
     ensure!(bytes.len() as u64 <= BYTES_MAX, "a config may be at most 1 MiB");
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let line = line_at(error.as_bytes(), error.utf8_error().valid_up_to());
-            anyhow!("line {line}: this is not UTF-8 text")
-        })?,
-    };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
-    let (pairs, odd) = bytes.as_chunks();
-    let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-    String::from_utf16(&units).ok().filter(|_| odd.is_empty()).context("this is not valid UTF-16")
+    // A byte order mark selects UTF-16, and is removed.
+    let (text, encoding, is_malformed) = UTF_8.decode(&bytes);
+    if is_malformed {
+        ensure!(encoding == UTF_8, "this is not valid UTF-16");
+        let line = line_at(&bytes, Encoding::utf8_valid_up_to(&bytes));
+        bail!("line {line}: this is not UTF-8 text");
+    }
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
