@@ -9,12 +9,15 @@
 mod attributes;
 pub mod cli;
 mod config;
+mod http;
 mod kubernetes;
 mod link;
 pub mod protocol;
 pub mod remote;
 mod reporter;
 mod scheduler;
+#[cfg(test)]
+mod sharing_tests;
 mod yarn;
 
 use giveway_common::lock;

@@ -1,24 +1,21 @@
 //! The reporter, as its clients reach it.
 
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use reqwest::{
-    Certificate, Client, ClientBuilder, Identity, RequestBuilder, Response, StatusCode, Url,
-};
+use reqwest::{Client, ClientBuilder, Identity, RequestBuilder, StatusCode, Url};
 use serde::de::DeserializeOwned;
 
+use crate::http::{body_of, direct, read, trusting};
 use crate::protocol::{Letter, REPORT_ROUTE, Refusal, Reply};
 
 /// Replicas share one address, and a standby hangs up, so each try may reach another.
 const TRIES: u32 = 12;
 const TRY_PAUSE: Duration = Duration::from_millis(40);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const TIMEOUT: Duration = Duration::from_secs(8);
-const ANSWER_BYTES_MAX: usize = 256 << 20;
 
 #[derive(Args, Clone, Debug)]
 pub struct Access {
@@ -49,33 +46,6 @@ pub struct Remote {
     adapt: Box<dyn Fn(ClientBuilder) -> ClientBuilder + Send>,
     client: Client,
     ticket: String,
-}
-
-pub fn read(path: &Path) -> Result<Vec<u8>> {
-    std::fs::read(path).with_context(|| format!("cannot read {path:?}"))
-}
-
-/// A client that talks only to the hosts that it is given.
-pub fn direct() -> ClientBuilder {
-    Client::builder()
-        .no_proxy()
-        .redirect(reqwest::redirect::Policy::none())
-        .connect_timeout(CONNECT_TIMEOUT)
-}
-
-pub fn trusting(builder: ClientBuilder, ca: &Path) -> Result<ClientBuilder> {
-    let roots = Certificate::from_pem_bundle(&read(ca)?).unwrap_or_default();
-    ensure!(!roots.is_empty(), "{ca:?} holds no certificate in PEM");
-    Ok(roots.into_iter().fold(builder, ClientBuilder::add_root_certificate))
-}
-
-pub async fn body_of(mut response: Response) -> Result<Vec<u8>> {
-    let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await? {
-        body.extend(chunk);
-        ensure!(body.len() <= ANSWER_BYTES_MAX, "the answer is over 256 MiB");
-    }
-    Ok(body)
 }
 
 impl Access {

@@ -1,5 +1,6 @@
 //! The command line.
 
+pub(crate) mod leader;
 mod status;
 
 use std::process::ExitCode;

@@ -1,14 +1,11 @@
 //! `giveway-cluster reporter`. All that it knows, it learns again from the next reports.
 
-mod budget;
-mod fleet;
+pub mod fleet;
 mod listener;
 mod metrics;
 pub mod overview;
 mod routes;
-mod split;
-mod tally;
-mod term;
+pub mod split;
 mod tls;
 
 use std::net::SocketAddr;
@@ -23,15 +20,13 @@ use kube::Api;
 use tokio::net::TcpListener;
 use tracing::info;
 
-pub use budget::Budget;
 use fleet::Fleet;
 use routes::Office;
-pub use tally::Tally;
 
-use crate::cli::stop_signal;
+use crate::cli::{leader, stop_signal};
 use crate::config::{Config, Live, Source};
 use crate::kubernetes::control::{Lease, Tokens};
-use crate::scheduler::Setting;
+use crate::scheduler::{Budget, Setting, Tally};
 use crate::{kubernetes, lock, yarn};
 
 #[derive(Args)]
@@ -70,11 +65,11 @@ pub struct Shared {
     pub budget: Budget,
     pub tally: Tally,
     /// Present while this replica leads.
-    fleet: Mutex<Option<Arc<Fleet>>>,
+    pub fleet: Mutex<Option<Arc<Fleet>>>,
     /// Another replica has lately renewed the Lease.
-    has_leader_elsewhere: AtomicBool,
+    pub has_leader_elsewhere: AtomicBool,
     /// This replica leads on for YARN, though it cannot renew the Lease.
-    is_lease_in_doubt: AtomicBool,
+    pub is_lease_in_doubt: AtomicBool,
 }
 
 impl Shared {
@@ -135,11 +130,11 @@ pub async fn run(options: Options) -> Result<()> {
     tokio::spawn(listener::serve(local, None, router));
 
     let Some(client) = client else {
-        let term = term::lead(&shared, None, yarn.as_ref());
+        let term = leader::lead(&shared, None, yarn.as_ref());
         return tokio::select! { () = term => Ok(()), stop = stop_signal() => stop };
     };
     let mut lease = Lease::new(client.clone(), options.lease, shared.identity.clone());
-    let terms = term::contend(&mut lease, &client, yarn.as_ref(), &shared);
+    let terms = leader::contend(&mut lease, &client, yarn.as_ref(), &shared);
     tokio::select! { () = terms => {}, stop = stop_signal() => stop? }
     *lock(&shared.fleet) = None;
     lease.release().await;

@@ -13,8 +13,8 @@ use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig, ServerConnection};
 use tokio_rustls::TlsAcceptor;
 
+use crate::http::read;
 use crate::lock;
-use crate::remote::read;
 use giveway_common::fault::FaultLatch;
 
 const RELOAD_PERIOD: Duration = Duration::from_secs(10);

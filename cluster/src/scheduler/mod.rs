@@ -1,18 +1,22 @@
 //! The one thing that the reporter knows of Kubernetes and of YARN, and what those two share.
 
+mod amount;
+mod budget;
 mod queue;
 #[cfg(test)]
 pub mod simulation;
+mod tally;
 
 use std::collections::BTreeMap;
-use std::iter::Sum;
 use std::sync::Arc;
 use std::time::Instant;
 
 use giveway_api::Removal;
-use serde::{Deserialize, Serialize};
 
+pub use amount::Amount;
+pub use budget::Budget;
 pub use queue::{Pace, Queue, Urgency};
+pub use tally::Tally;
 
 use crate::config::Config;
 use crate::protocol::Letter;
@@ -142,36 +146,5 @@ impl Halt {
 
     pub fn fleet_wide(reason: &'static str, message: impl Into<String>) -> Halt {
         Halt { is_fleet_wide: true, ..Halt::new(reason, message) }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Amount {
-    pub cpu_millis: u64,
-    pub memory_bytes: u64,
-}
-
-impl Amount {
-    pub fn zip(self, other: Amount, merge: impl Fn(u64, u64) -> u64) -> Amount {
-        Amount {
-            cpu_millis: merge(self.cpu_millis, other.cpu_millis),
-            memory_bytes: merge(self.memory_bytes, other.memory_bytes),
-        }
-    }
-
-    pub fn max(self, other: Amount) -> Amount {
-        self.zip(other, u64::max)
-    }
-
-    /// In both resources.
-    pub fn covers(self, other: Amount) -> bool {
-        self.max(other) == self
-    }
-}
-
-impl Sum for Amount {
-    fn sum<I: Iterator<Item = Amount>>(amounts: I) -> Amount {
-        amounts.fold(Amount::default(), |sum, amount| sum.zip(amount, u64::saturating_add))
     }
 }

@@ -8,7 +8,7 @@ use clap::Args;
 use reqwest::Url;
 
 use super::{Api, Rest, Rmadmin, Site};
-use crate::remote;
+use crate::http;
 
 #[derive(Args)]
 #[group(id = "yarn-access")]
@@ -68,7 +68,7 @@ impl Access {
                 return Ok(None);
             }
         };
-        let mut builder = remote::direct();
+        let mut builder = http::direct();
         for url in &urls {
             ensure!(
                 url.username().is_empty() && url.password().is_none(),
@@ -81,7 +81,7 @@ impl Access {
             ensure!(url.scheme() == "http" || self.ca.is_some(), "{url} needs --yarn-ca");
         }
         if let Some(ca) = &self.ca {
-            builder = remote::trusting(builder, ca)?;
+            builder = http::trusting(builder, ca)?;
         }
         let user = self.user.trim().to_owned();
         let principal = self.principal.map(|name| name.trim().to_owned());

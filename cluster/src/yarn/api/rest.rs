@@ -16,8 +16,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{CLUSTER, kerberos};
+use crate::http::body_of;
 use crate::lock;
-use crate::remote::body_of;
 
 /// Enough to list a large cluster.
 const TIMEOUT: Duration = Duration::from_secs(10);

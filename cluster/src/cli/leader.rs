@@ -8,10 +8,10 @@ use futures::future::OptionFuture;
 use kube::Client;
 use tracing::{info, warn};
 
-use super::Shared;
-use super::fleet::Fleet;
 use crate::kubernetes::control::{Cluster, Lease};
 use crate::lock;
+use crate::reporter::Shared;
+use crate::reporter::fleet::Fleet;
 use crate::scheduler::Scheduler;
 use crate::yarn::api::Api;
 use crate::yarn::control::Yarn;

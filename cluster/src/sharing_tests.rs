@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use giveway_api::{NodeReport, Reclaimable, wire};
 use proptest::prelude::*;
 
-use super::portion;
 use crate::config::{Config, Live};
 use crate::kubernetes::control::simulated::Kubernetes;
 use crate::lock;
 use crate::protocol::{Confinement, Letter};
 use crate::reporter::fleet::{Fleet, WrongTicket};
+use crate::reporter::split::portion;
 use crate::scheduler::simulation::{Model, NODE, PIECE, Simulated};
 use crate::scheduler::{Amount, Appetite, View};
 use crate::yarn::control::simulated::Yarn;

@@ -31,6 +31,3 @@ pub fn portion(lent: Amount, share: f64, may_borrow: bool, own: &View, other: &V
     };
     Portion { offer: aim.zip(free, u64::min), keep: owned.zip(less(other.allocated), u64::max) }
 }
-
-#[cfg(test)]
-mod tests;
