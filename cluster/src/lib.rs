@@ -12,6 +12,7 @@ mod config;
 mod http;
 mod kubernetes;
 mod link;
+mod plugin;
 pub mod protocol;
 pub mod remote;
 mod reporter;
@@ -21,10 +22,6 @@ mod sharing_tests;
 mod yarn;
 
 use giveway_common::lock;
-
-fn host_name() -> std::io::Result<String> {
-    Ok(std::fs::read_to_string("/proc/sys/kernel/hostname")?.trim().to_lowercase())
-}
 
 /// To be called first. The default key exchange, P-384, would take most of the time in which a
 /// fleet must shake hands with a new leader.

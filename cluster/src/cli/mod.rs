@@ -1,6 +1,7 @@
 //! The command line.
 
 pub(crate) mod leader;
+mod link;
 mod status;
 
 use std::process::ExitCode;
@@ -13,7 +14,7 @@ use giveway_common::text::printable;
 use tokio::runtime::Builder;
 
 use crate::remote::Access;
-use crate::{link, reporter};
+use crate::reporter;
 
 /// Offers the capacity that giveway's nodes lend to a cluster's scheduler.
 #[derive(Parser)]
@@ -82,4 +83,8 @@ pub(crate) async fn stop_signal() -> Result<()> {
     let (mut term, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tokio::select! { _ = term.recv() => Ok(()), _ = interrupt.recv() => Ok(()) }
+}
+
+pub(crate) fn host_name() -> std::io::Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/hostname")?.trim().to_lowercase())
 }

@@ -9,8 +9,8 @@ use giveway_api::{Client, ClientError, NodeReport, Policy, VERSION, wire};
 use tokio::sync::watch;
 
 use crate::config::Live;
-use crate::kubernetes::host::Gate;
 use crate::lock;
+use crate::plugin::NodePlugin;
 use giveway_common::fault::FaultLatch;
 
 const RETRY: Duration = Duration::from_millis(500);
@@ -30,8 +30,8 @@ pub struct Line {
 }
 
 impl Line {
-    /// Keeps in `gate` the node's reason for taking no new batch work.
-    pub fn open(agent: Client, gate: Gate, config: Live) -> Result<Line> {
+    /// Starts a thread that polls the agent, and tells `plugins` whether new batch work may start.
+    pub fn open(agent: Client, plugins: Vec<Arc<dyn NodePlugin>>, config: Live) -> Result<Line> {
         let (sender, heard) = watch::channel(Heard::default());
         let line = Line { heard, policy: Arc::default() };
         let (policy, trouble) = (Arc::clone(&line.policy), FaultLatch::new("hear the agent"));
@@ -50,7 +50,8 @@ impl Line {
                     heard.report.not_admitting_because = Some("the link has no good config".into());
                 }
                 let may_act = heard.has_spoken && !heard.report.dry_run;
-                *lock(&gate) = heard.report.not_admitting_because.clone().filter(|_| may_act);
+                let reason = heard.report.not_admitting_because.as_deref().filter(|_| may_act);
+                plugins.iter().for_each(|plugin| plugin.block_admission(reason));
                 sender.send_replace(heard);
                 trouble.text().inspect(|_| thread::sleep(RETRY));
             }

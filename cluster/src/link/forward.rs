@@ -1,13 +1,16 @@
 //! Sends the latest report: at once if it is bad news, and otherwise every few seconds.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::agent::{Heard, Line};
+use crate::config::Live;
 use crate::lock;
-use crate::protocol::{Letter, PERIOD, VERSION};
+use crate::plugin::NodePlugin;
+use crate::protocol::{Confinement, Letter, PERIOD, VERSION};
 use crate::remote::Remote;
 use giveway_common::fault::FaultLatch;
 
@@ -16,13 +19,23 @@ const RETRY_MIN: Duration = Duration::from_millis(250);
 
 pub struct Forwarder {
     pub node: String,
-    pub yarn: crate::yarn::host::Standing,
+
     pub remote: Remote,
     pub line: Line,
-    pub troubles: Vec<FaultLatch>,
+    pub config: Live,
+    pub plugins: Vec<Arc<dyn NodePlugin>>,
 }
 
 impl Forwarder {
+    fn confinement(&self) -> Option<Confinement> {
+        self.plugins.iter().find_map(|plugin| plugin.confinement())
+    }
+
+    fn problems(&self) -> Vec<String> {
+        let of_plugins = self.plugins.iter().flat_map(|plugin| plugin.problems());
+        self.config.trouble.text().into_iter().chain(of_plugins).collect()
+    }
+
     pub async fn run(mut self) -> Result<()> {
         let (trouble, mut pause) = (FaultLatch::new("report"), RETRY_MIN);
         // An agent that is still starting may turn out to be in a dry run.
@@ -31,7 +44,7 @@ impl Forwarder {
         loop {
             let (heard, due) =
                 (self.line.heard.borrow_and_update().clone(), Instant::now() + PERIOD);
-            let yarn = self.yarn.get();
+            let yarn = self.confinement();
             let letter = Letter {
                 version: VERSION,
                 node: self.node.clone(),
@@ -42,7 +55,7 @@ impl Forwarder {
                     .map(|policy| policy.id.clone())
                     .unwrap_or_default(),
                 policy_error: heard.policy_error.clone(),
-                problems: self.troubles.iter().filter_map(FaultLatch::text).collect(),
+                problems: self.problems(),
                 is_agent_unheard: !heard.has_spoken,
                 yarn: yarn.clone(),
             };
@@ -58,7 +71,7 @@ impl Forwarder {
             }
             while let Ok(changed) = timeout_at(due, self.line.heard.changed()).await {
                 changed?;
-                if is_news(&heard, &self.line.heard.borrow()) || yarn != self.yarn.get() {
+                if is_news(&heard, &self.line.heard.borrow()) || yarn != self.confinement() {
                     break;
                 }
             }

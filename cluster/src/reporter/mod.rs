@@ -116,7 +116,7 @@ pub async fn run(options: Options) -> Result<()> {
         }
         _ => Source::Defaults,
     };
-    let identity = format!("{}_{:08x}", crate::host_name()?, fastrand::u32(..));
+    let identity = format!("{}_{:08x}", crate::cli::host_name()?, fastrand::u32(..));
     let shared = Shared::new(identity, source.follow(options.kubernetes).await?);
 
     let tokens = client.clone().map(|client| Tokens::follow(client, &options.link_account));

@@ -13,10 +13,11 @@ use tracing::warn;
 
 use super::layout::{self, Layout};
 use super::nri::{Hook, Resources, Sandbox};
-use super::{Gate, treatment};
+use super::treatment;
 use crate::config::{Live, Pattern};
 use crate::kubernetes::class::Ruling;
 use crate::kubernetes::pod::{Pod, mirrored};
+use crate::plugin::PodLocator;
 use crate::{attributes, lock};
 use giveway_common::fault::FaultLatch;
 
@@ -34,7 +35,8 @@ type Pods = HashMap<String, Arc<Pod>>;
 pub struct Labeller {
     config: Live,
     agent: Client,
-    gate: Gate,
+    /// Why no new batch pod may start, if none may.
+    admission_block: Mutex<Option<String>>,
     layout: Mutex<Layout>,
     known: Mutex<Known>,
     changed: Condvar,
@@ -53,9 +55,16 @@ fn full_name(pod: &Pod) -> String {
 }
 
 impl Labeller {
-    pub fn new(cgroup_root: PathBuf, config: Live, agent: Client, gate: Gate) -> Labeller {
+    pub fn new(cgroup_root: PathBuf, config: Live, agent: Client) -> Labeller {
         let (layout, agent) = (Layout::under(cgroup_root).into(), agent.with_timeout(HOOK_TIMEOUT));
-        Labeller { config, agent, gate, layout, known: Mutex::default(), changed: Condvar::new() }
+        Labeller {
+            config,
+            agent,
+            admission_block: Mutex::default(),
+            layout,
+            known: Mutex::default(),
+            changed: Condvar::new(),
+        }
     }
 
     pub fn learn(&self, event: Event<Pod>) {
@@ -75,14 +84,8 @@ impl Labeller {
         self.changed.notify_all();
     }
 
-    /// The cgroups of the pods whose `namespace/name` matches. It needs no API server for those
-    /// that have been named before.
-    pub fn pods_named(&self, pattern: &Pattern) -> Vec<PathBuf> {
-        let is_it = |dir: &PathBuf| {
-            attributes::name_of(dir)
-                .is_some_and(|name| pattern.matches(&String::from_utf8_lossy(&name)))
-        };
-        lock(&self.layout).pods_with(std::iter::empty()).into_values().filter(is_it).collect()
+    pub fn block_admission(&self, reason: Option<&str>) {
+        *lock(&self.admission_block) = reason.map(str::to_owned);
     }
 
     pub fn patrol(&self, trouble: &FaultLatch) -> ! {
@@ -193,6 +196,17 @@ fn limit_containers(pod: &Pod, dir: &Path) -> Result<()> {
     found.into_iter().try_for_each(|(container, dir)| treatment::limit(&dir, container.limits()))
 }
 
+impl PodLocator for Labeller {
+    /// A pod that was labelled earlier is found even while the API server is down.
+    fn pods_named(&self, pattern: &Pattern) -> Vec<PathBuf> {
+        let is_it = |dir: &PathBuf| {
+            attributes::name_of(dir)
+                .is_some_and(|name| pattern.matches(&String::from_utf8_lossy(&name)))
+        };
+        lock(&self.layout).pods_with(std::iter::empty()).into_values().filter(is_it).collect()
+    }
+}
+
 impl Hook for Labeller {
     fn meet(&self, sandboxes: &[Sandbox]) {
         let dirs =
@@ -228,7 +242,7 @@ impl Hook for Labeller {
                 .as_ref()
                 .context("giveway has yet to learn this batch pod's limits from the API server")?;
             // The scheduler can fill the place of a pod that has ended before the reporter takes it away.
-            if let Some(why) = lock(&self.gate).as_ref().filter(|_| !has_started(pod)) {
+            if let Some(why) = lock(&self.admission_block).as_ref().filter(|_| !has_started(pod)) {
                 bail!("giveway starts no new batch pod on this node for now: {why}");
             }
         }

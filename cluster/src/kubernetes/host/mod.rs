@@ -10,7 +10,7 @@ mod nri;
 mod treatment;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 
 use anyhow::Result;
@@ -19,33 +19,47 @@ pub use labeller::Labeller;
 pub use layout::pod_uid_in;
 
 use super::{pod, watch};
-
+use crate::plugin::NodePlugin;
 use giveway_common::fault::FaultLatch;
 
-/// Why no new batch pod may start, if none may.
-pub type Gate = Arc<Mutex<Option<String>>>;
+struct KubernetesPlugin {
+    labeller: Arc<Labeller>,
+    faults: Vec<FaultLatch>,
+}
 
-/// Returns the faults that the reporter should hear of.
+impl NodePlugin for KubernetesPlugin {
+    fn block_admission(&self, reason: Option<&str>) {
+        self.labeller.block_admission(reason);
+    }
+
+    fn problems(&self) -> Vec<String> {
+        self.faults.iter().filter_map(FaultLatch::text).collect()
+    }
+}
+
+/// Starts the pod watch, the NRI server and the labeller's loop.
 pub fn start(
     client: kube::Client,
     node: &str,
     nri_socket: PathBuf,
     labeller: &Arc<Labeller>,
-) -> Result<[FaultLatch; 3]> {
-    let troubles =
-        ["watch the pods", "label a pod", "act before containers start (NRI)"].map(FaultLatch::new);
-    let [watching, labelling, hooking] = troubles.clone();
+) -> Result<Arc<dyn NodePlugin>> {
+    let watch_fault = FaultLatch::new("watch the pods");
+    let label_fault = FaultLatch::new("label a pod");
+    let nri_fault = FaultLatch::new("act before containers start (NRI)");
+    let faults = vec![watch_fault.clone(), label_fault.clone(), nri_fault.clone()];
+    let plugin = KubernetesPlugin { labeller: Arc::clone(labeller), faults };
     let labeller = Arc::clone(labeller);
 
     let (fields, watcher) =
         (format!("spec.nodeName={node},{}", pod::LIVING), Arc::clone(&labeller));
     tokio::spawn(async move {
-        watch(pod::all(client), &fields, &watching, |event| watcher.learn(event)).await
+        watch(pod::all(client), &fields, &watch_fault, |event| watcher.learn(event)).await
     });
     let hook = Arc::clone(&labeller);
     thread::Builder::new()
         .name("nri".into())
-        .spawn(move || nri::serve(&nri_socket, &*hook, &hooking))?;
-    thread::Builder::new().name("labeller".into()).spawn(move || labeller.patrol(&labelling))?;
-    Ok(troubles)
+        .spawn(move || nri::serve(&nri_socket, &*hook, &nri_fault))?;
+    thread::Builder::new().name("labeller".into()).spawn(move || labeller.patrol(&label_fault))?;
+    Ok(Arc::new(plugin))
 }

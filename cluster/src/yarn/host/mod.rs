@@ -19,8 +19,8 @@ use tracing::warn;
 use confiner::{Confiner, Home, homes_in_pod};
 
 use crate::config::Pattern;
-use crate::kubernetes::host::Labeller;
 use crate::lock;
+use crate::plugin::{NodePlugin, PodLocator};
 use crate::protocol::Confinement;
 
 /// How long a container that must be moved can run before it is batch.
@@ -29,19 +29,24 @@ const PERIODS_TO_A_PATROL: usize = 10;
 
 const STUCK_AFTER: Duration = Duration::from_secs(30);
 
-/// The problem that a patrol found, if any, and when that was.
-type Finding = (Option<String>, Instant);
+/// The result of one full resync.
+#[derive(Clone)]
+struct Resync {
+    problem: Option<String>,
+    finished_at: Instant,
+}
 
-/// What the last patrol found.
-#[derive(Clone, Default)]
-pub struct Standing(Arc<Mutex<Option<Finding>>>);
+#[derive(Default)]
+struct YarnPlugin {
+    /// This is `None` on a node that has no NodeManager.
+    last_resync: Mutex<Option<Resync>>,
+}
 
-impl Standing {
-    /// What the reporter should hear. `None` on a node that has no NodeManager.
-    pub fn get(&self) -> Option<Confinement> {
-        let (problem, time) = lock(&self.0).clone()?;
-        let stuck =
-            (time.elapsed() > STUCK_AFTER).then(|| "is stuck reading YARN's processes".into());
+impl NodePlugin for YarnPlugin {
+    fn confinement(&self) -> Option<Confinement> {
+        let Resync { problem, finished_at } = lock(&self.last_resync).clone()?;
+        let stuck = (finished_at.elapsed() > STUCK_AFTER)
+            .then(|| "is stuck reading YARN's processes".into());
         Some(Confinement { problem: stuck.or(problem) })
     }
 }
@@ -89,11 +94,11 @@ impl Places {
     }
 }
 
-pub fn start(places: Places, root: &Path, pods: Option<Arc<Labeller>>) -> Result<Standing> {
-    let standing = Standing::default();
-    if !places.is_given() {
-        return Ok(standing);
-    }
+pub fn start(
+    places: Places,
+    root: &Path,
+    pods: Option<Arc<dyn PodLocator>>,
+) -> Result<Arc<dyn NodePlugin>> {
     let (service, hierarchy) =
         (places.cgroup.map(|path| root.join(path)), root.join(places.hierarchy));
     ensure!(
@@ -113,15 +118,17 @@ pub fn start(places: Places, root: &Path, pods: Option<Arc<Labeller>>) -> Result
     };
     let (mut confiner, trouble) =
         (Confiner::new(hierarchy), FaultLatch::new("make YARN's containers batch"));
-    let shown = standing.clone();
+    let plugin = Arc::new(YarnPlugin::default());
+    let status = Arc::clone(&plugin);
     let patrol = move |gathered: Result<()>, confiner: &mut Confiner| {
         let homes = homes();
         // A service's cgroup goes each time that it stops.
-        let is_here = homes.iter().any(|home| home.dir.exists() || shown.get().is_some());
+        let is_here = homes.iter().any(|home| home.dir.exists() || status.confinement().is_some());
         if is_here {
             trouble.check(confiner.patrol(&homes).and(gathered));
         }
-        *lock(&shown.0) = is_here.then(|| (trouble.text(), Instant::now()));
+        *lock(&status.last_resync) =
+            is_here.then(|| Resync { problem: trouble.text(), finished_at: Instant::now() });
     };
     // Before the first report, which would otherwise disown the NodeManager.
     patrol(Ok(()), &mut confiner);
@@ -135,7 +142,7 @@ pub fn start(places: Places, root: &Path, pods: Option<Arc<Labeller>>) -> Result
             patrol(gathered, &mut confiner);
         }
     })?;
-    Ok(standing)
+    Ok(plugin)
 }
 
 #[cfg(test)]

@@ -1,0 +1,78 @@
+//! `giveway-cluster link`: its flags, and the choice of node plugins.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use giveway_api::{Client, SOCKET_PATH};
+
+use super::{host_name, stop_signal};
+use crate::config::Source;
+use crate::kubernetes::host::Labeller;
+use crate::plugin::{NodePlugin, PodLocator};
+use crate::remote::{Access, Remote};
+use crate::{kubernetes, link, yarn};
+
+#[derive(Args)]
+pub struct Options {
+    /// This node's name, as its token or certificate has it [default: the host's name]
+    #[arg(long, env = "GIVEWAY_NODE")]
+    node: Option<String>,
+    #[command(flatten)]
+    access: Access,
+    /// The cluster's config
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The agent's socket
+    #[arg(long, value_name = "PATH", default_value = SOCKET_PATH)]
+    socket: PathBuf,
+    /// Label the cgroups of this node's pods
+    #[arg(long)]
+    kubernetes: bool,
+    /// Where the host's cgroup v2 hierarchy is mounted
+    #[arg(long, value_name = "DIR", default_value = "/sys/fs/cgroup")]
+    cgroup_root: PathBuf,
+    /// The container runtime's NRI socket
+    #[arg(long, value_name = "PATH", default_value = "/var/run/nri/nri.sock")]
+    nri_socket: PathBuf,
+    #[command(flatten)]
+    yarn: yarn::host::Places,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let Options { access, .. } = &options;
+    ensure!(
+        access.reporter.scheme() == "https"
+            && (access.token_file.is_some() || access.cert.is_some()),
+        "a link needs an https:// --reporter, and either --token-file or --cert"
+    );
+    let node = match &options.node {
+        Some(name) => name.trim().to_lowercase(),
+        None => host_name().context("give --node")?,
+    };
+    let remote = Remote::new(options.access)?;
+    let config =
+        options.config.map_or(Source::Defaults, Source::File).follow(options.kubernetes).await?;
+    let (agent, root) = (Client::new(options.socket), options.cgroup_root);
+    ensure!(
+        !(options.kubernetes || options.yarn.is_given())
+            || root.join("cgroup.controllers").exists(),
+        "cgroup v2 is not mounted at {root:?}"
+    );
+    let mut plugins: Vec<Arc<dyn NodePlugin>> = Vec::new();
+    let mut pods: Option<Arc<dyn PodLocator>> = None;
+    if options.kubernetes {
+        let labeller = Arc::new(Labeller::new(root.clone(), config.clone(), agent.clone()));
+        let client = kubernetes::connect().await?;
+        plugins.push(kubernetes::host::start(client, &node, options.nri_socket, &labeller)?);
+        pods = Some(labeller);
+    }
+    if options.yarn.is_given() {
+        plugins.push(yarn::host::start(options.yarn, &root, pods)?);
+    }
+    tokio::select! {
+        outcome = link::run(node, agent, remote, config, plugins) => outcome,
+        outcome = stop_signal() => outcome,
+    }
+}
