@@ -7,6 +7,7 @@
 #![allow(missing_docs)]
 
 mod attributes;
+mod auth;
 pub mod cli;
 mod config;
 mod http;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use giveway_api::{NodeReport, Reclaimable, wire};
 use proptest::prelude::*;
 
-use crate::config::{Config, Live};
+use crate::config::{Config, Live, SchedulerKind};
 use crate::kubernetes::control::simulated::Kubernetes;
 use crate::lock;
 use crate::protocol::{Confinement, Letter};
@@ -35,13 +35,15 @@ struct Trial {
 impl Trial {
     fn new(sharing: &str, lent: u64) -> Trial {
         let text = format!("fleet.growth_interval = '2s'\n[sharing]\n{sharing}");
-        let (config, now) = (Live::of(Config::parse(&text).unwrap()), Instant::now());
+        let (config, now) = (Live::new(Config::parse(&text).unwrap()), Instant::now());
         let clock = Arc::new(Mutex::new(now));
-        let models: [(_, Box<dyn Model>); 2] =
-            [("kubernetes", Box::new(Kubernetes::default())), ("yarn", Box::new(Yarn::new(now)))];
-        let sides = models.map(|(name, model)| {
+        let models: [(_, Box<dyn Model>); 2] = [
+            (SchedulerKind::Kubernetes, Box::new(Kubernetes::default())),
+            (SchedulerKind::Yarn, Box::new(Yarn::new(now))),
+        ];
+        let sides = models.map(|(kind, model)| {
             Arc::new(Simulated {
-                name,
+                kind,
                 model: model.into(),
                 config: config.get(),
                 clock: Arc::clone(&clock),

@@ -8,7 +8,7 @@ use clap::Args;
 use giveway_api::{Client, SOCKET_PATH};
 
 use super::{host_name, stop_signal};
-use crate::config::Source;
+use crate::config::{FileSource, Live};
 use crate::kubernetes::host::Labeller;
 use crate::plugin::{NodePlugin, PodLocator};
 use crate::remote::{Access, Remote};
@@ -52,8 +52,7 @@ pub async fn run(options: Options) -> Result<()> {
         None => host_name().context("give --node")?,
     };
     let remote = Remote::new(options.access)?;
-    let config =
-        options.config.map_or(Source::Defaults, Source::File).follow(options.kubernetes).await?;
+    let config = Live::watch(FileSource(options.config), options.kubernetes).await?;
     let (agent, root) = (Client::new(options.socket), options.cgroup_root);
     ensure!(
         !(options.kubernetes || options.yarn.is_given())

@@ -1,7 +1,8 @@
 //! The command line.
 
-pub(crate) mod leader;
+mod leader;
 mod link;
+mod reporter;
 mod status;
 
 use std::process::ExitCode;
@@ -14,7 +15,6 @@ use giveway_common::text::printable;
 use tokio::runtime::Builder;
 
 use crate::remote::Access;
-use crate::reporter;
 
 /// Offers the capacity that giveway's nodes lend to a cluster's scheduler.
 #[derive(Parser)]
@@ -78,13 +78,13 @@ fn run(command: Command) -> Result<()> {
 }
 
 /// As a container's first process, the program would otherwise ignore these.
-pub(crate) async fn stop_signal() -> Result<()> {
+async fn stop_signal() -> Result<()> {
     use tokio::signal::unix::{SignalKind, signal};
     let (mut term, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tokio::select! { _ = term.recv() => Ok(()), _ = interrupt.recv() => Ok(()) }
 }
 
-pub(crate) fn host_name() -> std::io::Result<String> {
+fn host_name() -> std::io::Result<String> {
     Ok(std::fs::read_to_string("/proc/sys/kernel/hostname")?.trim().to_lowercase())
 }

@@ -6,8 +6,8 @@ use giveway_common::text::{bytes, duration, printable};
 
 use crate::protocol::STATUS_ROUTE;
 use crate::remote::{Access, Remote};
-use crate::reporter::overview::{Holding, LENDING, Node, Overview, Spread, Totals};
-use crate::scheduler::Amount;
+use crate::reporter::overview::{Holding, Node, Overview, Spread, Totals};
+use crate::scheduler::{Amount, LENDING};
 
 const NODES_SHOWN: usize = 20;
 

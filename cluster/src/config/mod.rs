@@ -12,8 +12,8 @@ use globset::{GlobBuilder, GlobMatcher};
 use serde::Deserialize;
 
 pub use pool::Pool;
-pub use source::{Live, Source};
-pub use yarn::{Sharing, Yarn};
+pub use source::{FileSource, Live, Source};
+pub use yarn::{SchedulerKind, Sharing, Yarn};
 
 use crate::protocol::PERIOD;
 

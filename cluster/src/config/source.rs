@@ -1,91 +1,85 @@
-//! Follows the config as it is edited. A bad edit leaves the old one in force.
+//! Reloads the config when it is edited. A bad edit leaves the previous config in force.
+//!
+//! The source is polled. File notifications would miss a directory that appears later and a
+//! symlink whose target is elsewhere, and would report a file that an editor has only just emptied.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use giveway_common::fault::FaultLatch;
 use giveway_common::syntax;
 use giveway_common::text::printable;
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::Api;
 use tracing::info;
 
 use super::Config;
-use crate::kubernetes::in_time;
 use crate::lock;
-use giveway_common::fault::FaultLatch;
 
-const KEY: &str = "cluster.toml";
 const PERIOD: Duration = Duration::from_secs(2);
 
-pub enum Source {
-    Defaults,
-    File(PathBuf),
-    /// A mounted ConfigMap lags by a minute, which is too slow for `drain`.
-    ConfigMap(Box<Api<ConfigMap>>, String),
+/// Where the config's text comes from.
+pub trait Source: Send + Sync + 'static {
+    /// Names the source in error messages.
+    fn name(&self) -> String;
+
+    fn read(&self) -> impl Future<Output = Result<String>> + Send;
 }
 
+/// A config file. Without a path, every setting has its default.
+pub struct FileSource(pub Option<PathBuf>);
+
+impl Source for FileSource {
+    fn name(&self) -> String {
+        self.0.as_ref().map(printable).unwrap_or_default()
+    }
+
+    async fn read(&self) -> Result<String> {
+        self.0.as_deref().map_or(Ok(String::new()), syntax::read)
+    }
+}
+
+/// A handle to the config that is currently in force.
 #[derive(Clone)]
 pub struct Live {
     config: Arc<Mutex<Arc<Config>>>,
     pub trouble: FaultLatch,
 }
 
-impl Source {
-    async fn read(&self) -> Result<String> {
-        match self {
-            Source::Defaults => Ok(String::new()),
-            Source::File(path) => syntax::read(path),
-            Source::ConfigMap(api, name) => {
-                let text = in_time(api.get(name)).await?.data.and_then(|mut data| data.remove(KEY));
-                syntax::decode(text.with_context(|| format!("it has no key {KEY}"))?.into_bytes())
-            }
-        }
-    }
-
-    fn name(&self) -> String {
-        match self {
-            Source::Defaults => String::new(),
-            Source::File(path) => printable(path),
-            Source::ConfigMap(_, name) => format!("the ConfigMap {}", printable(name)),
-        }
-    }
-
-    async fn refresh(&self, live: &Live, in_force: &mut Option<String>) -> Result<()> {
-        let text = self.read().await.with_context(|| self.name())?;
-        if in_force.as_ref() != Some(&text) {
-            live.set(Config::parse(&text).with_context(|| self.name())?);
-            in_force.replace(text).inspect(|_| info!("reloaded the config"));
-        }
-        Ok(())
-    }
-
-    /// A bad config at the start is an error, unless the program `must_run`. In a cluster it must: a
-    /// bad edit goes unnoticed until a pod restarts, and pods restart at any time.
-    pub async fn follow(self, must_run: bool) -> Result<Live> {
-        let (live, mut in_force) = (Live::of(Config::stand_in()), None);
-        match self.refresh(&live, &mut in_force).await {
-            outcome if must_run => drop(live.trouble.check(outcome)),
-            outcome => outcome?,
-        }
-        let follower = live.clone();
-        tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(PERIOD).await;
-                follower.trouble.check(self.refresh(&follower, &mut in_force).await);
-            }
-        });
-        Ok(live)
-    }
-}
-
 impl Live {
-    pub fn of(config: Config) -> Live {
+    pub fn new(config: Config) -> Live {
         Live {
             config: Arc::new(Arc::new(config).into()),
             trouble: FaultLatch::new("read the config"),
         }
+    }
+
+    /// Loads the config, and keeps reloading it in the background. A bad config at the start is an
+    /// error unless `must_run` is set. Kubernetes needs that, because a pod can restart at any time
+    /// after a bad edit.
+    pub async fn watch(source: impl Source, must_run: bool) -> Result<Live> {
+        let (live, mut in_force) = (Live::new(Config::stand_in()), None);
+        match live.reload(&source, &mut in_force).await {
+            outcome if must_run => drop(live.trouble.check(outcome)),
+            outcome => outcome?,
+        }
+        let handle = live.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(PERIOD).await;
+                handle.trouble.check(handle.reload(&source, &mut in_force).await);
+            }
+        });
+        Ok(live)
+    }
+
+    async fn reload(&self, source: &impl Source, in_force: &mut Option<String>) -> Result<()> {
+        let text = source.read().await.with_context(|| source.name())?;
+        if in_force.as_ref() != Some(&text) {
+            self.set(Config::parse(&text).with_context(|| source.name())?);
+            in_force.replace(text).inspect(|_| info!("reloaded the config"));
+        }
+        Ok(())
     }
 
     pub fn get(&self) -> Arc<Config> {

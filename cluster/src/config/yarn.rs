@@ -84,8 +84,18 @@ impl TryFrom<WrittenSharing> for Sharing {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum SchedulerKind {
+    Kubernetes,
+    Yarn,
+}
+
 impl Sharing {
-    pub fn share_of(&self, scheduler: &str) -> f64 {
-        if scheduler == crate::yarn::NAME { self.yarn } else { 1.0 - self.yarn }
+    pub fn share_of(&self, scheduler: SchedulerKind) -> f64 {
+        match scheduler {
+            SchedulerKind::Kubernetes => 1.0 - self.yarn,
+            SchedulerKind::Yarn => self.yarn,
+        }
     }
 }

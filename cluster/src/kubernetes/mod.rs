@@ -1,6 +1,7 @@
 //! Kubernetes: `host` runs in the link, and `control` in the reporter. Both class pods alike.
 
 mod class;
+pub mod config_map;
 pub mod control;
 pub mod host;
 mod pod;
@@ -34,7 +35,7 @@ pub async fn connect() -> Result<Client> {
 }
 
 /// An API call, with a time limit, and an error that holds the API's own words.
-pub async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
     match tokio::time::timeout(TIMEOUT, call).await.context("the API server did not answer")? {
         Err(kube::Error::Api(status)) => Err(anyhow!(Refused(*status))),
         other => Ok(other?),

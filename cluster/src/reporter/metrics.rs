@@ -2,12 +2,11 @@
 
 use giveway_common::metrics::{Label, Page, Value, count, flag, seconds};
 
-use super::Shared;
 use super::overview::{Overview, Totals};
-use crate::scheduler::Amount;
+use crate::scheduler::{Amount, Environment};
 
 /// A standby has no overview.
-pub fn render(shared: &Shared, overview: Option<&Overview>) -> String {
+pub fn render(shared: &Environment, overview: Option<&Overview>) -> String {
     let mut page = Page::default();
     page.add("leader", "Whether this replica leads.", &[], flag(overview.is_some()));
     let reloaded = flag(shared.config.trouble.text().is_none());

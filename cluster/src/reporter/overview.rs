@@ -5,13 +5,10 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::Shared;
+use super::Reporter;
 use super::fleet::Fleet;
 use crate::protocol::VERSION;
 use crate::scheduler::Amount;
-
-/// The state of a node that takes batch work.
-pub const LENDING: &str = "Lending";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -74,7 +71,8 @@ pub struct Node {
 }
 
 impl Overview {
-    pub(super) fn of(shared: &Shared, fleet: &Fleet) -> Overview {
+    pub(super) fn of(reporter: &Reporter, fleet: &Fleet) -> Overview {
+        let shared = &reporter.shared;
         let (config, now) = (shared.config.get(), Instant::now());
         let mut nodes = fleet.nodes(now);
         nodes.sort_unstable_by(|a, b| a.name.cmp(&b.name));
@@ -82,7 +80,7 @@ impl Overview {
         nodes.iter().for_each(|node| pools.entry(&node.pool).or_default().push(node));
         Overview {
             version: VERSION,
-            leader: shared.identity.clone(),
+            leader: reporter.identity.clone(),
             draining: config.drain,
             degraded: fleet.degraded(),
             evictions_last_minute: shared.budget.spent(now),

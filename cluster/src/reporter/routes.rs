@@ -17,8 +17,8 @@ use governor::{DefaultDirectRateLimiter, DefaultKeyedRateLimiter, Quota};
 use super::fleet::{Fleet, WrongTicket};
 use super::listener::{Peer, quota};
 use super::overview::Overview;
-use super::{Shared, metrics};
-use crate::kubernetes::control::Tokens;
+use super::{Reporter, metrics};
+use crate::auth::{Decision, TokenAuthenticator};
 use crate::lock;
 use crate::protocol::{BODY_BYTES_MAX, Letter, REPORT_ROUTE, Refusal, Reply, STATUS_ROUTE};
 
@@ -30,8 +30,8 @@ const REVIEWS: Quota = quota(10, 50);
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Office {
-    shared: Arc<Shared>,
-    tokens: Option<Arc<Tokens>>,
+    reporter: Arc<Reporter>,
+    tokens: Option<Arc<dyn TokenAuthenticator>>,
     reports: DefaultKeyedRateLimiter<String>,
     reads: DefaultKeyedRateLimiter<IpAddr>,
     reviews: DefaultDirectRateLimiter,
@@ -75,11 +75,11 @@ async fn hang_up_on_refusal(mut response: Response) -> Response {
 }
 
 impl Office {
-    pub fn router(shared: Arc<Shared>, tokens: Option<Arc<Tokens>>) -> Router {
+    pub fn router(reporter: Arc<Reporter>, tokens: Option<Arc<dyn TokenAuthenticator>>) -> Router {
         let reports = DefaultKeyedRateLimiter::keyed(REPORTS_FROM_EACH_NODE);
         let reads = DefaultKeyedRateLimiter::keyed(READS_FROM_EACH_ADDRESS);
         let reviews = DefaultDirectRateLimiter::direct(REVIEWS);
-        let office = Arc::new(Office { shared, tokens, reports, reads, reviews });
+        let office = Arc::new(Office { reporter, tokens, reports, reads, reviews });
         let sweeper = Arc::clone(&office);
         tokio::spawn(async move {
             loop {
@@ -97,16 +97,19 @@ impl Office {
     }
 
     fn fleet(&self) -> Result<Arc<Fleet>, Denial> {
-        let standby = || match self.shared.has_leader_elsewhere.load(Ordering::Relaxed) {
+        let standby = || match self.reporter.has_leader_elsewhere.load(Ordering::Relaxed) {
             true => {
                 deny(StatusCode::MISDIRECTED_REQUEST, "standby", "this replica is not the leader")
             }
             false => deny(StatusCode::SERVICE_UNAVAILABLE, "standby", "no replica leads yet"),
         };
-        lock(&self.shared.fleet).clone().ok_or_else(standby)
+        lock(&self.reporter.fleet).clone().ok_or_else(standby)
     }
 
-    fn token<'a>(&'a self, headers: &'a HeaderMap) -> Result<(&'a Tokens, &'a str), Denial> {
+    fn token<'a>(
+        &'a self,
+        headers: &'a HeaderMap,
+    ) -> Result<(&'a dyn TokenAuthenticator, &'a str), Denial> {
         let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         let bearer = header
             .and_then(|value| value.split_once(' '))
@@ -175,14 +178,14 @@ impl Office {
         }
         let (tokens, token) = self.token(headers)?;
         self.reviews.check().map_err(|_| too_often())?;
-        match tokens.may_read(token, route).await {
-            Ok(Some(true)) => Ok(()),
-            Ok(Some(false)) => Err(deny(
+        match tokens.authorize(token, route).await {
+            Ok(Decision::Allowed) => Ok(()),
+            Ok(Decision::Forbidden) => Err(deny(
                 StatusCode::FORBIDDEN,
                 "forbidden",
                 format!("RBAC does not let this user get {route}"),
             )),
-            Ok(None) => Err(unknown("Kubernetes does not know this token")),
+            Ok(Decision::Unauthenticated) => Err(unknown("Kubernetes does not know this token")),
             Err(error) => Err(deny(
                 StatusCode::BAD_GATEWAY,
                 "failed",
@@ -200,13 +203,13 @@ async fn report(
 ) -> Result<impl IntoResponse, Denial> {
     let outcome = office.take_report(peer, &headers, body).await;
     office
+        .reporter
         .shared
         .tally
         .reports
         .add(outcome.as_ref().map_or_else(|denial| denial.outcome, |_| "taken"));
     // If another replica has the Lease by now, the links drift over to it, and stay there.
-    let hangs_up =
-        office.shared.is_lease_in_doubt.load(Ordering::Relaxed) && fastrand::u8(..4) == 0;
+    let hangs_up = office.reporter.shared.is_lease_in_doubt() && fastrand::u8(..4) == 0;
     outcome.map(|reply| (hangs_up.then_some([(CONNECTION, "close")]), Json(reply)))
 }
 
@@ -216,7 +219,7 @@ async fn status(
     headers: HeaderMap,
 ) -> Result<Json<Overview>, Denial> {
     office.admit_reader(peer, &headers, STATUS_ROUTE).await?;
-    Ok(Json(Overview::of(&office.shared, &*office.fleet()?)))
+    Ok(Json(Overview::of(&office.reporter, &*office.fleet()?)))
 }
 
 async fn metrics(
@@ -225,7 +228,7 @@ async fn metrics(
     headers: HeaderMap,
 ) -> Result<impl IntoResponse, Denial> {
     office.admit_reader(peer, &headers, METRICS_ROUTE).await?;
-    let overview = office.fleet().ok().map(|fleet| Overview::of(&office.shared, &fleet));
-    let page = metrics::render(&office.shared, overview.as_ref());
+    let overview = office.fleet().ok().map(|fleet| Overview::of(&office.reporter, &fleet));
+    let page = metrics::render(&office.reporter.shared, overview.as_ref());
     Ok(([(CONTENT_TYPE, giveway_common::metrics::CONTENT_TYPE)], page))
 }

@@ -2,6 +2,7 @@
 
 mod amount;
 mod budget;
+mod environment;
 mod queue;
 #[cfg(test)]
 pub mod simulation;
@@ -14,17 +15,16 @@ use std::time::Instant;
 use giveway_api::Removal;
 
 pub use amount::Amount;
-pub use budget::Budget;
+pub use environment::Environment;
 pub use queue::{Pace, Queue, Urgency};
-pub use tally::Tally;
 
-use crate::config::Config;
+use crate::config::{Config, SchedulerKind};
 use crate::protocol::Letter;
 
 /// No method may wait: a scheduler catches up with its orders at its own pace, so that one that is
 /// down holds up nothing else.
 pub trait Scheduler: Send + Sync {
-    fn name(&self) -> &'static str;
+    fn kind(&self) -> SchedulerKind;
 
     /// The nodes on which it has ever advertised capacity, so that silent ones can be found.
     fn nodes(&self) -> Vec<String>;
@@ -121,6 +121,8 @@ impl Order {
     }
 }
 
+/// The state of a node that takes batch work.
+pub const LENDING: &str = "Lending";
 pub const DRY_RUN: &str = "DryRun";
 pub const NO_SPARE_CAPACITY: &str = "NoSpareCapacity";
 pub const POLICY_PENDING: &str = "PolicyPending";

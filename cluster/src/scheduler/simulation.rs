@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use super::{Amount, Order, Scheduler, Setting, View};
-use crate::config::Config;
+use crate::config::{Config, SchedulerKind};
 use crate::lock;
 use crate::protocol::Letter;
 
@@ -29,7 +29,7 @@ pub trait Model: Send {
 }
 
 pub struct Simulated {
-    pub name: &'static str,
+    pub kind: SchedulerKind,
     pub model: Mutex<Box<dyn Model>>,
     pub config: Arc<Config>,
     pub clock: Arc<Mutex<Instant>>,
@@ -48,8 +48,8 @@ impl Simulated {
 }
 
 impl Scheduler for Simulated {
-    fn name(&self) -> &'static str {
-        self.name
+    fn kind(&self) -> SchedulerKind {
+        self.kind
     }
 
     fn nodes(&self) -> Vec<String> {

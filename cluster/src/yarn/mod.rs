@@ -7,8 +7,6 @@ pub mod host;
 
 use std::fmt;
 
-pub const NAME: &str = "yarn";
-
 /// An amount in YARN's units.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Size {

@@ -24,14 +24,14 @@ use ledger::Ledger;
 pub use tokens::Tokens;
 
 use super::{pod, watch};
+use crate::config::SchedulerKind;
 use crate::lock;
-use crate::reporter::Shared;
-use crate::scheduler::{Order, Pace, Scheduler, Setting, View};
+use crate::scheduler::{Environment, Order, Pace, Scheduler, Setting, View};
 use giveway_common::fault::FaultLatch;
 
 pub struct Cluster {
     client: Client,
-    shared: Arc<Shared>,
+    shared: Arc<Environment>,
     ledger: Mutex<Ledger>,
     pace: Pace,
     has_synced: Notify,
@@ -40,7 +40,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(client: Client, shared: Arc<Shared>) -> Cluster {
+    pub fn new(client: Client, shared: Arc<Environment>) -> Cluster {
         let troubles =
             ["watch the nodes", "watch the pods", "write to Kubernetes"].map(FaultLatch::new);
         let (ledger, pace, has_synced) = Default::default();
@@ -95,8 +95,8 @@ impl Cluster {
 }
 
 impl Scheduler for Cluster {
-    fn name(&self) -> &'static str {
-        "kubernetes"
+    fn kind(&self) -> SchedulerKind {
+        SchedulerKind::Kubernetes
     }
 
     fn nodes(&self) -> Vec<String> {

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use futures::future::BoxFuture;
 use jsonwebtoken::jwk::JwkSet;
 use jsonwebtoken::{DecodingKey, Validation};
 use k8s_openapi::api::authentication::v1::TokenReview;
@@ -20,6 +21,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
+use crate::auth::{Decision, TokenAuthenticator};
 use crate::kubernetes::in_time;
 use crate::lock;
 use giveway_common::fault::FaultLatch;
@@ -34,7 +36,7 @@ pub struct Tokens {
     subject: String,
     trust: Mutex<Arc<Trust>>,
     wants_keys: Notify,
-    pub trouble: FaultLatch,
+    trouble: FaultLatch,
 }
 
 #[derive(Default)]
@@ -100,8 +102,37 @@ impl Tokens {
         Ok(Trust { issuer, keys: keys.collect() })
     }
 
-    /// The node on which a link's token was issued.
-    pub fn node_of(&self, token: &str) -> Result<String> {
+    /// Asks the cluster's RBAC, as the API server does for its own non-resource paths.
+    async fn review(&self, token: &str, path: &str) -> Result<Decision> {
+        let options = PostParams::default();
+        for audiences in [&[][..], &[AUDIENCE]] {
+            let review: TokenReview = serde_json::from_value(
+                json!({ "spec": { "token": token, "audiences": audiences } }),
+            )?;
+            let status =
+                in_time(Api::all(self.client.clone()).create(&options, &review)).await?.status;
+            let Some(user) = status
+                .filter(|status| status.authenticated == Some(true))
+                .and_then(|status| status.user)
+            else {
+                continue;
+            };
+            let spec = json!({
+                "user": user.username, "uid": user.uid, "groups": user.groups, "extra": user.extra,
+                "nonResourceAttributes": { "verb": "get", "path": path },
+            });
+            let review: SubjectAccessReview = serde_json::from_value(json!({ "spec": spec }))?;
+            let status =
+                in_time(Api::all(self.client.clone()).create(&options, &review)).await?.status;
+            let is_allowed = status.is_some_and(|status| status.allowed);
+            return Ok(if is_allowed { Decision::Allowed } else { Decision::Forbidden });
+        }
+        Ok(Decision::Unauthenticated)
+    }
+}
+
+impl TokenAuthenticator for Tokens {
+    fn node_of(&self, token: &str) -> Result<String> {
         let (header, trust) = (
             jsonwebtoken::decode_header(token).context("this is no token")?,
             Arc::clone(&lock(&self.trust)),
@@ -127,30 +158,7 @@ impl Tokens {
         Ok(token.claims.kubernetes.node.context("the token is bound to no node")?.name)
     }
 
-    /// By the cluster's RBAC, as for the API server's own paths. `None` if the token is nobody's.
-    pub async fn may_read(&self, token: &str, path: &str) -> Result<Option<bool>> {
-        let options = PostParams::default();
-        for audiences in [&[][..], &[AUDIENCE]] {
-            let review: TokenReview = serde_json::from_value(
-                json!({ "spec": { "token": token, "audiences": audiences } }),
-            )?;
-            let status =
-                in_time(Api::all(self.client.clone()).create(&options, &review)).await?.status;
-            let Some(user) = status
-                .filter(|status| status.authenticated == Some(true))
-                .and_then(|status| status.user)
-            else {
-                continue;
-            };
-            let spec = json!({
-                "user": user.username, "uid": user.uid, "groups": user.groups, "extra": user.extra,
-                "nonResourceAttributes": { "verb": "get", "path": path },
-            });
-            let review: SubjectAccessReview = serde_json::from_value(json!({ "spec": spec }))?;
-            let status =
-                in_time(Api::all(self.client.clone()).create(&options, &review)).await?.status;
-            return Ok(Some(status.is_some_and(|status| status.allowed)));
-        }
-        Ok(None)
+    fn authorize<'a>(&'a self, token: &'a str, path: &'a str) -> BoxFuture<'a, Result<Decision>> {
+        Box::pin(self.review(token, path))
     }
 }

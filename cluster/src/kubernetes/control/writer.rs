@@ -18,8 +18,7 @@ use super::ledger::{EVICTED, Job, Notice, Outcome};
 use super::plan::Step;
 use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY, code_of, in_time};
 use crate::lock;
-use crate::reporter::overview::LENDING;
-use crate::scheduler::{Amount, DRY_RUN, NO_SPARE_CAPACITY, POLICY_PENDING};
+use crate::scheduler::{Amount, DRY_RUN, LENDING, NO_SPARE_CAPACITY, POLICY_PENDING};
 
 const WRITERS: usize = 16;
 const CONFLICT: u16 = 409;

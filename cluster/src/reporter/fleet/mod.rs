@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use giveway_api::Policy;
 use tracing::{info, warn};
 
-use super::overview::{Holding, LENDING, Node};
+use super::overview::{Holding, Node};
 use super::split::{Portion, portion};
 use crate::config::{Config, Live, Pool};
 use crate::lock;
 use crate::protocol::{Letter, Reply};
 use crate::scheduler::{
-    Amount, DRY_RUN, Halt, NO_SPARE_CAPACITY, Order, POLICY_PENDING, STALE, Scheduler, View,
+    Amount, DRY_RUN, Halt, LENDING, NO_SPARE_CAPACITY, Order, POLICY_PENDING, STALE, Scheduler,
+    View,
 };
 
 /// For how long a silent node that no scheduler has is still shown.
@@ -142,7 +143,7 @@ impl Fleet {
             let report = letter.map(|letter| &letter.report);
             let holding = |(scheduler, view): &(&Arc<dyn Scheduler>, View)| {
                 let View { advertised, allocated, .. } = *view;
-                (scheduler.name().to_owned(), Holding { advertised, allocated })
+                (scheduler.kind().to_string(), Holding { advertised, allocated })
             };
             Some(Node {
                 name: name.clone(),
@@ -212,9 +213,9 @@ impl Case<'_> {
         let sharing = self.pool.and_then(|pool| pool.sharing).unwrap_or(self.config.sharing);
         for (scheduler, view) in &self.views {
             let mut order = whole.clone();
-            let other = self.views.iter().find(|(other, _)| other.name() != scheduler.name());
+            let other = self.views.iter().find(|(other, _)| other.kind() != scheduler.kind());
             if let (Ok(lent), Some((_, other))) = (&whole.offer, other) {
-                let share = sharing.share_of(scheduler.name());
+                let share = sharing.share_of(scheduler.kind());
                 let Portion { offer, keep } =
                     portion(*lent, share, sharing.may_borrow, view, other);
                 (order.offer, order.keep) = (Ok(offer), Some(keep));

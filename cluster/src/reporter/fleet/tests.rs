@@ -1,14 +1,15 @@
 use giveway_api::{NodeReport, Removal, wire};
 
 use super::*;
+use crate::config::SchedulerKind;
 
 /// Has advertised on n0 to n39, and keeps each one's last order.
 #[derive(Default)]
 struct Recorder(Mutex<HashMap<String, Order>>);
 
 impl Scheduler for Recorder {
-    fn name(&self) -> &'static str {
-        "recorder"
+    fn kind(&self) -> SchedulerKind {
+        SchedulerKind::Kubernetes
     }
 
     fn nodes(&self) -> Vec<String> {
@@ -38,7 +39,7 @@ struct Trial {
 impl Trial {
     fn new(config: &str) -> Trial {
         let (orders, now) = (Arc::new(Recorder::default()), Instant::now());
-        let config = Live::of(Config::parse(config).unwrap());
+        let config = Live::new(Config::parse(config).unwrap());
         Trial { fleet: Fleet::new(config, vec![Arc::clone(&orders) as _], now), orders, now }
     }
 

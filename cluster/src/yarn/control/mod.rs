@@ -22,10 +22,10 @@ use ledger::{Ledger, Listing};
 use plan::{Outcome, Preemption, Step};
 
 use super::api::{Api, Excess, Rules};
+use crate::config::SchedulerKind;
 use crate::lock;
 use crate::protocol::Letter;
-use crate::reporter::Shared;
-use crate::scheduler::{Order, Pace, Scheduler, Setting, View};
+use crate::scheduler::{Environment, Order, Pace, Scheduler, Setting, View};
 
 const WRITERS: usize = 8;
 const PERIOD: Duration = Duration::from_secs(1);
@@ -37,7 +37,7 @@ const NO_NODE_MANAGER: &str = "NoNodeManager";
 
 pub struct Yarn {
     api: Arc<Api>,
-    shared: Arc<Shared>,
+    shared: Arc<Environment>,
     ledger: Mutex<Ledger>,
     pace: Pace,
     listing: FaultLatch,
@@ -48,7 +48,7 @@ pub struct Yarn {
 }
 
 impl Yarn {
-    pub fn new(api: Arc<Api>, shared: Arc<Shared>) -> Yarn {
+    pub fn new(api: Arc<Api>, shared: Arc<Environment>) -> Yarn {
         Yarn {
             api,
             shared,
@@ -161,7 +161,7 @@ impl Yarn {
         preemption: Preemption,
         started: Instant,
     ) -> Result<Option<Outcome>> {
-        let (Preemption { size, culprit, why }, Shared { tally, budget, .. }) =
+        let (Preemption { size, culprit, why }, Environment { tally, budget, .. }) =
             (preemption, &*self.shared);
         // The node's word is seconds old, and counts only for a container that is there.
         if let Some(culprit) = culprit {
@@ -181,8 +181,8 @@ impl Yarn {
 }
 
 impl Scheduler for Yarn {
-    fn name(&self) -> &'static str {
-        super::NAME
+    fn kind(&self) -> SchedulerKind {
+        SchedulerKind::Yarn
     }
 
     fn nodes(&self) -> Vec<String> {

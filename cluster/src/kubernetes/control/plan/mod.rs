@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use super::facts::{CONDITION, Condition, Identity, NodeFacts, PodFacts};
 
 use crate::kubernetes::host::pod_uid_in;
-use crate::reporter::overview::LENDING;
-use crate::scheduler::{Amount, Appetite, Halt, Order, Setting, Urgency, View, damp};
+use crate::scheduler::{Amount, Appetite, Halt, LENDING, Order, Setting, Urgency, View, damp};
 
 /// Growth by less is not worth a write, and an offer of less is none.
 const STEP_MIN: Amount = Amount { cpu_millis: 50, memory_bytes: 32 << 20 };

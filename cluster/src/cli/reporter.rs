@@ -1,0 +1,77 @@
+//! `giveway-cluster reporter`: its flags, and the choice of schedulers.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+
+use super::{host_name, leader, stop_signal};
+use crate::config::{FileSource, Live};
+use crate::kubernetes::config_map::ConfigMapSource;
+use crate::kubernetes::control::{Lease, Tokens};
+use crate::reporter::{Reporter, tls};
+use crate::{kubernetes, yarn};
+
+#[derive(Args)]
+pub struct Options {
+    /// Where to listen with TLS. Every route there needs a token or a client certificate
+    #[arg(long, value_name = "ADDRESS", default_value = "0.0.0.0:9724")]
+    listen: SocketAddr,
+    /// Where on loopback to serve the status and metrics to anyone
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9725")]
+    local_listen: SocketAddr,
+    #[command(flatten)]
+    tls: tls::Files,
+    /// The cluster's config. Edits take effect within seconds
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Offer the capacity to Kubernetes, and take links' tokens
+    #[arg(long)]
+    kubernetes: bool,
+    /// Read the config from the key cluster.toml of this ConfigMap
+    #[arg(long, value_name = "NAME", requires = "kubernetes", conflicts_with = "config")]
+    config_map: Option<String>,
+    /// The Lease that replicas contend for
+    #[arg(long, value_name = "NAME", default_value = "giveway")]
+    lease: String,
+    /// The links' service account, in the reporter's own namespace
+    #[arg(long, value_name = "NAME", default_value = "giveway-link")]
+    link_account: String,
+    #[command(flatten)]
+    pub yarn: yarn::api::Access,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    ensure!(
+        options.kubernetes || options.tls.client_ca.is_some(),
+        "no node could prove who it is: give --kubernetes or --client-ca"
+    );
+    ensure!(
+        options.local_listen.ip().is_loopback(),
+        "--local-listen has no authentication, so it must be on loopback"
+    );
+    let acceptor = tls::Acceptor::follow(options.tls)?;
+    let yarn = options.yarn.open()?.map(Arc::new);
+    let client = if options.kubernetes { Some(kubernetes::connect().await?) } else { None };
+    let identity = format!("{}_{:08x}", host_name()?, fastrand::u32(..));
+    let config = match options.config_map.zip(client.clone()) {
+        Some((name, client)) => Live::watch(ConfigMapSource { client, name }, true).await?,
+        None => Live::watch(FileSource(options.config), options.kubernetes).await?,
+    };
+    let reporter = Arc::new(Reporter::new(identity.clone(), config));
+    let tokens = client.clone().map(|client| Tokens::follow(client, &options.link_account) as _);
+    reporter.serve(options.listen, options.local_listen, acceptor, tokens).await?;
+
+    let Some(client) = client else {
+        let leading = leader::lead(&reporter, None, yarn.as_ref());
+        return tokio::select! { () = leading => Ok(()), stop = stop_signal() => stop };
+    };
+    let mut lease = Lease::new(client.clone(), options.lease, identity);
+    let election = leader::contend(&mut lease, &client, yarn.as_ref(), &reporter);
+    tokio::select! { () = election => {}, stop = stop_signal() => stop? }
+    reporter.step_down();
+    lease.release().await;
+    Ok(())
+}
