@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use giveway_common::backoff::Backoff;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::agent::{Heard, Line};
@@ -37,7 +38,7 @@ impl Forwarder {
     }
 
     pub async fn run(mut self) -> Result<()> {
-        let (trouble, mut pause) = (FaultLatch::new("report"), RETRY_MIN);
+        let (trouble, mut backoff) = (FaultLatch::new("report"), Backoff::new(RETRY_MIN, PERIOD));
         // An agent that is still starting may turn out to be in a dry run.
         let _ = timeout(START_TIMEOUT, self.line.heard.wait_for(|heard| heard.has_spoken)).await;
         self.line.heard.wait_for(|heard| heard.report.version != 0).await?;
@@ -61,11 +62,10 @@ impl Forwarder {
             };
             let Some(reply) = trouble.check(self.remote.send(letter).await) else {
                 // At random, so that a fleet does not come back all at once.
-                sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-                pause = (pause * 2).min(PERIOD);
+                sleep(backoff.next_delay().mul_f64(0.5 + fastrand::f64() / 2.0)).await;
                 continue;
             };
-            pause = RETRY_MIN;
+            backoff.reset();
             if reply.policy.is_some() {
                 *lock(&self.line.policy) = reply.policy;
             }

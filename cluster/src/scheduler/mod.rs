@@ -4,6 +4,7 @@ mod amount;
 mod budget;
 mod environment;
 mod queue;
+mod retry;
 #[cfg(test)]
 pub mod simulation;
 mod tally;
@@ -17,6 +18,7 @@ use giveway_api::Removal;
 pub use amount::Amount;
 pub use environment::Environment;
 pub use queue::{Pace, Queue, Urgency};
+pub use retry::RetryTimer;
 
 use crate::config::{Config, SchedulerKind};
 use crate::protocol::Letter;

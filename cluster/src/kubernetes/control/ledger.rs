@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use giveway_api::Class;
+use giveway_common::backoff::Backoff;
 use kube::ResourceExt;
 use kube::runtime::watcher::Event;
 
@@ -16,16 +17,17 @@ use crate::scheduler::{Amount, Appetite, Order, Queue, Setting, View};
 /// Notices beyond this are dropped, oldest first. The conditions still say the same.
 const NOTICES_MAX: usize = 500;
 pub const EVICTED: &str = "GivewayEvicted";
-const RETRY_MIN: Duration = Duration::from_millis(100);
-const RETRY_DOUBLINGS_MAX: u32 = 5;
+const RETRY_MIN: Duration = Duration::from_millis(200);
+const RETRY_MAX: Duration = Duration::from_millis(3200);
 
 #[derive(Default)]
 struct Entry {
     account: Account,
-
     /// A step is under way, and no other starts until it ends.
     is_busy: bool,
     retry_at: Option<Instant>,
+    /// This is present after a write has failed, until a step has any other outcome.
+    backoff: Option<Backoff>,
 }
 
 /// An Event to be written.
@@ -236,6 +238,7 @@ impl Ledger {
         let Some(entry) = self.entries.get_mut(node) else { return false };
         let account = &mut entry.account;
         let failures = std::mem::take(&mut account.failures);
+        let mut backoff = entry.backoff.take();
         let mut is_first_refusal = false;
         match outcome {
             Outcome::Published(new) => {
@@ -252,16 +255,14 @@ impl Ledger {
                 drop(account.pods.entry(uid).and_modify(|pod| pod.is_leaving = true))
             }
             Outcome::NotEvicted(uid) if account.pods.contains_key(&uid) => {
-                let (time, count) = account.refusals.entry(uid).or_insert((setting.now, 0));
-                (*time, *count) = (setting.now, count.saturating_add(1));
-                is_first_refusal = *count == 1;
+                is_first_refusal = account.record_refusal(uid, setting.now) == 1;
             }
             Outcome::NotEvicted(_) => {}
             // The first retry is at once: most failures are a clash with the kubelet's own write.
             Outcome::Failed => {
                 account.failures = failures.saturating_add(1);
-                let pause = RETRY_MIN * (1 << failures.min(RETRY_DOUBLINGS_MAX));
-                entry.retry_at = (failures > 0).then(|| setting.now + pause);
+                entry.retry_at = backoff.as_mut().map(|backoff| setting.now + backoff.next_delay());
+                entry.backoff = backoff.or_else(|| Some(Backoff::new(RETRY_MIN, RETRY_MAX)));
             }
         }
         entry.is_busy = false;

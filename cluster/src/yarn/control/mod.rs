@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
+use giveway_common::backoff::Backoff;
 use giveway_common::fault::FaultLatch;
 use giveway_common::text::printable;
 use tracing::{debug, info};
@@ -78,20 +79,20 @@ impl Yarn {
     }
 
     async fn follow(&self) {
-        let (mut known, mut pause, mut rest) = (None, PERIOD / 2, PERIOD);
+        let (mut known, mut rest) = (None, PERIOD);
+        let mut backoff = Backoff::new(PERIOD / 2, PAUSE_MAX);
         loop {
             let Some(listing) = self.listing.check(self.list(&mut known, &mut rest).await) else {
                 known = None;
                 lock(&self.ledger).lose_touch();
-                tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-                pause = (pause * 2).min(PAUSE_MAX);
+                tokio::time::sleep(backoff.next_delay().mul_f64(0.5 + fastrand::f64() / 2.0)).await;
                 continue;
             };
             self.edit(|ledger, setting| {
                 ledger.learn(listing, setting);
                 self.admitting.check(ledger.check_largest(setting));
             });
-            pause = PERIOD / 2;
+            backoff.reset();
             tokio::time::sleep(rest).await;
         }
     }

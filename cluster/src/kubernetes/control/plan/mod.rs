@@ -6,14 +6,16 @@ use std::time::{Duration, Instant};
 use super::facts::{CONDITION, Condition, Identity, NodeFacts, PodFacts};
 
 use crate::kubernetes::host::pod_uid_in;
-use crate::scheduler::{Amount, Appetite, Halt, LENDING, Order, Setting, Urgency, View, damp};
+use crate::scheduler::{
+    Amount, Appetite, Halt, LENDING, Order, RetryTimer, Setting, Urgency, View, damp,
+};
 
 /// Growth by less is not worth a write, and an offer of less is none.
 const STEP_MIN: Amount = Amount { cpu_millis: 50, memory_bytes: 32 << 20 };
 /// After so many, an eviction no longer waits for the capacity to be withdrawn.
 const FAILURES_TO_GO_ON: u32 = 3;
-/// It doubles with each refusal, up to 40 s.
-const EVICTION_RETRY: Duration = Duration::from_secs(5);
+const EVICTION_RETRY_MIN: Duration = Duration::from_secs(5);
+const EVICTION_RETRY_MAX: Duration = Duration::from_secs(40);
 /// A system that removes the resources leaves no name behind, nor does any on a Node that has lost
 /// its `managedFields`. It is known by its persistence.
 const OVERWRITES_OF_A_RIVAL: usize = 3;
@@ -31,8 +33,8 @@ pub struct Account {
     /// Writes to the Node that have failed in a row.
     pub failures: u32,
     overwritten_at: Vec<Instant>,
-    /// When each pod's eviction last failed, and how often it has.
-    pub refusals: HashMap<String, (Instant, u32)>,
+    /// The pods whose eviction has failed, by UID.
+    pub refusals: HashMap<String, RetryTimer>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -68,6 +70,14 @@ impl Account {
     pub fn note_overwrite(&mut self, now: Instant) {
         self.overwritten_at.insert(0, now);
         self.overwritten_at.truncate(OVERWRITES_OF_A_RIVAL);
+    }
+
+    /// Delays the next eviction of this pod. Returns how often its eviction has failed.
+    pub fn record_refusal(&mut self, uid: String, now: Instant) -> u32 {
+        let new = || RetryTimer::new(EVICTION_RETRY_MIN, EVICTION_RETRY_MAX);
+        let retry = self.refusals.entry(uid).or_insert_with(new);
+        retry.back_off(now);
+        retry.attempts()
     }
 
     pub fn view(&self, appetite: Appetite, setting: &Setting) -> Option<View> {
@@ -180,11 +190,7 @@ impl Account {
 
     fn eviction(&self, setting: &Setting) -> Option<(Urgency, Step)> {
         let refusal = |pod: &PodFacts| self.refusals.get(&pod.id.uid);
-        let is_due = |pod: &PodFacts| {
-            refusal(pod).is_none_or(|&(time, count)| {
-                setting.now >= time + EVICTION_RETRY * (1 << (count - 1).min(3))
-            })
-        };
+        let is_due = |pod: &PodFacts| refusal(pod).is_none_or(|retry| retry.is_due(setting.now));
         let evict = |urgency, pod: &PodFacts, why: &str| {
             let step = Step::Evict { pod: pod.id.clone(), why: why.to_owned() };
             Some((refusal(pod).map_or(urgency, |_| Urgency::Retry), step))

@@ -157,7 +157,9 @@ fn an_eviction_waits_for_the_cap_and_a_refused_one_is_tried_ever_less_often() {
     let mut trial = Trial::new();
     trial.place("a", 100);
     let order = Order { removals: vec![removal("a")], ..halted() };
-    trial.account.refusals.insert("a".into(), (trial.now, 3));
+    for _ in 0..3 {
+        trial.account.record_refusal("a".into(), trial.now);
+    }
     for (seconds, may_evict, evicted) in [(19, true, 0), (1, false, 0), (0, true, 1)] {
         trial.may_evict = may_evict;
         trial.after(seconds, order.clone());

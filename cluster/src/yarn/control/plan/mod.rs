@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::NO_NODE_MANAGER;
 use super::units::Units;
-use crate::scheduler::{DRY_RUN, Halt, Order, POLICY_PENDING, STALE, Setting, Urgency};
+use crate::scheduler::{DRY_RUN, Halt, Order, POLICY_PENDING, RetryTimer, STALE, Setting, Urgency};
 use crate::yarn::Size;
 use crate::yarn::api::{Excess, NodeManager, Rules, State};
 use crate::yarn::container::ContainerId;
@@ -20,11 +20,11 @@ const SETTLING: Duration = Duration::from_millis(500);
 const DOUBT: Duration = Duration::from_secs(30);
 /// A deadline that giveway has set is surely far off for this long.
 const DEFERRAL: Duration = Duration::from_secs(24 * 3600);
-/// It doubles each time that a node holds as much after a preemption as before.
-const FUTILE_PAUSE: Duration = Duration::from_secs(2);
-const FUTILE_DOUBLINGS_MAX: u32 = 8;
+/// The pause between preemptions doubles each time that one of them frees nothing.
+const PREEMPTION_RETRY_MIN: Duration = Duration::from_secs(2);
+const PREEMPTION_RETRY_MAX: Duration = Duration::from_secs(512);
 const RETRY_MIN: Duration = Duration::from_millis(500);
-const RETRY_DOUBLINGS_MAX: u32 = 4;
+const RETRY_MAX: Duration = Duration::from_secs(8);
 
 #[derive(Default)]
 pub struct Account {
@@ -44,14 +44,19 @@ pub struct Account {
     exempt: BTreeSet<ContainerId>,
     /// What it held when it was last found to have only masters.
     held_by_masters: Option<Size>,
-    /// What it held at the last preemption, how many have been made with that much, and when.
-    squeezed: Option<(Size, u32, Instant)>,
+    squeezed: Option<PreemptionAttempts>,
     /// When its deadline was set far off, if nobody can have changed that since.
     deferred_at: Option<Instant>,
-    /// Steps that have failed in a row, and when the next may start.
-    failures: Option<(u32, Instant)>,
+    /// This is present if the last write failed.
+    failures: Option<RetryTimer>,
     /// It has been seen at the floor since its node fell silent.
     was_floored: bool,
+}
+
+/// The preemptions that have been made since the NodeManager's usage last changed.
+struct PreemptionAttempts {
+    used: Size,
+    retry: RetryTimer,
 }
 
 #[derive(Debug, PartialEq)]
@@ -94,7 +99,7 @@ impl Account {
             self.deferred_at.take_if(|_| {
                 (manager.total, manager.state) != (self.manager.total, State::Running)
             });
-            self.squeezed.take_if(|(held, ..)| *held != manager.used);
+            self.squeezed.take_if(|attempts| attempts.used != manager.used);
         } else {
             manager.total = self.manager.total;
         }
@@ -160,7 +165,7 @@ impl Account {
     }
 
     pub fn ignores_preemption(&self) -> bool {
-        self.squeezed.is_some_and(|(_, times, _)| times > 3)
+        self.squeezed.as_ref().is_some_and(|attempts| attempts.retry.attempts() > 3)
     }
 
     pub fn next_step(&self, rules: &Rules, setting: &Setting) -> Option<(Urgency, Step)> {
@@ -210,21 +215,23 @@ impl Account {
     }
 
     pub fn finish(&mut self, outcome: Outcome, now: Instant) {
-        let (reach, failures) = (self.reach(), self.failures.take().map_or(0, |(count, _)| count));
+        let (reach, failures) = (self.reach(), self.failures.take());
         let size = self.writing.take();
         match outcome {
             Outcome::Ended(container) => return self.exempt.extend([container]),
             Outcome::Resized(Excess::KeepsDeadline) => {}
             Outcome::Resized(_) => self.deferred_at = Some(now),
             Outcome::Preempted => {
-                let times = self.squeezed.map_or(0, |(_, times, _)| times).saturating_add(1);
-                (self.squeezed, self.deferred_at) =
-                    (Some((self.manager.used, times, now)), Some(now));
+                let retry = RetryTimer::new(PREEMPTION_RETRY_MIN, PREEMPTION_RETRY_MAX);
+                let retry = self.squeezed.take().map_or(retry, |attempts| attempts.retry);
+                let attempts = PreemptionAttempts { used: self.manager.used, retry };
+                self.squeezed.insert(attempts).retry.back_off(now);
+                self.deferred_at = Some(now);
             }
             Outcome::Failed => {
-                let pause = RETRY_MIN * (1 << failures.min(RETRY_DOUBLINGS_MAX));
-                (self.failures, self.deferred_at) =
-                    (Some((failures.saturating_add(1), now + pause)), None);
+                let retry = failures.unwrap_or_else(|| RetryTimer::new(RETRY_MIN, RETRY_MAX));
+                self.failures.insert(retry).back_off(now);
+                self.deferred_at = None;
             }
         }
         if self.failures.is_none() {
@@ -237,7 +244,7 @@ impl Account {
 
     fn is_left_alone(&self, setting: &Setting) -> bool {
         self.writing.is_some()
-            || self.failures.is_some_and(|(_, until)| setting.now < until)
+            || self.failures.as_ref().is_some_and(|retry| !retry.is_due(setting.now))
             || self.is_off_limits()
             // The node may be silent because it has found a new leader, which must not be fought.
             || setting.is_lease_in_doubt && self.was_floored
@@ -251,10 +258,8 @@ impl Account {
     }
 
     fn may_squeeze(&self, setting: &Setting) -> bool {
-        let is_due = |(_, times, time): (Size, u32, Instant)| {
-            setting.now >= time + FUTILE_PAUSE * (1 << (times - 1).min(FUTILE_DOUBLINGS_MAX))
-        };
-        setting.may_evict && self.squeezed.is_none_or(is_due)
+        setting.may_evict
+            && self.squeezed.as_ref().is_none_or(|attempts| attempts.retry.is_due(setting.now))
     }
 
     fn is_halted_for(&self, reasons: &[&str]) -> bool {
