@@ -1,6 +1,7 @@
 //! The one thing that the reporter knows of Kubernetes and of YARN, and what those two share.
 
 mod amount;
+mod blocker;
 mod budget;
 mod environment;
 mod queue;
@@ -16,6 +17,7 @@ use std::time::Instant;
 use giveway_api::Removal;
 
 pub use amount::Amount;
+pub use blocker::{Halt, LENDING, Reason};
 pub use environment::Environment;
 pub use queue::{Pace, Queue, Urgency};
 pub use retry::RetryTimer;
@@ -120,35 +122,5 @@ impl Order {
     /// One that asks for no removal.
     pub fn of(offer: Result<Amount, Halt>) -> Order {
         Order { keep: offer.as_ref().ok().copied(), offer, removals: Vec::new(), drain: false }
-    }
-}
-
-/// The state of a node that takes batch work.
-pub const LENDING: &str = "Lending";
-pub const DRY_RUN: &str = "DryRun";
-pub const NO_SPARE_CAPACITY: &str = "NoSpareCapacity";
-pub const POLICY_PENDING: &str = "PolicyPending";
-pub const STALE: &str = "Stale";
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Halt {
-    /// One word in CamelCase. docs/cluster.md lists them.
-    pub reason: &'static str,
-    pub message: String,
-    /// It has nothing to do with this node's own services, so it is the less urgent.
-    pub is_fleet_wide: bool,
-}
-
-impl Halt {
-    pub fn new(reason: &'static str, message: impl Into<String>) -> Halt {
-        Halt { reason, message: message.into(), is_fleet_wide: false }
-    }
-
-    pub fn no_spare_capacity() -> Halt {
-        Halt::new(NO_SPARE_CAPACITY, "services and other batch work leave no room")
-    }
-
-    pub fn fleet_wide(reason: &'static str, message: impl Into<String>) -> Halt {
-        Halt { is_fleet_wide: true, ..Halt::new(reason, message) }
     }
 }

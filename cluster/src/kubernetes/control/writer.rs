@@ -18,7 +18,7 @@ use super::ledger::{EVICTED, Job, Notice, Outcome};
 use super::plan::Step;
 use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY, code_of, in_time};
 use crate::lock;
-use crate::scheduler::{Amount, DRY_RUN, LENDING, NO_SPARE_CAPACITY, POLICY_PENDING};
+use crate::scheduler::{Amount, Reason};
 
 const WRITERS: usize = 16;
 const CONFLICT: u16 = 409;
@@ -55,7 +55,7 @@ impl Cluster {
 
     async fn take_step(&self, node: &str, facts: &NodeFacts, step: Step, started: Instant) {
         let finish = |outcome| self.edit(|ledger, setting| ledger.finish(node, outcome, setting));
-        let (tally, trouble) = (&self.shared.tally, &self.troubles[2]);
+        let (tally, trouble) = (&self.shared.tally, &self.write_fault);
         match step {
             Step::Publish { amount, condition } => {
                 let (count, outcome) =
@@ -186,7 +186,7 @@ impl Cluster {
         let create = async {
             in_time(events.create(&PostParams::default(), &serde_json::from_value(event)?)).await
         };
-        self.troubles[2].check(create.await);
+        self.write_fault.check(create.await);
     }
 }
 
@@ -194,8 +194,7 @@ fn notice_of(node: &str, facts: &NodeFacts, new: Condition) -> Option<Notice> {
     facts.condition.as_ref().is_none_or(|old| old.reason != new.reason).then(|| Notice {
         kind: "Node",
         about: Identity { namespace: String::new(), name: node.to_owned(), uid: facts.uid.clone() },
-        is_warning: ![LENDING, NO_SPARE_CAPACITY, DRY_RUN, POLICY_PENDING]
-            .contains(&new.reason.as_str()),
+        is_warning: new.reason.parse().is_ok_and(|reason: Reason| !reason.is_routine()),
         reason: format!("Giveway{}", new.reason),
         message: new.message,
     })

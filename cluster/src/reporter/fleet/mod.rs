@@ -12,10 +12,7 @@ use super::split::{Portion, portion};
 use crate::config::{Config, Live, Pool};
 use crate::lock;
 use crate::protocol::{Letter, Reply};
-use crate::scheduler::{
-    Amount, DRY_RUN, Halt, LENDING, NO_SPARE_CAPACITY, Order, POLICY_PENDING, STALE, Scheduler,
-    View,
-};
+use crate::scheduler::{Amount, Halt, LENDING, Order, Reason, Scheduler, View};
 
 /// For how long a silent node that no scheduler has is still shown.
 const REMEMBERED_FOR: Duration = Duration::from_secs(600);
@@ -30,8 +27,13 @@ pub struct Fleet {
 #[derive(Default)]
 struct State {
     members: HashMap<String, Member>,
-    /// Until when, and why.
-    degraded: Option<(Instant, String)>,
+    degraded: Option<Degradation>,
+}
+
+/// A period in which no node takes new batch work, because too many suffered at once.
+struct Degradation {
+    until: Instant,
+    why: String,
 }
 
 struct Member {
@@ -117,7 +119,7 @@ impl Fleet {
     }
 
     pub fn degraded(&self) -> Option<String> {
-        lock(&self.state).degraded.as_ref().map(|(_, why)| why.clone())
+        lock(&self.state).degraded.as_ref().map(|degraded| degraded.why.clone())
     }
 
     pub fn problems(&self) -> Vec<String> {
@@ -135,7 +137,7 @@ impl Fleet {
             let halt = offer.err().or_else(|| halts.first().copied().filter(|_| is_shut).cloned());
             // With two schedulers, the state does not tell of both.
             let untold = halts.iter().filter(|own| {
-                own.reason != NO_SPARE_CAPACITY
+                own.reason != Reason::NoSpareCapacity
                     && halt.as_ref().is_none_or(|told| told.reason != own.reason)
             });
             let problems = Vec::from_iter(untold.map(|own| own.message.clone()));
@@ -148,7 +150,7 @@ impl Fleet {
             Some(Node {
                 name: name.clone(),
                 pool: case.pool.map(|pool| pool.policy.pool.clone()).unwrap_or_default(),
-                state: halt.as_ref().map_or(LENDING, |halt| halt.reason).to_owned(),
+                state: halt.as_ref().map_or(LENDING, |halt| halt.reason.name()).to_owned(),
                 why: halt.map(|halt| halt.message),
                 mode: report.map(|report| report.mode.name().to_owned()),
                 suffering: report.is_some_and(|report| report.suffering),
@@ -196,8 +198,9 @@ impl State {
                 warn!("no node takes new batch work: {why}");
             }
             // The first words stay, or each change in the count would rewrite every node.
-            self.degraded.get_or_insert((now, why)).0 = now + fleet.degrade_for.duration();
-        } else if self.degraded.take_if(|(until, _)| now >= *until).is_some() {
+            self.degraded.get_or_insert(Degradation { until: now, why }).until =
+                now + fleet.degrade_for.duration();
+        } else if self.degraded.take_if(|degraded| now >= degraded.until).is_some() {
             info!("the fleet has recovered, and takes batch work again");
         }
     }
@@ -228,7 +231,7 @@ impl Case<'_> {
     fn order(
         &self,
         member: &Member,
-        degraded: &Option<(Instant, String)>,
+        degraded: &Option<Degradation>,
         now: Instant,
     ) -> Option<Order> {
         let halted = |reason, why: &str, drain| {
@@ -238,9 +241,9 @@ impl Case<'_> {
         let drain = member.letter.as_ref().is_some_and(|letter| !letter.is_agent_unheard)
             && (self.config.drain || self.pool.is_some_and(|pool| pool.drain));
         if member.letter.as_ref().is_some_and(|letter| letter.report.dry_run) {
-            return halted(DRY_RUN, "the agent only observes, or is in a dry run", false);
+            return halted(Reason::DryRun, "the agent only observes, or is in a dry run", false);
         } else if member.is_stale(self.config, now) {
-            return halted(STALE, "the node has stopped reporting", drain);
+            return halted(Reason::Stale, "the node has stopped reporting", drain);
         }
         let letter = member.letter.as_ref()?;
         let report = &letter.report;
@@ -250,19 +253,23 @@ impl Case<'_> {
             && letter.policy_error.is_none()
             && report.not_admitting_because.is_none()
         {
-            return halted(POLICY_PENDING, "the agent does not have its pool's policy yet", false);
+            return halted(
+                Reason::PolicyPending,
+                "the agent does not have its pool's policy yet",
+                false,
+            );
         }
         let halt = if drain {
-            Some(Halt::fleet_wide("Draining", "all batch work is being evicted"))
+            Some(Halt::new(Reason::Draining, "all batch work is being evicted"))
         } else if let Some(why) = &report.not_admitting_because {
-            Some(Halt::new("NotAdmitting", why))
+            Some(Halt::new(Reason::NotAdmitting, why))
         } else if self.config.is_stand_in {
-            Some(Halt::fleet_wide("BadConfig", "the reporter has started without a good config"))
-        } else if let Some((_, why)) = degraded {
-            Some(Halt::fleet_wide("FleetDegraded", why))
+            Some(Halt::new(Reason::BadConfig, "the reporter has started without a good config"))
+        } else if let Some(Degradation { why, .. }) = degraded {
+            Some(Halt::new(Reason::FleetDegraded, why))
         } else {
             let refusal = |why| format!("the agent refuses its pool's policy: {why}");
-            letter.policy_error.as_ref().map(|why| Halt::new("PolicyRefused", refusal(why)))
+            letter.policy_error.as_ref().map(|why| Halt::new(Reason::PolicyRefused, refusal(why)))
         };
         let order = Order::of(halt.map_or(Ok(reclaimable(letter)), Err));
         Some(Order { removals: report.removals.clone(), drain, ..order })

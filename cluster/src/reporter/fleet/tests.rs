@@ -63,8 +63,9 @@ impl Trial {
     }
 
     fn state(&self, node: usize) -> &'static str {
-        self.order(node)
-            .map_or("no order", |order| order.offer.map_or_else(|halt| halt.reason, |_| LENDING))
+        self.order(node).map_or("no order", |order| {
+            order.offer.map_or_else(|halt| halt.reason.name(), |_| LENDING)
+        })
     }
 }
 

@@ -34,7 +34,6 @@ const PERIOD: Duration = Duration::from_secs(1);
 const REST: u32 = 4;
 const PAUSE_MAX: Duration = Duration::from_secs(8);
 const RULES_LAST: Duration = Duration::from_secs(60);
-const NO_NODE_MANAGER: &str = "NoNodeManager";
 
 pub struct Yarn {
     api: Arc<Api>,
@@ -46,6 +45,11 @@ pub struct Yarn {
     preempting: FaultLatch,
     ending: FaultLatch,
     admitting: FaultLatch,
+}
+
+struct CachedRules {
+    rules: Rules,
+    fetched_at: Instant,
 }
 
 impl Yarn {
@@ -98,14 +102,14 @@ impl Yarn {
     }
 
     /// The masters are asked for after the nodes, so none that is counted there can be missing.
-    async fn list(
-        &self,
-        known: &mut Option<(Rules, Instant)>,
-        rest: &mut Duration,
-    ) -> Result<Listing> {
+    async fn list(&self, known: &mut Option<CachedRules>, rest: &mut Duration) -> Result<Listing> {
         let rules = match *known {
-            Some((rules, since)) if since.elapsed() < RULES_LAST => rules,
-            _ => known.insert((self.api.connect().await?, Instant::now())).0,
+            Some(CachedRules { rules, fetched_at }) if fetched_at.elapsed() < RULES_LAST => rules,
+            _ => {
+                let rules = self.api.connect().await?;
+                *known = Some(CachedRules { rules, fetched_at: Instant::now() });
+                rules
+            }
         };
         let asked_at = Instant::now();
         let managers = self.api.nodes().await?;

@@ -7,7 +7,7 @@ use super::facts::{CONDITION, Condition, Identity, NodeFacts, PodFacts};
 
 use crate::kubernetes::host::pod_uid_in;
 use crate::scheduler::{
-    Amount, Appetite, Halt, LENDING, Order, RetryTimer, Setting, Urgency, View, damp,
+    Amount, Appetite, Halt, LENDING, Order, Reason, RetryTimer, Setting, Urgency, View, damp,
 };
 
 /// Growth by less is not worth a write, and an offer of less is none.
@@ -132,7 +132,7 @@ impl Account {
             }
             None => return None,
         };
-        Some(Halt::new("OtherWriter", why))
+        Some(Halt::new(Reason::OtherWriter, why))
     }
 
     fn publication(&self, node: &NodeFacts, setting: &Setting) -> Option<(Urgency, Step)> {
@@ -161,7 +161,7 @@ impl Account {
             }
         };
         let halt = offer.map(|offer| rival.or(offer.err()));
-        let is_fleet_wide = halt.iter().flatten().any(|halt| halt.is_fleet_wide);
+        let is_fleet_wide = halt.iter().flatten().any(|halt| halt.reason.is_fleet_wide());
         let is_news = |new: &Condition| match &node.condition {
             Some(old) => {
                 new != old && (may_grow || new.reason != old.reason && new.reason != LENDING)
@@ -211,9 +211,10 @@ impl Account {
 }
 
 fn condition_for(halt: Option<Halt>) -> Condition {
-    let status = if halt.is_none() { "True" } else { "False" };
-    let Halt { reason, message, .. } =
-        halt.unwrap_or_else(|| Halt::new(LENDING, "spare capacity is offered to batch pods"));
+    let (status, reason, message) = match halt {
+        Some(Halt { reason, message }) => ("False", reason.name(), message),
+        None => ("True", LENDING, "spare capacity is offered to batch pods".to_owned()),
+    };
     Condition { kind: CONDITION.into(), status: status.into(), reason: reason.into(), message }
 }
 

@@ -23,7 +23,7 @@ fn lending(millis: u64) -> Order {
 }
 
 fn halted() -> Order {
-    Order { offer: Err(Halt::new("Stale", "")), ..lending(0) }
+    Order { offer: Err(Halt::new(Reason::Stale, "")), ..lending(0) }
 }
 
 fn removal(uid: &str) -> Removal {

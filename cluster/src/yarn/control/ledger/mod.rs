@@ -5,12 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
-use super::NO_NODE_MANAGER;
 use super::names;
-use super::plan::{Account, Outcome, Step};
+use super::plan::{Account, Outcome, SizeBound, Step};
 use super::units::Units;
 use crate::protocol::Confinement;
-use crate::scheduler::{Amount, Appetite, Halt, Order, Queue, STALE, Setting, View};
+use crate::scheduler::{Amount, Appetite, Halt, Order, Queue, Reason, Setting, View};
 use crate::yarn::Size;
 use crate::yarn::api::{Masters, NodeManager, Rules, State};
 
@@ -38,7 +37,7 @@ struct Host {
     /// The id of its NodeManager.
     manager: Option<String>,
     /// How large the one that was last there may have been, and until when that counts.
-    missed: Option<(Size, Instant)>,
+    missed: Option<SizeBound>,
 }
 
 pub struct Ledger {
@@ -125,12 +124,12 @@ impl Ledger {
                 && setting.now >= self.started + setting.config.fleet.stale_after.duration();
             return Some(View {
                 appetite: if is_late { Appetite::Sated } else { Appetite::Unheard },
-                halt: Some(Halt::new(NO_NODE_MANAGER, "YARN has yet to list its nodes")),
+                halt: Some(Halt::new(Reason::NoNodeManager, "YARN has yet to list its nodes")),
                 ..View::default()
             });
         };
         let units = Units::of(&rules, &setting.config.yarn);
-        let missed = host.missed.filter(|&(_, until)| setting.now < until).map(|(size, _)| size);
+        let missed = host.missed.filter(|bound| setting.now < bound.until).map(|bound| bound.size);
         let offer = host.order.as_ref().map(|order| order.offer.clone());
         let offered = offer.clone().and_then(Result::ok).unwrap_or_default();
         let Some(account) = host.manager.as_ref().and_then(|id| self.accounts.get(id)) else {
@@ -143,7 +142,7 @@ impl Ledger {
                 ),
                 appetite: Appetite::Closed,
                 halt: Some(Halt::new(
-                    NO_NODE_MANAGER,
+                    Reason::NoNodeManager,
                     "YARN lists no NodeManager that is clearly this node's",
                 )),
                 ..View::default()
@@ -204,8 +203,9 @@ impl Ledger {
         }
         for host in self.hosts.values_mut() {
             let gone = host.manager.as_ref().and_then(|id| before.get(id));
-            host.missed =
-                gone.map(|account| (account.reach(), setting.now + MISSED_FOR)).or(host.missed);
+            host.missed = gone
+                .map(|account| SizeBound { size: account.reach(), until: setting.now + MISSED_FOR })
+                .or(host.missed);
         }
         self.assign(setting);
         let needed = largest_container(&listing.rules, setting);
@@ -236,7 +236,7 @@ impl Ledger {
             (Vec::from_iter(by_host.keys().cloned()), Vec::from_iter(self.hosts.keys().cloned()));
         let pairs =
             names::pair(nodes.iter().map(String::as_str), listed.iter().map(String::as_str));
-        let stray = || Some(Order::of(Err(Halt::new(STALE, "no link speaks for it"))));
+        let stray = || Some(Order::of(Err(Halt::new(Reason::Stale, "no link speaks for it"))));
         for (node, host) in &mut self.hosts {
             // A newcomer with the same short name does not part a node from its NodeManager.
             let earlier =
@@ -329,7 +329,7 @@ impl Host {
         self.confinement
             .problem
             .as_ref()
-            .map(|problem| Halt::new("Unconfined", format!("the link {problem}")))
+            .map(|problem| Halt::new(Reason::Unconfined, format!("the link {problem}")))
     }
 }
 

@@ -7,9 +7,8 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::NO_NODE_MANAGER;
 use super::units::Units;
-use crate::scheduler::{DRY_RUN, Halt, Order, POLICY_PENDING, RetryTimer, STALE, Setting, Urgency};
+use crate::scheduler::{Halt, Order, Reason, RetryTimer, Setting, Urgency};
 use crate::yarn::Size;
 use crate::yarn::api::{Excess, NodeManager, Rules, State};
 use crate::yarn::container::ContainerId;
@@ -37,7 +36,7 @@ pub struct Account {
     masters: Option<Vec<ContainerId>>,
     written_at: Option<Instant>,
     /// The largest size that it may have until then, whatever a list says.
-    doubt: Option<(Size, Instant)>,
+    doubt: Option<SizeBound>,
     /// Since when it has held more than it may keep.
     excess_since: Option<Instant>,
     /// Containers that the node still names, and that have ended or are masters.
@@ -51,6 +50,20 @@ pub struct Account {
     failures: Option<RetryTimer>,
     /// It has been seen at the floor since its node fell silent.
     was_floored: bool,
+}
+
+/// A size that a NodeManager may still have for a while, although no list shows it.
+#[derive(Clone, Copy)]
+pub struct SizeBound {
+    pub size: Size,
+    pub until: Instant,
+}
+
+/// Why a container must be preempted.
+struct Reclaim<'a> {
+    urgency: Urgency,
+    culprit: Option<ContainerId>,
+    why: &'a str,
 }
 
 /// The preemptions that have been made since the NodeManager's usage last changed.
@@ -95,7 +108,7 @@ impl Account {
         let is_settled = self.writing.is_none()
             && self.written_at.is_none_or(|time| asked_at >= time + SETTLING);
         if is_settled {
-            self.doubt.take_if(|(_, until)| asked_at >= *until);
+            self.doubt.take_if(|bound| asked_at >= bound.until);
             self.deferred_at.take_if(|_| {
                 (manager.total, manager.state) != (self.manager.total, State::Running)
             });
@@ -119,13 +132,13 @@ impl Account {
         self.excess_since = is_over.then(|| self.excess_since.unwrap_or(now));
         let named = BTreeSet::from_iter(self.named().map(|(container, _)| container));
         self.exempt.retain(|container| named.contains(container));
-        self.was_floored = self.is_halted_for(&[STALE])
+        self.was_floored = self.is_halted_for(&[Reason::Stale])
             && (self.was_floored || self.manager.total == Some(units.floor));
     }
 
     /// The largest size that it may have.
     pub fn reach(&self) -> Size {
-        let sizes = [self.manager.total, self.writing, self.doubt.map(|(size, _)| size)];
+        let sizes = [self.manager.total, self.writing, self.doubt.map(|bound| bound.size)];
         sizes.into_iter().flatten().fold(self.manager.used, Size::max)
     }
 
@@ -134,17 +147,17 @@ impl Account {
         let NodeManager { id, state, custom_resources, .. } = &self.manager;
         match state {
             _ if !custom_resources.is_empty() => Some(Halt::new(
-                "CustomResources",
+                Reason::CustomResources,
                 format!(
                     "the NodeManager {id} is left as it is: a resize would erase its {}",
                     custom_resources.join(", ")
                 ),
             )),
             State::Unhealthy => {
-                Some(Halt::new(NO_NODE_MANAGER, format!("the NodeManager {id} is unhealthy")))
+                Some(Halt::new(Reason::NoNodeManager, format!("the NodeManager {id} is unhealthy")))
             }
             State::Leaving => Some(Halt::new(
-                NO_NODE_MANAGER,
+                Reason::NoNodeManager,
                 format!("the NodeManager {id} is being decommissioned"),
             )),
             State::Running => None,
@@ -185,11 +198,11 @@ impl Account {
         }
         if size != total {
             let urgency = match (&reason, &order.offer) {
-                (Some((Urgency::Request, ..)), _) => Urgency::Request,
+                (Some(Reclaim { urgency: Urgency::Request, .. }), _) => Urgency::Request,
                 // The next failover would end a NodeManager that is under the floor.
                 _ if !total.covers(units.floor) => Urgency::Withdrawal,
                 _ if size.covers(total) => Urgency::Growth,
-                (_, Err(halt)) if halt.is_fleet_wide => Urgency::FleetWithdrawal,
+                (_, Err(halt)) if halt.reason.is_fleet_wide() => Urgency::FleetWithdrawal,
                 _ => Urgency::Withdrawal,
             };
             // Some masters act on a notice of preemption, so one is sent only if it must be.
@@ -201,7 +214,7 @@ impl Account {
             };
             return Some((urgency, Step { size, excess, preemption: None }));
         }
-        let (urgency, culprit, why) = reason.filter(|_| self.may_squeeze(setting))?;
+        let Reclaim { urgency, culprit, why } = reason.filter(|_| self.may_squeeze(setting))?;
         self.masters.as_ref().filter(|masters| masters.len() < self.manager.containers)?;
         let squeezed = Size { mib: used.mib - 1, vcores: used.vcores.max(size.vcores) };
         Some((
@@ -238,8 +251,8 @@ impl Account {
             (self.manager.total, self.written_at) = (size, Some(now));
         }
         let lasts = if self.failures.is_some() { DOUBT } else { SETTLING };
-        let until = self.doubt.map_or(now, |(_, until)| until).max(now + lasts);
-        (self.doubt, self.masters) = (Some((reach, until)), None);
+        let until = self.doubt.map_or(now, |bound| bound.until).max(now + lasts);
+        (self.doubt, self.masters) = (Some(SizeBound { size: reach, until }), None);
     }
 
     fn is_left_alone(&self, setting: &Setting) -> bool {
@@ -254,7 +267,7 @@ impl Account {
         self.manager.state == State::Leaving
             || !self.manager.custom_resources.is_empty()
             // A dry run takes back only what this leader has given.
-            || self.written_at.is_none() && self.is_halted_for(&[DRY_RUN, POLICY_PENDING])
+            || self.written_at.is_none() && self.is_halted_for(&[Reason::DryRun, Reason::PolicyPending])
     }
 
     fn may_squeeze(&self, setting: &Setting) -> bool {
@@ -262,7 +275,7 @@ impl Account {
             && self.squeezed.as_ref().is_none_or(|attempts| attempts.retry.is_due(setting.now))
     }
 
-    fn is_halted_for(&self, reasons: &[&str]) -> bool {
+    fn is_halted_for(&self, reasons: &[Reason]) -> bool {
         self.order.as_ref().is_some_and(|order| {
             order.offer.as_ref().is_err_and(|halt| reasons.contains(&halt.reason))
         })
@@ -275,11 +288,7 @@ impl Account {
         })
     }
 
-    fn reason_to_reclaim(
-        &self,
-        rules: &Rules,
-        setting: &Setting,
-    ) -> Option<(Urgency, Option<ContainerId>, &str)> {
+    fn reason_to_reclaim(&self, rules: &Rules, setting: &Setting) -> Option<Reclaim<'_>> {
         // Under the floor, a heartbeat could carry the size to the NodeManager, and so end it.
         if self.manager.used.mib <= rules.minimum.mib + 1 {
             return None;
@@ -287,14 +296,22 @@ impl Account {
         let mut culprits = self.named().filter(|(container, _)| !self.exempt.contains(container));
         let patience = setting.config.yarn.reclaim_after.duration();
         if let Some((container, why)) = culprits.next() {
-            Some((Urgency::Request, Some(container), why))
+            Some(Reclaim { urgency: Urgency::Request, culprit: Some(container), why })
         } else if self.held_by_masters == Some(self.manager.used) {
             None
         } else if self.order.as_ref()?.drain {
-            Some((Urgency::Drain, None, "all batch work is being drained"))
+            Some(Reclaim {
+                urgency: Urgency::Drain,
+                culprit: None,
+                why: "all batch work is being drained",
+            })
         } else {
             self.excess_since.filter(|&time| setting.now >= time + patience)?;
-            Some((Urgency::Drain, None, "YARN holds more than the node lends"))
+            Some(Reclaim {
+                urgency: Urgency::Drain,
+                culprit: None,
+                why: "YARN holds more than the node lends",
+            })
         }
     }
 }

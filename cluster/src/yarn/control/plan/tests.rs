@@ -32,13 +32,13 @@ fn lending(cpu_millis: u64, mib: u64) -> Order {
     Order::of(Ok(Amount { cpu_millis, memory_bytes: mib << 20 }))
 }
 
-fn halted(reason: &'static str) -> Order {
+fn halted(reason: Reason) -> Order {
     Order::of(Err(Halt::new(reason, "")))
 }
 
 fn asking(number: u64) -> Order {
     let removal = wire!(Removal { cgroup: format!("/hadoop-yarn/{}", id(number)) });
-    Order { removals: vec![removal], ..halted("NotAdmitting") }
+    Order { removals: vec![removal], ..halted(Reason::NotAdmitting) }
 }
 
 impl Trial {
@@ -143,7 +143,7 @@ fn where_only_memory_counts_it_stands_for_the_cpu_too() {
 #[test]
 fn closing_a_node_ends_nothing_until_its_excess_has_lasted() {
     let mut trial = Trial::new(&[(100, 2 * GIB), (2, GIB), (3, GIB), (4, GIB)]);
-    assert_eq!((trial.follow(halted(STALE), 600), trial.left().len()), ((GIB, 1), 4));
+    assert_eq!((trial.follow(halted(Reason::Stale), 600), trial.left().len()), ((GIB, 1), 4));
     trial.follow(lending(2000, 16 * GIB), 60);
     assert_eq!(trial.left().len(), 4);
     trial.follow(lending(2000, 16 * GIB), 60);
@@ -169,11 +169,11 @@ fn custom_resources_a_decommission_and_a_dry_run_are_left_alone() {
     let mut trials = [(); 3].map(|()| Trial::new(&[]));
     trials[0].account.manager.custom_resources = vec!["yarn.io/gpu".into()];
     trials[1].account.manager.state = State::Leaving;
-    for (trial, reason) in trials.iter_mut().zip([STALE, STALE, DRY_RUN]) {
+    for (trial, reason) in trials.iter_mut().zip([Reason::Stale, Reason::Stale, Reason::DryRun]) {
         assert_eq!(trial.follow(halted(reason), 5), (16 * GIB, 8));
     }
     trials[2].follow(lending(4000, 4 * GIB), 1);
-    assert_eq!(trials[2].follow(halted(DRY_RUN), 1), (GIB, 1));
+    assert_eq!(trials[2].follow(halted(Reason::DryRun), 1), (GIB, 1));
 }
 
 #[test]
