@@ -45,6 +45,12 @@ struct Reading {
     failures: u64,
 }
 
+/// The reporter's load during one phase.
+struct Load {
+    cores: f64,
+    writes_per_second: f64,
+}
+
 struct Meter {
     client: Client,
     process: procfs::process::Process,
@@ -79,11 +85,7 @@ impl Meter {
     }
 
     /// Returns the cores used and the writes each second, from now until `work` is done.
-    async fn phase(
-        &mut self,
-        name: &str,
-        work: impl Future<Output = Result<()>>,
-    ) -> Result<(f64, f64)> {
+    async fn phase(&mut self, name: &str, work: impl Future<Output = Result<()>>) -> Result<Load> {
         eprintln!("{name}");
         let before = self.read().await?;
         work.await?;
@@ -100,7 +102,7 @@ impl Meter {
             format!("{writes:.0}"),
             format!("{:.1}", writes / seconds),
         ]);
-        Ok((cores, writes / seconds))
+        Ok(Load { cores, writes_per_second: writes / seconds })
     }
 }
 
@@ -169,13 +171,13 @@ async fn main() -> Result<()> {
         table(&["PHASE", "SECONDS", "REPORTS/S", "FAILED", "CORES", "WRITES", "WRITES/S"]);
     println!("\n{}\n\n{race}\nPeak memory: {mebibytes} MiB", rows.add_rows(meter.rows).trim_fmt());
     ensure!(
-        mebibytes < 500 && phases.iter().all(|&(cores, _)| cores < 1.0),
+        mebibytes < 500 && phases.iter().all(|load| load.cores < 1.0),
         "the target is one core and 500 MiB"
     );
     ensure!(
-        phases.iter().all(|&(_, rate)| rate <= 1.05 * WRITES_PER_SECOND),
+        phases.iter().all(|load| load.writes_per_second <= 1.05 * WRITES_PER_SECOND),
         "writes passed their limit"
     );
-    ensure!(phases[1].1 < 0.1, "writes did not stop when nothing changed");
+    ensure!(phases[1].writes_per_second < 0.1, "writes did not stop when nothing changed");
     Ok(())
 }

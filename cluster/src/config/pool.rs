@@ -18,12 +18,19 @@ const POLICY_BYTES_MAX: usize = 16 << 10;
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "WrittenPool")]
 pub struct Pool {
-    /// Each key, with the value that it must have, if it is not enough to be there.
-    labels: Vec<(String, Option<String>)>,
+    labels: Vec<LabelRequirement>,
     nodes: Option<Vec<Pattern>>,
     pub drain: bool,
     pub sharing: Option<Sharing>,
     pub policy: Policy,
+}
+
+/// One term of a label selector.
+#[derive(Debug)]
+struct LabelRequirement {
+    key: String,
+    /// Without a value, the label only has to exist.
+    value: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -77,7 +84,7 @@ impl TryFrom<WrittenPool> for Pool {
     }
 }
 
-fn parse_label(term: &str) -> Result<(String, Option<String>)> {
+fn parse_label(term: &str) -> Result<LabelRequirement> {
     let (key, value) = match term.split_once('=') {
         Some((key, value)) => (key.trim(), Some(value.trim_start_matches('=').trim())),
         None => (term, None),
@@ -88,12 +95,12 @@ fn parse_label(term: &str) -> Result<(String, Option<String>)> {
         !key.is_empty() && is_plain(key) && value.is_none_or(is_plain),
         r#"{term:?} is not a label such as "pool=web", or a label's key"#
     );
-    Ok((key.to_owned(), value.map(str::to_owned)))
+    Ok(LabelRequirement { key: key.to_owned(), value: value.map(str::to_owned) })
 }
 
 impl Pool {
     pub fn has(&self, node: &str, labels: &BTreeMap<String, String>) -> bool {
-        let is_met = |(key, wanted): &(String, Option<String>)| {
+        let is_met = |LabelRequirement { key, value: wanted }: &LabelRequirement| {
             labels
                 .get(key)
                 .is_some_and(|value| wanted.as_ref().is_none_or(|wanted| wanted == value))

@@ -89,8 +89,12 @@ pub fn batch_amount(of: &Quantities) -> Option<Amount> {
         .map(|_| Amount { cpu_millis: cpu.unwrap_or(0), memory_bytes: memory.unwrap_or(0) })
 }
 
-fn native(of: &Quantities) -> [Option<u64>; 2] {
-    [quantity(of, "cpu", 1e3), quantity(of, "memory", 1.0)]
+/// Reads the ordinary `cpu` and `memory` resources. A missing one counts as 0.
+fn native_amount(of: &Quantities) -> Amount {
+    Amount {
+        cpu_millis: quantity(of, "cpu", 1e3).unwrap_or(0),
+        memory_bytes: quantity(of, "memory", 1.0).unwrap_or(0),
+    }
 }
 
 impl Container {
@@ -100,19 +104,10 @@ impl Container {
 
     /// The lower of its batch limit and its ordinary one. A limit of 0 is none.
     pub fn limits(&self) -> Amount {
-        let lower = |batch: u64, native: Option<u64>| {
-            [Some(batch), native]
-                .into_iter()
-                .flatten()
-                .filter(|&limit| limit > 0)
-                .min()
-                .unwrap_or(UNLIMITED)
+        let lower = |batch: u64, native: u64| {
+            [batch, native].into_iter().filter(|&limit| limit > 0).min().unwrap_or(UNLIMITED)
         };
-        let (batch, [cpu, memory]) = (self.batch_limits(), native(&self.resources.limits));
-        Amount {
-            cpu_millis: lower(batch.cpu_millis, cpu),
-            memory_bytes: lower(batch.memory_bytes, memory),
-        }
+        self.batch_limits().zip(native_amount(&self.resources.limits), lower)
     }
 
     pub fn batch_limits(&self) -> Amount {
@@ -139,8 +134,7 @@ impl Spec {
 
     /// One container without a limit leaves the pod without it.
     pub fn limits(&self) -> Amount {
-        let [cpu_millis, memory_bytes] = native(&self.overhead).map(|amount| amount.unwrap_or(0));
-        [self.peak(Container::limits), Amount { cpu_millis, memory_bytes }].into_iter().sum()
+        [self.peak(Container::limits), native_amount(&self.overhead)].into_iter().sum()
     }
 
     /// The most at any time. Each init container runs beside the sidecars before it, and the

@@ -41,7 +41,7 @@ pub enum Peer {
     /// On the listener that only loopback can reach.
     Local,
     /// With the names in its certificate, if it has shown one.
-    Remote(IpAddr, Option<Arc<[String]>>),
+    Remote { address: IpAddr, names: Option<Arc<[String]>> },
 }
 
 /// With room for a whole fleet to connect at once.
@@ -86,7 +86,8 @@ async fn attend(stream: TcpStream, from: IpAddr, tls: Option<Acceptor>, router: 
     let _ = stream.set_nodelay(true);
     let Some(tls) = tls else { return Box::pin(converse(stream, Peer::Local, router)).await };
     if let Ok(Ok(stream)) = Box::pin(timeout(TIMEOUT, tls.get().accept(stream))).await {
-        let peer = Peer::Remote(from, client_names(stream.get_ref().1).map(Arc::from));
+        let peer =
+            Peer::Remote { address: from, names: client_names(stream.get_ref().1).map(Arc::from) };
         converse(Box::new(stream), peer, router).await;
     }
 }

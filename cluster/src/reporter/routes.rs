@@ -133,8 +133,8 @@ impl Office {
     ) -> Result<Reply, Denial> {
         let names = match peer {
             Peer::Local => return Err(unknown("reports are taken only over TLS")),
-            Peer::Remote(_, Some(names)) => names,
-            Peer::Remote(_, None) => {
+            Peer::Remote { names: Some(names), .. } => names,
+            Peer::Remote { names: None, .. } => {
                 let (tokens, token) = self.token(headers)?;
                 [tokens.node_of(token).map_err(unknown)?].into()
             }
@@ -171,7 +171,7 @@ impl Office {
         headers: &HeaderMap,
         route: &str,
     ) -> Result<(), Denial> {
-        let Peer::Remote(address, names) = peer else { return Ok(()) };
+        let Peer::Remote { address, names } = peer else { return Ok(()) };
         self.reads.check_key(&address).map_err(|_| too_often())?;
         if names.is_some() {
             return Ok(());

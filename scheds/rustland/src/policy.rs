@@ -31,8 +31,12 @@ struct Tenant<T> {
     terms: Terms,
     /// CPU time used, scaled to 100 shares.
     used: Duration,
-    /// Each with the time at which it came.
-    waiting: VecDeque<(Duration, T)>,
+    waiting: VecDeque<Queued<T>>,
+}
+
+struct Queued<T> {
+    task: T,
+    since: Duration,
 }
 
 pub struct Policy<T> {
@@ -58,7 +62,7 @@ impl<T> Policy<T> {
         if terms.deadline.is_none_or(|deadline| deadline <= now) {
             tenant.used += ran * 100 / terms.shares.max(1);
         }
-        tenant.waiting.push_back((now, task));
+        tenant.waiting.push_back(Queued { task, since: now });
     }
 
     pub fn next(&mut self, now: Duration) -> Option<T> {
@@ -69,7 +73,7 @@ impl<T> Policy<T> {
             Used(Duration),
         }
         let claims = self.tenants.values_mut().filter_map(|tenant| {
-            let claim = match (tenant.waiting.front()?.0, tenant.terms.deadline) {
+            let claim = match (tenant.waiting.front()?.since, tenant.terms.deadline) {
                 (since, _) if now >= since + WAIT_MAX => Claim::WaitingSince(since),
                 (_, Some(deadline)) if deadline > now => Claim::Deadline(deadline),
                 _ => Claim::Used(tenant.used),
@@ -80,7 +84,7 @@ impl<T> Policy<T> {
         if let Claim::Used(used) = claim {
             self.pace = self.pace.max(used);
         }
-        tenant.waiting.pop_front().map(|(_, task)| task)
+        tenant.waiting.pop_front().map(|queued| queued.task)
     }
 
     pub fn waiting(&self) -> usize {

@@ -22,8 +22,9 @@ pub struct Lease {
     api: Api<v1::Lease>,
     name: String,
     identity: String,
-    /// Its last version, and since when.
-    seen: (Option<String>, Instant),
+    /// The last resource version that was seen, and when it was first seen.
+    observed_version: Option<String>,
+    observed_at: Instant,
     renewed_at: Instant,
     trouble: FaultLatch,
 }
@@ -35,7 +36,8 @@ impl Lease {
             api,
             name,
             identity,
-            seen: (None, now),
+            observed_version: None,
+            observed_at: now,
             renewed_at: now,
             trouble: FaultLatch::new("use the Lease"),
         }
@@ -45,7 +47,7 @@ impl Lease {
     pub async fn acquire(&mut self, on_news: impl Fn(Option<bool>)) {
         loop {
             let outcome = self.try_to_hold().await;
-            on_news(outcome.map(|is_held| !is_held && self.seen.1.elapsed() < 2 * PERIOD));
+            on_news(outcome.map(|is_held| !is_held && self.observed_at.elapsed() < 2 * PERIOD));
             if outcome == Some(true) {
                 return;
             }
@@ -103,13 +105,14 @@ impl Lease {
     async fn claim(&mut self) -> Result<bool> {
         let started = Instant::now();
         let mut lease = in_time(self.api.get_opt(&self.name)).await?.unwrap_or_default();
-        if lease.metadata.resource_version != self.seen.0 {
-            self.seen = (lease.metadata.resource_version.clone(), Instant::now());
+        if lease.metadata.resource_version != self.observed_version {
+            self.observed_version.clone_from(&lease.metadata.resource_version);
+            self.observed_at = Instant::now();
         }
         let (spec, now) = (lease.spec.get_or_insert_default(), MicroTime(Timestamp::now()));
         let holder = spec.holder_identity.replace(self.identity.clone()).unwrap_or_default();
         if holder != self.identity {
-            if !holder.is_empty() && self.seen.1.elapsed() < DURATION {
+            if !holder.is_empty() && self.observed_at.elapsed() < DURATION {
                 return Ok(false);
             }
             spec.acquire_time = Some(now.clone());

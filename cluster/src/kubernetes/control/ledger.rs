@@ -61,7 +61,8 @@ pub struct Ledger {
     /// What a fresh list has held so far. All else is dropped when it ends.
     listed_nodes: HashSet<String>,
     listed_pods: HashSet<String>,
-    has_listed: [bool; 2],
+    has_listed_nodes: bool,
+    has_listed_pods: bool,
     warned_pods: HashSet<String>,
     /// Those that ask for batch resources and have no node yet, and when the last such left.
     waiting_pods: HashSet<String>,
@@ -70,7 +71,7 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn is_synced(&self) -> bool {
-        self.has_listed == [true; 2]
+        self.has_listed_nodes && self.has_listed_pods
     }
 
     pub fn has_work(&self) -> bool {
@@ -120,7 +121,7 @@ impl Ledger {
                 let listed = std::mem::take(&mut self.listed_nodes);
                 let gone = self.entries.iter_mut().filter(|(name, _)| !listed.contains(*name));
                 gone.for_each(|(_, entry)| entry.account.node = None);
-                self.has_listed[0] = true;
+                self.has_listed_nodes = true;
                 return self.reconsider_all(setting);
             }
             Event::InitApply(node) => {
@@ -158,7 +159,7 @@ impl Ledger {
         let (pod, is_there) = match event {
             // Until the list is whole, pods may be missing from the sums.
             Event::Init => {
-                self.has_listed[1] = false;
+                self.has_listed_pods = false;
                 return self.listed_pods.clear();
             }
             Event::InitDone => {
@@ -169,7 +170,7 @@ impl Ledger {
                 }
                 self.warned_pods.retain(|uid| listed.contains(uid));
                 self.waiting_pods.retain(|uid| listed.contains(uid));
-                self.has_listed[1] = true;
+                self.has_listed_pods = true;
                 return self.reconsider_all(setting);
             }
             Event::InitApply(pod) => {
@@ -195,7 +196,7 @@ impl Ledger {
         }
         // A new leader does not say again what the last one said.
         match warning.filter(|_| is_there) {
-            Some(message) if self.warned_pods.insert(id.uid.clone()) && self.has_listed[1] => {
+            Some(message) if self.warned_pods.insert(id.uid.clone()) && self.has_listed_pods => {
                 self.notify(Notice {
                     kind: "Pod",
                     about: id,

@@ -35,24 +35,31 @@ pub struct Cluster {
     ledger: Mutex<Ledger>,
     pace: Pace,
     has_synced: Notify,
-    /// Of watching nodes, watching pods, and writing.
-    troubles: [FaultLatch; 3],
+    node_watch_fault: FaultLatch,
+    pod_watch_fault: FaultLatch,
+    write_fault: FaultLatch,
 }
 
 impl Cluster {
     pub fn new(client: Client, shared: Arc<Environment>) -> Cluster {
-        let troubles =
-            ["watch the nodes", "watch the pods", "write to Kubernetes"].map(FaultLatch::new);
-        let (ledger, pace, has_synced) = Default::default();
-        Cluster { client, shared, ledger, pace, has_synced, troubles }
+        Cluster {
+            client,
+            shared,
+            ledger: Mutex::default(),
+            pace: Pace::default(),
+            has_synced: Notify::new(),
+            node_watch_fault: FaultLatch::new("watch the nodes"),
+            pod_watch_fault: FaultLatch::new("watch the pods"),
+            write_fault: FaultLatch::new("write to Kubernetes"),
+        }
     }
 
     /// Never ends. Dropping it stops every watch and write.
     pub async fn run(&self) {
-        let [of_nodes, of_pods, _] = &self.troubles;
-        let nodes = watch(facts::all_nodes(self.client.clone()), "", of_nodes, |event| {
-            self.edit(|ledger, setting| ledger.learn_of_node(event, setting));
-        });
+        let nodes =
+            watch(facts::all_nodes(self.client.clone()), "", &self.node_watch_fault, |event| {
+                self.edit(|ledger, setting| ledger.learn_of_node(event, setting));
+            });
 
         let pods = async {
             // Only batch pods are kept, so a change in which are batch takes a fresh list.
@@ -63,10 +70,14 @@ impl Cluster {
                         tokio::time::sleep(Duration::from_secs(1)).await;
                     }
                 };
-                let watching =
-                    watch(pod::all(self.client.clone()), pod::LIVING, of_pods, |event| {
+                let watching = watch(
+                    pod::all(self.client.clone()),
+                    pod::LIVING,
+                    &self.pod_watch_fault,
+                    |event| {
                         self.edit(|ledger, setting| ledger.learn_of_pod(event, setting));
-                    });
+                    },
+                );
                 tokio::select! { () = watching => {}, () = unchanged => {} }
             }
         };
@@ -112,6 +123,9 @@ impl Scheduler for Cluster {
     }
 
     fn problems(&self) -> Vec<String> {
-        self.troubles.iter().filter_map(FaultLatch::text).collect()
+        [&self.node_watch_fault, &self.pod_watch_fault, &self.write_fault]
+            .into_iter()
+            .filter_map(FaultLatch::text)
+            .collect()
     }
 }

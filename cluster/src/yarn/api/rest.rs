@@ -40,22 +40,25 @@ struct Server {
 }
 
 #[derive(Debug)]
-struct Refused(StatusCode, String);
+struct Refused {
+    status: StatusCode,
+    detail: String,
+}
 
 impl std::fmt::Display for Refused {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let what = match self.0 {
+        let what = match self.status {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => "it refuses the credential",
             StatusCode::TEMPORARY_REDIRECT => "it is not the active one",
             _ => "it refuses",
         };
-        write!(f, "{what} ({}){}", self.0, self.1)
+        write!(f, "{what} ({}){}", self.status, self.detail)
     }
 }
 
 /// The HTTP status with which a ResourceManager refused a call.
 pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
-    error.downcast_ref().map(|Refused(status, _)| *status)
+    error.downcast_ref().map(|Refused { status, .. }| *status)
 }
 
 impl Rest {
@@ -157,7 +160,7 @@ impl Rest {
                 cookie.and_then(|text| text.split(';').next()).map(str::to_owned);
         }
         let (status, body) = (response.status(), body_of(response).await?);
-        ensure!(status == StatusCode::OK, anyhow!(Refused(status, complaint(&body))));
+        ensure!(status == StatusCode::OK, anyhow!(Refused { status, detail: complaint(&body) }));
         Ok(body)
     }
 

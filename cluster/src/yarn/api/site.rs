@@ -17,9 +17,15 @@ const PREFIX: &str = "yarn.resourcemanager";
 
 #[derive(Default)]
 pub struct Site {
-    /// Each value, and whether it is final. Hadoop ignores a name in the wrong case, so giveway must.
-    properties: HashMap<String, (String, bool)>,
+    /// Names are case-sensitive, as they are in Hadoop.
+    properties: HashMap<String, Property>,
     files: usize,
+}
+
+struct Property {
+    value: String,
+    /// A later file cannot override a final property.
+    is_final: bool,
 }
 
 impl Site {
@@ -85,14 +91,14 @@ impl Site {
         };
         let Some((name, value)) = field("name").zip(field("value")) else { return };
         let is_final = field("final").is_some_and(|text| text.eq_ignore_ascii_case("true"));
-        if !value.is_empty() && self.properties.get(&name).is_none_or(|(_, is_fixed)| !is_fixed) {
-            self.properties.insert(name, (value, is_final));
+        if !value.is_empty() && self.properties.get(&name).is_none_or(|old| !old.is_final) {
+            self.properties.insert(name, Property { value, is_final });
         }
     }
 
     /// With each `${NAME}` and `${env.NAME}` filled in.
     pub fn get(&self, name: &str) -> Result<Option<String>> {
-        let raw = |name: &str| self.properties.get(name).map(|(value, _)| value.clone());
+        let raw = |name: &str| self.properties.get(name).map(|property| property.value.clone());
         let Some(mut value) = raw(name) else { return Ok(None) };
         for _ in 0..SUBSTITUTIONS_MAX {
             let Some(start) = value.rfind("${") else { return Ok(Some(value)) };

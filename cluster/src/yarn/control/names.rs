@@ -3,6 +3,13 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
+/// The names on each side that have the same short name.
+#[derive(Default)]
+struct Group<'a> {
+    nodes: Vec<&'a str>,
+    hosts: Vec<&'a str>,
+}
+
 pub fn plain(name: &str) -> String {
     name.trim_end_matches('.').to_lowercase()
 }
@@ -17,11 +24,11 @@ pub fn pair<'a>(
     nodes: impl Iterator<Item = &'a str>,
     hosts: impl Iterator<Item = &'a str>,
 ) -> HashMap<&'a str, &'a str> {
-    let mut groups: HashMap<&str, [Vec<&str>; 2]> = HashMap::new();
-    nodes.for_each(|node| groups.entry(short(node)).or_default()[0].push(node));
-    hosts.for_each(|host| groups.entry(short(host)).or_default()[1].push(host));
+    let mut groups: HashMap<&str, Group> = HashMap::new();
+    nodes.for_each(|node| groups.entry(short(node)).or_default().nodes.push(node));
+    hosts.for_each(|host| groups.entry(short(host)).or_default().hosts.push(host));
     let mut pairs = HashMap::new();
-    for (stem, [nodes, hosts]) in groups {
+    for (stem, Group { nodes, hosts }) in groups {
         match (nodes.as_slice(), hosts.as_slice()) {
             (&[node], &[host]) if node == stem || host == stem => drop(pairs.insert(node, host)),
             _ => pairs

@@ -16,7 +16,7 @@ use messages::{
     Status, Synchronize,
 };
 pub use messages::{Resources, Sandbox};
-use wire::{PLUGIN, RUNTIME, Trunk};
+use wire::{PLUGIN, RUNTIME, Received, Trunk};
 
 use giveway_common::fault::FaultLatch;
 
@@ -51,7 +51,7 @@ fn converse(mut trunk: Trunk<UnixStream>, hook: &impl Hook, trouble: &FaultLatch
     };
     trunk.send(RUNTIME, 1, &register.encode_to_vec())?;
     loop {
-        let (channel, call, message) = trunk.receive().context("the runtime hung up")?;
+        let Received { channel, call, message } = trunk.receive().context("the runtime hung up")?;
         if channel == PLUGIN {
             let request = Request::decode(&message[..])?;
             trunk.send(PLUGIN, call, &answer(&request, hook)?.encode_to_vec())?;

@@ -20,6 +20,12 @@ pub struct Trunk<S> {
     unread: [Vec<u8>; 2],
 }
 
+pub struct Received {
+    pub channel: u32,
+    pub call: u32,
+    pub message: Vec<u8>,
+}
+
 fn number_at(bytes: &[u8], offset: usize) -> Option<u32> {
     Some(u32::from_be_bytes(*bytes.get(offset..)?.first_chunk()?))
 }
@@ -36,8 +42,8 @@ impl<S: Read + Write> Trunk<S> {
         Ok(self.socket.write_all(&[numbers.as_flattened(), &[kind, 0], message].concat())?)
     }
 
-    /// The next whole message, after its channel and its call's number.
-    pub fn receive(&mut self) -> Result<(u32, u32, Vec<u8>)> {
+    /// Blocks until either channel has a whole message.
+    pub fn receive(&mut self) -> Result<Received> {
         loop {
             for (channel, unread) in (PLUGIN..).zip(&mut self.unread) {
                 let Some((length, call)) = number_at(unread, 0).zip(number_at(unread, 4)) else {
@@ -47,11 +53,8 @@ impl<S: Read + Write> Trunk<S> {
                 let end = HEAD_BYTES + length as usize;
                 if unread.len() >= end {
                     let rest = unread.split_off(end);
-                    return Ok((
-                        channel,
-                        call,
-                        std::mem::replace(unread, rest).split_off(HEAD_BYTES),
-                    ));
+                    let message = std::mem::replace(unread, rest).split_off(HEAD_BYTES);
+                    return Ok(Received { channel, call, message });
                 }
             }
             let mut head = [[0; 4]; 2];
@@ -89,7 +92,9 @@ mod tests {
             let frames =
                 [frame(1, &stream[..cut]), frame(2, &message(7, "")), frame(1, &stream[cut..])];
             let mut trunk = Trunk::new(VecDeque::from(frames.concat()));
-            let received = [(); 3].map(|()| trunk.receive().unwrap());
+            let received = [(); 3]
+                .map(|()| trunk.receive().unwrap())
+                .map(|got| (got.channel, got.call, got.message));
             assert_eq!(
                 received,
                 [(2, 7, vec![]), (1, 1, b"first".to_vec()), (1, 3, b"second".to_vec())]
