@@ -10,7 +10,7 @@ use giveway_api::{CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SP
 const OWNED_ATTRIBUTE: &str = "trusted.giveway.link.class";
 
 /// A cgroup that has gone needs nothing.
-pub fn unless_gone(outcome: io::Result<()>, dir: &Path, what: &str) -> Result<()> {
+pub fn ignore_if_removed(outcome: io::Result<()>, dir: &Path, what: &str) -> Result<()> {
     match outcome {
         Err(_) if !dir.exists() => Ok(()),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(error)
@@ -25,7 +25,7 @@ pub fn set_attribute(dir: &Path, name: &str, value: Option<&str>) -> Result<()> 
         Some(wanted) => xattr::set(dir, name, wanted),
         None => xattr::remove(dir, name),
     });
-    unless_gone(outcome, dir, name)
+    ignore_if_removed(outcome, dir, name)
 }
 
 pub fn name_of(dir: &Path) -> Option<Vec<u8>> {
@@ -49,6 +49,6 @@ pub fn label(dir: &Path, name: &str, class: Option<Class>, priority: i32) -> Res
 }
 
 /// Only its scheduler can end the work without breaking a disruption budget, or failing a job.
-pub fn spare(dir: &Path, is_spared: bool) -> Result<()> {
+pub fn set_spared(dir: &Path, is_spared: bool) -> Result<()> {
     set_attribute(dir, SPARE_ATTRIBUTE, is_spared.then_some("1"))
 }

@@ -9,13 +9,13 @@
 mod attributes;
 mod auth;
 pub mod cli;
+pub mod client;
 mod config;
 mod http;
 mod kubernetes;
 mod link;
 mod plugin;
 pub mod protocol;
-pub mod remote;
 mod reporter;
 mod scheduler;
 #[cfg(test)]

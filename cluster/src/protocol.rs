@@ -20,7 +20,7 @@ const CPU_MILLIS_MAX: u64 = 100_000_000;
 const MEMORY_BYTES_MAX: u64 = 1 << 50;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Letter {
+pub struct ReportRequest {
     pub version: u32,
     pub node: String,
     /// From the last answer. Each is good for one letter, so none can be replayed, and no clocks
@@ -53,7 +53,7 @@ pub struct Confinement {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Reply {
+pub struct ReportResponse {
     pub ticket: String,
     /// Present unless both the link and the agent have it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -63,40 +63,40 @@ pub struct Reply {
 /// The body of every answer that is not a success.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Refusal {
+pub struct ErrorResponse {
     pub error: String,
     /// With 409, the ticket to use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ticket: Option<String>,
 }
 
-impl Letter {
+impl ReportRequest {
     /// Cuts it to what the reporter takes.
-    pub fn clip(&mut self) {
+    pub fn truncate(&mut self) {
         self.report.removals.truncate(LIST_MAX);
         self.problems.truncate(LIST_MAX);
         self.texts().for_each(|text| text.truncate(text.floor_char_boundary(TEXT_BYTES_MAX)));
     }
 
-    pub fn parse(body: &[u8]) -> Result<Letter> {
-        let mut letter: Letter = serde_json::from_slice(body)?;
-        for version in [letter.version, letter.report.version] {
+    pub fn parse(body: &[u8]) -> Result<ReportRequest> {
+        let mut request: ReportRequest = serde_json::from_slice(body)?;
+        for version in [request.version, request.report.version] {
             ensure!(version == VERSION, "this reporter reads version {VERSION}, not {version}");
         }
-        let lent = &letter.report.reclaimable;
+        let lent = &request.report.reclaimable;
         ensure!(
             lent.cpu_millis <= CPU_MILLIS_MAX && lent.memory_bytes <= MEMORY_BYTES_MAX,
             "no node lends over 100,000 CPUs or 1 PiB"
         );
         ensure!(
-            letter.report.removals.len().max(letter.problems.len()) <= LIST_MAX,
+            request.report.removals.len().max(request.problems.len()) <= LIST_MAX,
             "a list may have {LIST_MAX} entries"
         );
         ensure!(
-            letter.texts().all(|text| text.len() <= TEXT_BYTES_MAX),
+            request.texts().all(|text| text.len() <= TEXT_BYTES_MAX),
             "a text may have {TEXT_BYTES_MAX} bytes"
         );
-        Ok(letter)
+        Ok(request)
     }
 
     fn texts(&mut self) -> impl Iterator<Item = &mut String> {
@@ -123,11 +123,15 @@ mod tests {
         let long = "\"é".repeat(5000);
         let removals = vec![wire!(Removal { cgroup: long.clone(), why: long.clone() }); 500];
         let report = wire!(NodeReport { version: 1, removals: removals });
-        let mut letter =
-            Letter { version: 1, report, problems: vec![long; 500], ..Letter::default() };
-        assert!(Letter::parse(&serde_json::to_vec(&letter).unwrap()).is_err());
-        letter.clip();
-        let body = serde_json::to_vec(&letter).unwrap();
-        assert!(body.len() <= BODY_BYTES_MAX && Letter::parse(&body).is_ok());
+        let mut request = ReportRequest {
+            version: 1,
+            report,
+            problems: vec![long; 500],
+            ..ReportRequest::default()
+        };
+        assert!(ReportRequest::parse(&serde_json::to_vec(&request).unwrap()).is_err());
+        request.truncate();
+        let body = serde_json::to_vec(&request).unwrap();
+        assert!(body.len() <= BODY_BYTES_MAX && ReportRequest::parse(&body).is_ok());
     }
 }

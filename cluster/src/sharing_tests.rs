@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use giveway_api::{NodeReport, Reclaimable, wire};
 use proptest::prelude::*;
 
-use crate::config::{Config, Live, SchedulerKind};
-use crate::kubernetes::control::simulated::Kubernetes;
+use crate::config::{Config, LiveConfig, SchedulerKind};
+use crate::kubernetes::controller::simulated::KubernetesModel;
 use crate::lock;
-use crate::protocol::{Confinement, Letter};
+use crate::protocol::{Confinement, ReportRequest};
 use crate::reporter::fleet::{Fleet, WrongTicket};
 use crate::reporter::split::portion;
 use crate::scheduler::simulation::{Model, NODE, PIECE, Simulated};
-use crate::scheduler::{Amount, Appetite, View};
-use crate::yarn::control::simulated::Yarn;
+use crate::scheduler::{Amount, Demand, NodeView};
+use crate::yarn::controller::simulated::YarnModel;
 
 const KUBERNETES: usize = 0;
 const YARN: usize = 1;
@@ -23,23 +23,23 @@ fn pieces(count: u64) -> Amount {
     PIECE.zip(PIECE, |each, _| each * count)
 }
 
-struct Trial {
+struct Fixture {
     fleet: Fleet,
     sides: [Arc<Simulated>; 2],
     clock: Arc<Mutex<Instant>>,
     lent: u64,
     running: [u64; 2],
-    has_waiting_work: [bool; 2],
+    has_pending_work: [bool; 2],
 }
 
-impl Trial {
-    fn new(sharing: &str, lent: u64) -> Trial {
+impl Fixture {
+    fn new(sharing: &str, lent: u64) -> Fixture {
         let text = format!("fleet.growth_interval = '2s'\n[sharing]\n{sharing}");
-        let (config, now) = (Live::new(Config::parse(&text).unwrap()), Instant::now());
+        let (config, now) = (LiveConfig::new(Config::parse(&text).unwrap()), Instant::now());
         let clock = Arc::new(Mutex::new(now));
         let models: [(_, Box<dyn Model>); 2] = [
-            (SchedulerKind::Kubernetes, Box::new(Kubernetes::default())),
-            (SchedulerKind::Yarn, Box::new(Yarn::new(now))),
+            (SchedulerKind::Kubernetes, Box::new(KubernetesModel::default())),
+            (SchedulerKind::Yarn, Box::new(YarnModel::new(now))),
         ];
         let sides = models.map(|(kind, model)| {
             Arc::new(Simulated {
@@ -49,10 +49,10 @@ impl Trial {
                 clock: Arc::clone(&clock),
             })
         });
-        sides[KUBERNETES].with(|model, setting| model.observe(false, setting));
+        sides[KUBERNETES].with(|model, ctx| model.observe(false, ctx));
         let fleet =
             Fleet::new(config, sides.iter().map(|side| Arc::clone(side) as _).collect(), now);
-        Trial { fleet, sides, clock, lent, running: [0; 2], has_waiting_work: [false; 2] }
+        Fixture { fleet, sides, clock, lent, running: [0; 2], has_pending_work: [false; 2] }
     }
 
     fn report(&self, after: Duration) {
@@ -61,15 +61,15 @@ impl Trial {
         let report = wire!(NodeReport {
             reclaimable: wire!(Reclaimable { cpu_millis: cpu_millis, memory_bytes: memory_bytes })
         });
-        let mut letter = Letter {
+        let mut request = ReportRequest {
             node: NODE.into(),
             report,
             yarn: Some(Confinement::default()),
-            ..Letter::default()
+            ..ReportRequest::default()
         };
         let now = *lock(&self.clock);
-        WrongTicket(letter.ticket) = self.fleet.receive(letter.clone(), now).unwrap_err();
-        self.fleet.receive(letter, now).unwrap();
+        WrongTicket(request.ticket) = self.fleet.receive(request.clone(), now).unwrap_err();
+        self.fleet.receive(request, now).unwrap();
     }
 
     fn capacity(&self, side: usize) -> u64 {
@@ -79,21 +79,21 @@ impl Trial {
 
     fn run(&mut self, side: usize, pieces: u64) {
         self.running[side] = pieces;
-        self.sides[side].with(|model, setting| model.set_running(pieces, setting));
+        self.sides[side].with(|model, ctx| model.set_running(pieces, ctx));
     }
 
     /// For a minute, in which the other side is down. Returns both capacities.
-    fn settle(&self, sides: &[usize]) -> [u64; 2] {
+    fn converge(&self, sides: &[usize]) -> [u64; 2] {
         for &side in sides {
-            (0..100).for_each(|_| self.sides[side].with(|model, setting| model.land(setting)));
+            (0..100).for_each(|_| self.sides[side].with(|model, ctx| model.land(ctx)));
         }
         for _ in 0..60 {
             self.report(Duration::from_secs(1));
             for &side in sides {
-                self.sides[side].with(|model, setting| {
-                    model.observe(self.has_waiting_work[side], setting);
-                    model.send(setting);
-                    model.land(setting);
+                self.sides[side].with(|model, ctx| {
+                    model.observe(self.has_pending_work[side], ctx);
+                    model.send(ctx);
+                    model.land(ctx);
                 });
             }
         }
@@ -105,66 +105,68 @@ const BOTH: &[usize] = &[KUBERNETES, YARN];
 
 #[test]
 fn each_has_its_share_borrows_what_is_idle_and_gives_it_back_as_work_ends() {
-    let mut trial = Trial::new("kubernetes = '25%'", 16);
+    let mut fixture = Fixture::new("kubernetes = '25%'", 16);
     // Kubernetes advertises 5% under its offer.
-    assert_eq!(trial.settle(BOTH), [3, 12]);
-    trial.has_waiting_work = [true, false];
+    assert_eq!(fixture.converge(BOTH), [3, 12]);
+    fixture.has_pending_work = [true, false];
     // No other NodeManager could take the largest container, which is two pieces.
-    assert_eq!(trial.settle(BOTH), [13, 2]);
-    trial.run(KUBERNETES, 13);
-    trial.has_waiting_work = [true, true];
-    assert_eq!(trial.settle(BOTH), [13, 3]);
-    trial.run(KUBERNETES, 2);
-    assert_eq!(trial.settle(BOTH), [3, 12]);
-    trial.has_waiting_work = [false, true];
-    assert_eq!(trial.settle(BOTH), [2, 14]);
+    assert_eq!(fixture.converge(BOTH), [13, 2]);
+    fixture.run(KUBERNETES, 13);
+    fixture.has_pending_work = [true, true];
+    assert_eq!(fixture.converge(BOTH), [13, 3]);
+    fixture.run(KUBERNETES, 2);
+    assert_eq!(fixture.converge(BOTH), [3, 12]);
+    fixture.has_pending_work = [false, true];
+    assert_eq!(fixture.converge(BOTH), [2, 14]);
 }
 
 #[test]
 fn borrowing_can_be_turned_off() {
-    let mut trial = Trial::new("borrow = false", 16);
-    trial.has_waiting_work = [false, true];
-    assert_eq!(trial.settle(BOTH), [7, 8]);
-    let closed = View { appetite: Appetite::Closed, ceiling: Some(pieces(1)), ..View::default() };
-    let offer = |may_borrow| portion(pieces(16), 0.5, may_borrow, &View::default(), &closed).offer;
+    let mut fixture = Fixture::new("borrow = false", 16);
+    fixture.has_pending_work = [false, true];
+    assert_eq!(fixture.converge(BOTH), [7, 8]);
+    let closed =
+        NodeView { demand: Demand::Blocked, ceiling: Some(pieces(1)), ..NodeView::default() };
+    let offer =
+        |may_borrow| portion(pieces(16), 0.5, may_borrow, &NodeView::default(), &closed).offer;
     assert_eq!([offer(true), offer(false)], [pieces(15), pieces(8)]);
 }
 
 #[test]
 fn one_that_is_down_keeps_what_it_had_and_the_other_follows_the_node() {
     for (side, fallen, risen) in [(KUBERNETES, [1, 8], [15, 8]), (YARN, [7, 2], [7, 16])] {
-        let mut trial = Trial::new("", 16);
-        trial.settle(BOTH);
-        trial.lent = 10;
-        assert_eq!(trial.settle(&[side]), fallen);
-        trial.lent = 32;
-        assert_eq!(trial.settle(&[side]), risen);
+        let mut fixture = Fixture::new("", 16);
+        fixture.converge(BOTH);
+        fixture.lent = 10;
+        assert_eq!(fixture.converge(&[side]), fallen);
+        fixture.lent = 32;
+        assert_eq!(fixture.converge(&[side]), risen);
     }
 }
 
 #[test]
 fn the_share_of_one_that_has_never_answered_is_kept_for_it() {
-    let mut trial = Trial::new("", 16);
-    trial.has_waiting_work = [true, false];
-    assert_eq!(trial.settle(&[KUBERNETES])[KUBERNETES], 7);
+    let mut fixture = Fixture::new("", 16);
+    fixture.has_pending_work = [true, false];
+    assert_eq!(fixture.converge(&[KUBERNETES])[KUBERNETES], 7);
 }
 
 #[test]
 fn a_new_leader_lets_nothing_grow_until_yarn_has_had_time_to_answer() {
-    let trial = Trial::new("", 16);
-    trial.report(Duration::from_secs(1));
-    trial.sides[KUBERNETES].with(|model, setting| {
-        model.send(setting);
-        model.land(setting);
+    let fixture = Fixture::new("", 16);
+    fixture.report(Duration::from_secs(1));
+    fixture.sides[KUBERNETES].with(|model, ctx| {
+        model.send(ctx);
+        model.land(ctx);
     });
-    assert_eq!(trial.capacity(KUBERNETES), 0);
+    assert_eq!(fixture.capacity(KUBERNETES), 0);
 }
 
 #[derive(Clone, Debug)]
 enum Event {
     Lend(u64),
     Report,
-    Settle,
+    Converge,
     Send,
     Land,
     TimeOut,
@@ -178,7 +180,7 @@ fn events() -> impl Strategy<Value = Vec<(usize, Event)>> {
     let event = prop_oneof![
         1 => (1..40u64).prop_map(Event::Lend),
         12 => Just(Event::Report),
-        1 => Just(Event::Settle),
+        1 => Just(Event::Converge),
         10 => Just(Event::Send),
         6 => Just(Event::Land),
         3 => Just(Event::TimeOut),
@@ -197,31 +199,31 @@ proptest! {
     /// until they have settled the bound is the old one.
     #[test]
     fn new_admissions_by_both_together_never_exceed_what_the_node_lends(share in 0..=100u32, events in events()) {
-        let mut trial = Trial::new(&format!("yarn = '{share}%'"), 20);
-        let mut bound = trial.lent;
+        let mut fixture = Fixture::new(&format!("yarn = '{share}%'"), 20);
+        let mut bound = fixture.lent;
         for (side, event) in events {
-            let (simulated, is_waiting) = (Arc::clone(&trial.sides[side]), trial.has_waiting_work[side]);
+            let (simulated, is_waiting) = (Arc::clone(&fixture.sides[side]), fixture.has_pending_work[side]);
             match event {
-                Event::Lend(pieces) => (trial.lent, bound) = (pieces, bound.max(pieces)),
+                Event::Lend(pieces) => (fixture.lent, bound) = (pieces, bound.max(pieces)),
                 // Short, so that no write is later than a reporter allows for.
-                Event::Report => trial.report(Duration::from_millis(300)),
-                Event::Send => simulated.with(|model, setting| model.send(setting)),
-                Event::Land => simulated.with(|model, setting| model.land(setting)),
-                Event::TimeOut => simulated.with(|model, setting| model.time_out(setting)),
-                Event::Observe => simulated.with(|model, setting| model.observe(is_waiting, setting)),
-                Event::Wait(is_waiting) => trial.has_waiting_work[side] = is_waiting,
-                Event::Fill => trial.run(side, trial.capacity(side).max(trial.running[side])),
-                Event::End => trial.run(side, trial.running[side] / 2),
-                Event::Settle => {
-                    let [pods, containers] = trial.settle(BOTH);
+                Event::Report => fixture.report(Duration::from_millis(300)),
+                Event::Send => simulated.with(|model, ctx| model.send(ctx)),
+                Event::Land => simulated.with(|model, ctx| model.land(ctx)),
+                Event::TimeOut => simulated.with(|model, ctx| model.time_out(ctx)),
+                Event::Observe => simulated.with(|model, ctx| model.observe(is_waiting, ctx)),
+                Event::Wait(is_waiting) => fixture.has_pending_work[side] = is_waiting,
+                Event::Fill => fixture.run(side, fixture.capacity(side).max(fixture.running[side])),
+                Event::End => fixture.run(side, fixture.running[side] / 2),
+                Event::Converge => {
+                    let [pods, containers] = fixture.converge(BOTH);
                     // YARN's floor has room for one, whatever is lent.
-                    let held = [trial.running[KUBERNETES], trial.running[YARN].max(1)];
+                    let held = [fixture.running[KUBERNETES], fixture.running[YARN].max(1)];
                     let room = pods.saturating_sub(held[KUBERNETES]) + containers.saturating_sub(held[YARN]);
-                    prop_assert!(room <= trial.lent.saturating_sub(held.iter().sum()));
-                    bound = trial.lent.max(held.iter().sum());
+                    prop_assert!(room <= fixture.lent.saturating_sub(held.iter().sum()));
+                    bound = fixture.lent.max(held.iter().sum());
                 }
             }
-            let reach = |side: usize| trial.sides[side].with(|model, _| model.capacity()).max(pieces(trial.running[side]));
+            let reach = |side: usize| fixture.sides[side].with(|model, _| model.capacity()).max(pieces(fixture.running[side]));
             let reaches = [KUBERNETES, YARN].map(reach);
             prop_assert!(pieces(bound).covers(reaches.into_iter().sum()), "{reaches:?} pass {bound}");
         }

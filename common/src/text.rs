@@ -30,7 +30,7 @@ pub fn printable(name: impl AsRef<OsStr>) -> String {
     let name = name.as_ref();
     let mut text = String::new();
     for c in name.to_str().map_or_else(|| unicode(name), str::to_owned).chars() {
-        if steers_terminals(c) {
+        if is_terminal_control(c) {
             text.extend(c.escape_default());
         } else {
             text.push(c);
@@ -43,7 +43,7 @@ pub fn printable(name: impl AsRef<OsStr>) -> String {
 pub fn without_controls(name: &str) -> String {
     let mut text = String::new();
     for c in name.chars() {
-        match steers_terminals(c) {
+        match is_terminal_control(c) {
             true => c.to_string().bytes().for_each(|byte| _ = write!(text, "\u{fffd}{byte:02x}")),
             false => text.push(c),
         }
@@ -55,7 +55,7 @@ pub fn without_controls(name: &str) -> String {
 pub fn printable_json(json: &str) -> String {
     let mut text = String::with_capacity(json.len());
     for c in json.chars() {
-        if c != '\n' && steers_terminals(c) {
+        if c != '\n' && is_terminal_control(c) {
             let _ = write!(text, "\\u{:04x}", u32::from(c));
         } else {
             text.push(c);
@@ -64,7 +64,7 @@ pub fn printable_json(json: &str) -> String {
     text
 }
 
-fn steers_terminals(c: char) -> bool {
+fn is_terminal_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use giveway_cluster::remote::Access;
+use giveway_cluster::client::ClientOptions;
 use giveway_common::terminal::table;
 use kube::Client;
 use tokio::time::sleep;
@@ -24,7 +24,7 @@ const WRITES_PER_SECOND: f64 = 100.0;
 #[derive(Parser)]
 struct Arguments {
     #[command(flatten)]
-    access: Access,
+    access: ClientOptions,
     /// The reporter's process
     #[arg(long)]
     pid: i32,
@@ -106,9 +106,9 @@ impl Meter {
     }
 }
 
-async fn until(mut is_so: impl FnMut() -> bool) -> Result<()> {
+async fn until(mut condition: impl FnMut() -> bool) -> Result<()> {
     let start = Instant::now();
-    while !is_so() {
+    while !condition() {
         ensure!(start.elapsed() < Duration::from_secs(900), "the nodes did not settle");
         sleep(Duration::from_millis(50)).await;
     }

@@ -11,8 +11,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures::{StreamExt, TryStreamExt};
 use giveway_api::{NodeReport, Reclaimable, wire};
-use giveway_cluster::protocol::{Letter, PERIOD, VERSION};
-use giveway_cluster::remote::{Access, Remote};
+use giveway_cluster::client::{ClientOptions, ReporterClient};
+use giveway_cluster::protocol::{PERIOD, ReportRequest, VERSION};
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use k8s_openapi::api::core::v1::Node;
 use kube::runtime::WatchStreamExt;
@@ -93,8 +93,8 @@ impl Swarm {
         Some(())
     }
 
-    pub fn count(&self, nodes: Range<usize>, is_it: impl Fn(u64) -> bool) -> usize {
-        self.advertised[nodes].iter().filter(|millis| is_it(millis.load(Relaxed))).count()
+    pub fn count(&self, nodes: Range<usize>, predicate: impl Fn(u64) -> bool) -> usize {
+        self.advertised[nodes].iter().filter(|millis| predicate(millis.load(Relaxed))).count()
     }
 
     pub fn offer(&self, nodes: Range<usize>, millis: u64) {
@@ -124,7 +124,7 @@ impl Swarm {
         (0..self.offers.len()).map(sign).collect()
     }
 
-    pub fn start(self: &Arc<Self>, access: &Access, tokens: Vec<String>) -> Result<()> {
+    pub fn start(self: &Arc<Self>, access: &ClientOptions, tokens: Vec<String>) -> Result<()> {
         let (_, files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         if files < tokens.len() as u64 + 512 {
             bail!("{files} open files are too few: raise `ulimit -Hn`");
@@ -134,16 +134,19 @@ impl Swarm {
             let headers =
                 HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse()?)]);
             let address = IpAddr::V4(Ipv4Addr::from(0x7f01_0000 + index as u32));
-            let adapt = move |builder: ClientBuilder| {
+            let customize = move |builder: ClientBuilder| {
                 builder.default_headers(headers.clone()).local_address(address)
             };
-            tokio::spawn(Arc::clone(self).report(index, Remote::adapted(access.clone(), adapt)?));
+            tokio::spawn(
+                Arc::clone(self)
+                    .report(index, ReporterClient::with_builder(access.clone(), customize)?),
+            );
         }
         Ok(())
     }
 
     /// As a link does: each period, and at once when the offer has fallen.
-    async fn report(self: Arc<Self>, index: usize, mut remote: Remote) {
+    async fn report(self: Arc<Self>, index: usize, mut client: ReporterClient) {
         let (mut offer, mut noise) =
             (self.offers[index].subscribe(), fastrand::Rng::with_seed(index as u64));
         let mut period =
@@ -163,14 +166,14 @@ impl Swarm {
                 runq_p99_ns: Some(wobble(200_000)),
                 io_p99_ns: Some(wobble(2_000_000)),
             });
-            let letter = Letter {
+            let request = ReportRequest {
                 version: VERSION,
                 node: format!("node-{index}"),
                 report,
-                ..Letter::default()
+                ..ReportRequest::default()
             };
             let count =
-                if remote.send(letter).await.is_ok() { &self.reports } else { &self.failures };
+                if client.send(request).await.is_ok() { &self.reports } else { &self.failures };
             count.fetch_add(1, Relaxed);
         }
     }

@@ -8,19 +8,19 @@ use clap::Args;
 use giveway_api::{Client, SOCKET_PATH};
 
 use super::{host_name, stop_signal};
-use crate::config::{FileSource, Live};
+use crate::client::{ClientOptions, ReporterClient};
+use crate::config::{FileSource, LiveConfig};
 use crate::kubernetes::host::Labeller;
 use crate::plugin::{NodePlugin, PodLocator};
-use crate::remote::{Access, Remote};
 use crate::{kubernetes, link, yarn};
 
 #[derive(Args)]
-pub struct Options {
+pub struct LinkOptions {
     /// This node's name, as its token or certificate has it [default: the host's name]
     #[arg(long, env = "GIVEWAY_NODE")]
     node: Option<String>,
     #[command(flatten)]
-    access: Access,
+    access: ClientOptions,
     /// The cluster's config
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -37,11 +37,11 @@ pub struct Options {
     #[arg(long, value_name = "PATH", default_value = "/var/run/nri/nri.sock")]
     nri_socket: PathBuf,
     #[command(flatten)]
-    yarn: yarn::host::Places,
+    yarn: yarn::host::PluginOptions,
 }
 
-pub async fn run(options: Options) -> Result<()> {
-    let Options { access, .. } = &options;
+pub async fn run(options: LinkOptions) -> Result<()> {
+    let LinkOptions { access, .. } = &options;
     ensure!(
         access.reporter.scheme() == "https"
             && (access.token_file.is_some() || access.cert.is_some()),
@@ -51,8 +51,8 @@ pub async fn run(options: Options) -> Result<()> {
         Some(name) => name.trim().to_lowercase(),
         None => host_name().context("give --node")?,
     };
-    let remote = Remote::new(options.access)?;
-    let config = Live::watch(FileSource(options.config), options.kubernetes).await?;
+    let reporter = ReporterClient::new(options.access)?;
+    let config = LiveConfig::watch(FileSource(options.config), options.kubernetes).await?;
     let (agent, root) = (Client::new(options.socket), options.cgroup_root);
     ensure!(
         !(options.kubernetes || options.yarn.is_given())
@@ -71,7 +71,7 @@ pub async fn run(options: Options) -> Result<()> {
         plugins.push(yarn::host::start(options.yarn, &root, pods)?);
     }
     tokio::select! {
-        outcome = link::run(node, agent, remote, config, plugins) => outcome,
+        outcome = link::run(node, agent, reporter, config, plugins) => outcome,
         outcome = stop_signal() => outcome,
     }
 }

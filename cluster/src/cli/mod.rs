@@ -14,20 +14,20 @@ use giveway_common::terminal;
 use giveway_common::text::printable;
 use tokio::runtime::Builder;
 
-use crate::remote::Access;
+use crate::client::ClientOptions;
 
 /// Offers the capacity that giveway's nodes lend to a cluster's scheduler.
 #[derive(Parser)]
 #[command(name = "giveway-cluster", version)]
 enum Command {
     /// On each node: label pods and containers, and carry the agent's reports to the reporter
-    Link(link::Options),
+    Link(link::LinkOptions),
     /// Advertise the nodes' spare capacity, withdraw it, and evict batch work
-    Reporter(reporter::Options),
+    Reporter(reporter::ReporterOptions),
     /// Show what the fleet lends, and how its services fare
     Status {
         #[command(flatten)]
-        access: Access,
+        access: ClientOptions,
         /// Print JSON, with every node
         #[arg(long)]
         json: bool,

@@ -8,14 +8,14 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::{host_name, leader, stop_signal};
-use crate::config::{FileSource, Live};
+use crate::config::{FileSource, LiveConfig};
 use crate::kubernetes::config_map::ConfigMapSource;
-use crate::kubernetes::control::{Lease, Tokens};
+use crate::kubernetes::controller::{LeaderElector, ServiceAccountTokens};
 use crate::reporter::{Reporter, tls};
 use crate::{kubernetes, yarn};
 
 #[derive(Args)]
-pub struct Options {
+pub struct ReporterOptions {
     /// Where to listen with TLS. Every route there needs a token or a client certificate
     #[arg(long, value_name = "ADDRESS", default_value = "0.0.0.0:9724")]
     listen: SocketAddr,
@@ -40,10 +40,10 @@ pub struct Options {
     #[arg(long, value_name = "NAME", default_value = "giveway-link")]
     link_account: String,
     #[command(flatten)]
-    pub yarn: yarn::api::Access,
+    pub yarn: yarn::api::YarnOptions,
 }
 
-pub async fn run(options: Options) -> Result<()> {
+pub async fn run(options: ReporterOptions) -> Result<()> {
     ensure!(
         options.kubernetes || options.tls.client_ca.is_some(),
         "no node could prove who it is: give --kubernetes or --client-ca"
@@ -52,24 +52,26 @@ pub async fn run(options: Options) -> Result<()> {
         options.local_listen.ip().is_loopback(),
         "--local-listen has no authentication, so it must be on loopback"
     );
-    let acceptor = tls::Acceptor::follow(options.tls)?;
-    let yarn = options.yarn.open()?.map(Arc::new);
+    let acceptor = tls::Acceptor::watch(options.tls)?;
+    let yarn = options.yarn.into_client()?.map(Arc::new);
     let client = if options.kubernetes { Some(kubernetes::connect().await?) } else { None };
     let identity = format!("{}_{:08x}", host_name()?, fastrand::u32(..));
     let config = match options.config_map.zip(client.clone()) {
-        Some((name, client)) => Live::watch(ConfigMapSource { client, name }, true).await?,
-        None => Live::watch(FileSource(options.config), options.kubernetes).await?,
+        Some((name, client)) => LiveConfig::watch(ConfigMapSource { client, name }, true).await?,
+        None => LiveConfig::watch(FileSource(options.config), options.kubernetes).await?,
     };
     let reporter = Arc::new(Reporter::new(identity.clone(), config));
-    let tokens = client.clone().map(|client| Tokens::follow(client, &options.link_account) as _);
+    let tokens = client
+        .clone()
+        .map(|client| ServiceAccountTokens::watch(client, &options.link_account) as _);
     reporter.serve(options.listen, options.local_listen, acceptor, tokens).await?;
 
     let Some(client) = client else {
         let leading = leader::lead(&reporter, None, yarn.as_ref());
         return tokio::select! { () = leading => Ok(()), stop = stop_signal() => stop };
     };
-    let mut lease = Lease::new(client.clone(), options.lease, identity);
-    let election = leader::contend(&mut lease, &client, yarn.as_ref(), &reporter);
+    let mut lease = LeaderElector::new(client.clone(), options.lease, identity);
+    let election = leader::run_election(&mut lease, &client, yarn.as_ref(), &reporter);
     tokio::select! { () = election => {}, stop = stop_signal() => stop? }
     reporter.step_down();
     lease.release().await;

@@ -4,19 +4,23 @@ use anyhow::{Context, Result};
 use giveway_common::terminal::{print, print_json, table};
 use giveway_common::text::{bytes, duration, printable};
 
+use crate::client::{ClientOptions, ReporterClient};
 use crate::protocol::STATUS_ROUTE;
-use crate::remote::{Access, Remote};
-use crate::reporter::overview::{Holding, Node, Overview, Spread, Totals};
+use crate::reporter::overview::{Allocation, NodeSummary, Overview, Percentiles, Totals};
 use crate::scheduler::{Amount, LENDING};
 
 const NODES_SHOWN: usize = 20;
 
-pub async fn run(access: Access, json: bool, all: bool) -> Result<()> {
+pub async fn run(access: ClientOptions, json: bool, all: bool) -> Result<()> {
     let address = access.reporter.clone();
     // As it came, so that an older client leaves out nothing.
-    let answer: serde_json::Value = (Remote::new(access)?.get(STATUS_ROUTE).await)
+    let response: serde_json::Value = (ReporterClient::new(access)?.get(STATUS_ROUTE).await)
         .with_context(|| format!("cannot ask the reporter at {address}"))?;
-    if json { print_json(&answer) } else { print(&render(&serde_json::from_value(answer)?, all)) }
+    if json {
+        print_json(&response)
+    } else {
+        print(&render(&serde_json::from_value(response)?, all))
+    }
 }
 
 fn render(overview: &Overview, all: bool) -> String {
@@ -55,7 +59,7 @@ fn render(overview: &Overview, all: bool) -> String {
 
 fn amounts<'a>(
     reclaimable: Amount,
-    held: impl Iterator<Item = &'a Holding> + Clone,
+    held: impl Iterator<Item = &'a Allocation> + Clone,
 ) -> [String; 3] {
     let (advertised, allocated) = (held.clone().map(|h| h.advertised), held.map(|h| h.allocated));
     [reclaimable, advertised.sum(), allocated.sum()].map(|amount| {
@@ -68,18 +72,18 @@ fn pool_name(name: &str) -> String {
 }
 
 fn pool_row(name: &str, totals: &Totals) -> Vec<String> {
-    let spread = |spread: Option<Spread>| {
-        spread
+    let percentiles = |percentiles: Option<Percentiles>| {
+        percentiles
             .map_or("-".into(), |s| format!("{} (worst {})", duration(s.median), duration(s.worst)))
     };
     let lending = format!("{} of {}", totals.states.get(LENDING).unwrap_or(&0), totals.nodes);
     let mut row = vec![pool_name(name), lending, totals.suffering.to_string()];
     row.extend(amounts(totals.reclaimable, totals.schedulers.values()));
-    row.extend([totals.runq_p99_ns, totals.io_p99_ns].map(spread));
+    row.extend([totals.runq_p99_ns, totals.io_p99_ns].map(percentiles));
     row
 }
 
-fn node_row(node: &Node) -> Vec<String> {
+fn node_row(node: &NodeSummary) -> Vec<String> {
     let mut row = vec![printable(&node.name), pool_name(&node.pool), printable(&node.state)];
     row.extend(amounts(node.reclaimable, node.schedulers.values()));
     row.extend([node.runq_p99_ns, node.io_p99_ns].map(|ns| ns.map_or("-".into(), duration)));
@@ -92,8 +96,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nodes_in_trouble_come_first_and_their_words_stay_text() {
-        let node = |n| Node { name: format!("n{n:02}"), state: LENDING.into(), ..Node::default() };
+    fn unhealthy_nodes_come_first_and_control_codes_are_escaped() {
+        let node = |n| NodeSummary {
+            name: format!("n{n:02}"),
+            state: LENDING.into(),
+            ..NodeSummary::default()
+        };
         let mut nodes: Vec<_> = (0..30).map(node).collect();
         (nodes[29].state, nodes[29].why) = ("NotAdmitting".into(), Some("\x1b[2J".into()));
         let page = render(&Overview { nodes, ..Overview::default() }, false);

@@ -12,8 +12,8 @@ use globset::{GlobBuilder, GlobMatcher};
 use serde::Deserialize;
 
 pub use pool::Pool;
-pub use source::{FileSource, Live, Source};
-pub use yarn::{SchedulerKind, Sharing, Yarn};
+pub use source::{FileSource, LiveConfig, Source};
+pub use yarn::{SchedulerKind, Sharing, YarnConfig};
 
 use crate::protocol::PERIOD;
 
@@ -23,19 +23,19 @@ pub struct Config {
     version: Option<Count>,
     /// Stop admitting batch work everywhere, and evict what there is.
     pub drain: bool,
-    pub fleet: Fleet,
+    pub fleet: FleetConfig,
     #[serde(rename = "pool")]
     pub pools: Vec<Pool>,
-    pub kubernetes: Kubernetes,
-    pub yarn: Yarn,
+    pub kubernetes: KubernetesConfig,
+    pub yarn: YarnConfig,
     pub sharing: Sharing,
     #[serde(skip)]
-    pub is_stand_in: bool,
+    pub is_fallback: bool,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Fleet {
+pub struct FleetConfig {
     pub stale_after: Time,
     /// From any change to a node's advertised capacity until it may grow.
     pub growth_interval: Time,
@@ -45,9 +45,9 @@ pub struct Fleet {
     pub degrade_for: Time,
 }
 
-impl Default for Fleet {
+impl Default for FleetConfig {
     fn default() -> Self {
-        Fleet {
+        FleetConfig {
             stale_after: Time::of_seconds(20),
             growth_interval: Time::of_seconds(30),
             evictions_per_minute: Count(60),
@@ -60,7 +60,7 @@ impl Default for Fleet {
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Kubernetes {
+pub struct KubernetesConfig {
     /// With no list, any may.
     pub latency_namespaces: Option<Vec<Pattern>>,
     pub qos: Qos,
@@ -69,9 +69,9 @@ pub struct Kubernetes {
     pub take_over_from: Vec<String>,
 }
 
-impl Default for Kubernetes {
+impl Default for KubernetesConfig {
     fn default() -> Self {
-        Kubernetes {
+        KubernetesConfig {
             latency_namespaces: None,
             qos: Qos::default(),
             writes_per_second: Count(100),
@@ -98,8 +98,8 @@ pub struct Count(pub usize);
 impl TryFrom<Written> for Count {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Count, String> {
-        let text = written.text();
+    fn try_from(raw: Written) -> Result<Count, String> {
+        let text = raw.text();
         let number = text.parse().ok().filter(|&number| number <= 1_000_000);
         number.map(Count).ok_or_else(|| format!("{text} is not a whole number from 0 to 1,000,000"))
     }
@@ -126,10 +126,12 @@ impl TryFrom<String> for Pattern {
 
 impl Config {
     /// For a start with a bad config. Under it no node lends, and no new pod is latency.
-    pub fn stand_in() -> Config {
-        let kubernetes =
-            Kubernetes { latency_namespaces: Some(Vec::new()), ..Kubernetes::default() };
-        Config { kubernetes, is_stand_in: true, ..Config::default() }
+    pub fn fallback() -> Config {
+        let kubernetes = KubernetesConfig {
+            latency_namespaces: Some(Vec::new()),
+            ..KubernetesConfig::default()
+        };
+        Config { kubernetes, is_fallback: true, ..Config::default() }
     }
 
     pub fn parse(text: &str) -> Result<Config> {
@@ -168,7 +170,7 @@ mod tests {
 
     #[test]
     fn each_mistake_is_named() {
-        for (text, complaint) in [
+        for (text, message) in [
             (
                 "[sharing]\nyarn = '60%'\nkubernetes = '60%'",
                 "line 1: the shares of kubernetes and yarn must add up",
@@ -190,7 +192,7 @@ mod tests {
             ),
         ] {
             let error = Config::parse(text).unwrap_err().to_string();
-            assert!(error.starts_with(complaint), "{text:?} gave {error:?}");
+            assert!(error.starts_with(message), "{text:?} gave {error:?}");
         }
     }
 

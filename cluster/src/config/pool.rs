@@ -16,7 +16,7 @@ const POLICY_TABLES: [&str; 5] = ["controller", "lending", "scheduler", "service
 const POLICY_BYTES_MAX: usize = 16 << 10;
 
 #[derive(Debug, Deserialize)]
-#[serde(try_from = "WrittenPool")]
+#[serde(try_from = "RawPool")]
 pub struct Pool {
     labels: Vec<LabelRequirement>,
     nodes: Option<Vec<Pattern>>,
@@ -35,7 +35,7 @@ struct LabelRequirement {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct WrittenPool {
+struct RawPool {
     name: String,
     #[serde(default)]
     labels: String,
@@ -49,38 +49,31 @@ struct WrittenPool {
     policy: toml::Table,
 }
 
-impl TryFrom<WrittenPool> for Pool {
+impl TryFrom<RawPool> for Pool {
     type Error = Error;
 
-    fn try_from(written: WrittenPool) -> Result<Pool> {
-        let name = written.name.trim();
+    fn try_from(raw: RawPool) -> Result<Pool> {
+        let name = raw.name.trim();
         ensure!((1..=253).contains(&name.len()), "a pool's name must have 1 to 253 bytes");
         ensure!(
-            written.memory_watermark.is_none_or(|mark| mark.0 >= 0.5),
+            raw.memory_watermark.is_none_or(|mark| mark.0 >= 0.5),
             "a memory watermark under 50% would evict batch from nodes that are half empty"
         );
-        if let Some(key) = written.policy.keys().find(|key| !POLICY_TABLES.contains(&key.as_str()))
-        {
+        if let Some(key) = raw.policy.keys().find(|key| !POLICY_TABLES.contains(&key.as_str())) {
             bail!("a policy cannot set `{key}`, only {}", POLICY_TABLES.join(", "));
         }
         let mut policy = wire!(Policy {
             pool: name.to_owned(),
-            cpu_watermark: written.cpu_watermark.map(|mark| mark.0),
-            memory_watermark: written.memory_watermark.map(|mark| mark.0),
-            settings: toml::to_string(&written.policy)?,
+            cpu_watermark: raw.cpu_watermark.map(|mark| mark.0),
+            memory_watermark: raw.memory_watermark.map(|mark| mark.0),
+            settings: toml::to_string(&raw.policy)?,
         });
         ensure!(policy.settings.len() <= POLICY_BYTES_MAX, "a policy may be at most 16 KiB");
         let hash = digest(&SHA256, &serde_json::to_vec(&policy)?);
         policy.id = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-        let terms = written.labels.split(',').map(str::trim).filter(|term| !term.is_empty());
+        let terms = raw.labels.split(',').map(str::trim).filter(|term| !term.is_empty());
         let labels = terms.map(parse_label).collect::<Result<_>>()?;
-        Ok(Pool {
-            labels,
-            nodes: written.nodes,
-            drain: written.drain,
-            sharing: written.sharing,
-            policy,
-        })
+        Ok(Pool { labels, nodes: raw.nodes, drain: raw.drain, sharing: raw.sharing, policy })
     }
 }
 
@@ -99,7 +92,7 @@ fn parse_label(term: &str) -> Result<LabelRequirement> {
 }
 
 impl Pool {
-    pub fn has(&self, node: &str, labels: &BTreeMap<String, String>) -> bool {
+    pub fn matches(&self, node: &str, labels: &BTreeMap<String, String>) -> bool {
         let is_met = |LabelRequirement { key, value: wanted }: &LabelRequirement| {
             labels
                 .get(key)

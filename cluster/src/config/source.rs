@@ -41,33 +41,33 @@ impl Source for FileSource {
 
 /// A handle to the config that is currently in force.
 #[derive(Clone)]
-pub struct Live {
+pub struct LiveConfig {
     config: Arc<Mutex<Arc<Config>>>,
-    pub trouble: FaultLatch,
+    pub fault: FaultLatch,
 }
 
-impl Live {
-    pub fn new(config: Config) -> Live {
-        Live {
+impl LiveConfig {
+    pub fn new(config: Config) -> LiveConfig {
+        LiveConfig {
             config: Arc::new(Arc::new(config).into()),
-            trouble: FaultLatch::new("read the config"),
+            fault: FaultLatch::new("read the config"),
         }
     }
 
     /// Loads the config, and keeps reloading it in the background. A bad config at the start is an
     /// error unless `must_run` is set. Kubernetes needs that, because a pod can restart at any time
     /// after a bad edit.
-    pub async fn watch(source: impl Source, must_run: bool) -> Result<Live> {
-        let (live, mut in_force) = (Live::new(Config::stand_in()), None);
+    pub async fn watch(source: impl Source, must_run: bool) -> Result<LiveConfig> {
+        let (live, mut in_force) = (LiveConfig::new(Config::fallback()), None);
         match live.reload(&source, &mut in_force).await {
-            outcome if must_run => drop(live.trouble.check(outcome)),
+            outcome if must_run => drop(live.fault.check(outcome)),
             outcome => outcome?,
         }
         let handle = live.clone();
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(PERIOD).await;
-                handle.trouble.check(handle.reload(&source, &mut in_force).await);
+                handle.fault.check(handle.reload(&source, &mut in_force).await);
             }
         });
         Ok(live)

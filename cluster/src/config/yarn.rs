@@ -7,7 +7,7 @@ use super::{Count, Pattern};
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Yarn {
+pub struct YarnConfig {
     /// The hosts whose NodeManagers are giveway's to size, even before their links have said so.
     pub nodes: Vec<Pattern>,
     /// By default, as far as Hadoop's own config shows.
@@ -20,9 +20,9 @@ pub struct Yarn {
     pub writes_per_second: Count,
 }
 
-impl Default for Yarn {
+impl Default for YarnConfig {
     fn default() -> Self {
-        Yarn {
+        YarnConfig {
             nodes: Vec::new(),
             counts_vcores: None,
             memory_per_vcore: Mebibytes(2048),
@@ -51,7 +51,7 @@ impl TryFrom<Size> for Mebibytes {
 
 /// How a node with both schedulers divides what it lends.
 #[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "WrittenSharing")]
+#[serde(try_from = "RawSharing")]
 pub struct Sharing {
     yarn: f64,
     pub may_borrow: bool,
@@ -59,7 +59,7 @@ pub struct Sharing {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct WrittenSharing {
+struct RawSharing {
     kubernetes: Option<Percent>,
     yarn: Option<Percent>,
     borrow: Option<bool>,
@@ -71,16 +71,16 @@ impl Default for Sharing {
     }
 }
 
-impl TryFrom<WrittenSharing> for Sharing {
+impl TryFrom<RawSharing> for Sharing {
     type Error = &'static str;
 
-    fn try_from(written: WrittenSharing) -> Result<Sharing, &'static str> {
-        let (usual, rest) = (Sharing::default(), written.kubernetes.map(|share| 1.0 - share.0));
-        let yarn = written.yarn.map(|share| share.0).or(rest).unwrap_or(usual.yarn);
+    fn try_from(raw: RawSharing) -> Result<Sharing, &'static str> {
+        let (default, rest) = (Sharing::default(), raw.kubernetes.map(|share| 1.0 - share.0));
+        let yarn = raw.yarn.map(|share| share.0).or(rest).unwrap_or(default.yarn);
         if rest.is_some_and(|rest| (rest - yarn).abs() > 1e-6) {
             return Err("the shares of kubernetes and yarn must add up to 100%");
         }
-        Ok(Sharing { yarn, may_borrow: written.borrow.unwrap_or(usual.may_borrow) })
+        Ok(Sharing { yarn, may_borrow: raw.borrow.unwrap_or(default.may_borrow) })
     }
 }
 

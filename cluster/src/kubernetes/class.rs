@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use giveway_api::Class::{self, Batch, Latency, Normal};
 
 use super::BATCH_CPU;
-use super::pod::{Pod, mirrored};
-use crate::config::Kubernetes;
+use super::pod::{Pod, mirror_uid};
+use crate::config::KubernetesConfig;
 
 const OWN_MARKER: &str = "giveway/class";
 /// Koordinator's, Katalyst's, Volcano's and Caelus's. The first that is set decides.
@@ -46,22 +46,23 @@ const MILLIS_MIN: u64 = 10;
 type Map = BTreeMap<String, String>;
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Ruling {
+pub struct Classification {
     /// With none, the agent's own rules apply.
     pub class: Option<Class>,
     /// Where the pod does not get what its author meant.
     pub warning: Option<String>,
 }
 
-impl Ruling {
-    pub fn of(pod: &Pod, config: &Kubernetes) -> Ruling {
+impl Classification {
+    pub fn of(pod: &Pod, config: &KubernetesConfig) -> Classification {
         let meta = &pod.metadata;
         let maps: Vec<&Map> = meta.labels.iter().chain(&meta.annotations).collect();
-        let mut ruling = Ruling::as_marked(&maps);
+        let mut classification = Classification::from_markers(&maps);
         // Or it would take lent capacity, and never give it back.
         if pod.spec.uses_batch_resources() {
-            if let Some(other) = ruling.class.replace(Batch).filter(|&class| class != Batch) {
-                ruling.warning =
+            if let Some(other) = classification.class.replace(Batch).filter(|&class| class != Batch)
+            {
+                classification.warning =
                     Some(format!("it is batch, not {other}, because it asks for batch resources"));
             }
             if pod
@@ -69,11 +70,11 @@ impl Ruling {
                 .all_containers()
                 .any(|c| (1..MILLIS_MIN).contains(&c.batch_limits().cpu_millis))
             {
-                ruling.warning = Some(format!(
+                classification.warning = Some(format!(
                     "{BATCH_CPU} counts thousandths of a CPU: for 2 CPUs, write 2000"
                 ));
             }
-        } else if ruling == Ruling::default() {
+        } else if classification == Classification::default() {
             let by_qos = match pod.status.as_ref().map_or("", |status| &status.qos_class) {
                 "Guaranteed" => config.qos.guaranteed,
                 "Burstable" => config.qos.burstable,
@@ -81,21 +82,21 @@ impl Ruling {
                 _ => None,
             };
             // kube-proxy and its like are often BestEffort.
-            let is_vital = pod.spec.priority >= CRITICAL_PRIORITY || mirrored(pod).is_some();
-            ruling.class = by_qos.filter(|&class| !(class == Batch && is_vital));
+            let is_critical = pod.spec.priority >= CRITICAL_PRIORITY || mirror_uid(pod).is_some();
+            classification.class = by_qos.filter(|&class| !(class == Batch && is_critical));
         }
-        ruling.within(meta.namespace.as_deref().unwrap_or_default(), config)
+        classification.restricted_to(meta.namespace.as_deref().unwrap_or_default(), config)
     }
 
     /// From labels and annotations alone. Either will do, for any marker.
-    pub fn as_marked(maps: &[&Map]) -> Ruling {
+    pub fn from_markers(maps: &[&Map]) -> Classification {
         let marker = |key: &str| {
             let mut entries = maps.iter().copied().flatten();
             entries.find(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value)
         };
         if let Some(text) = marker(OWN_MARKER) {
             let warning = text.parse::<Class>().err().map(|error| format!("{OWN_MARKER}: {error}"));
-            return Ruling { class: text.parse().ok(), warning };
+            return Classification { class: text.parse().ok(), warning };
         }
         let class = MARKERS.iter().find_map(|(key, values)| {
             let text = marker(key)?.trim();
@@ -104,10 +105,10 @@ impl Ruling {
                 .find(|(value, _)| value.eq_ignore_ascii_case(text))
                 .map(|&(_, class)| class)
         });
-        Ruling { class, warning: None }
+        Classification { class, warning: None }
     }
 
-    pub fn within(self, namespace: &str, config: &Kubernetes) -> Ruling {
+    pub fn restricted_to(self, namespace: &str, config: &KubernetesConfig) -> Classification {
         let allowed = config.latency_namespaces.as_ref();
         if self.class != Some(Latency)
             || allowed.is_none_or(|names| names.iter().any(|name| name.matches(namespace)))
@@ -116,7 +117,7 @@ impl Ruling {
         }
         let warning =
             format!("it is normal, because the namespace {namespace} may not claim latency");
-        Ruling { class: Some(Normal), warning: Some(warning) }
+        Classification { class: Some(Normal), warning: Some(warning) }
     }
 }
 
@@ -127,14 +128,14 @@ mod tests {
     use super::*;
     use crate::config::Config;
 
-    fn rule(config: &str, metadata: Value, spec: Value) -> (Option<Class>, bool) {
+    fn classify(config: &str, metadata: Value, spec: Value) -> (Option<Class>, bool) {
         let pod =
             json!({ "metadata": metadata, "spec": spec, "status": { "qosClass": "BestEffort" } });
-        let ruling = Ruling::of(
+        let classification = Classification::of(
             &serde_json::from_value(pod).unwrap(),
             &Config::parse(config).unwrap().kubernetes,
         );
-        (ruling.class, ruling.warning.is_some())
+        (classification.class, classification.warning.is_some())
     }
 
     #[test]
@@ -150,7 +151,7 @@ mod tests {
         ] {
             for place in ["labels", "annotations"] {
                 assert_eq!(
-                    rule("", json!({ place: { key: value } }), json!({})),
+                    classify("", json!({ place: { key: value } }), json!({})),
                     (class, false),
                     "{key}={value}"
                 );
@@ -163,19 +164,19 @@ mod tests {
         let marked =
             json!({ "labels": { "koordinator.sh/qosClass": "BE", "giveway/class": "latency" } });
         let asks = json!({ "containers": [{ "resources": { "requests": { BATCH_CPU: "500" } } }] });
-        assert_eq!(rule("", marked.clone(), json!({})), (Some(Latency), false));
-        assert_eq!(rule("", marked, asks.clone()), (Some(Batch), true));
-        assert_eq!(rule("", json!({}), asks), (Some(Batch), false));
+        assert_eq!(classify("", marked.clone(), json!({})), (Some(Latency), false));
+        assert_eq!(classify("", marked, asks.clone()), (Some(Batch), true));
+        assert_eq!(classify("", json!({}), asks), (Some(Batch), false));
     }
 
     #[test]
     fn qos_counts_only_by_choice_and_never_makes_a_vital_or_mistyped_pod_batch() {
         let opted = "kubernetes.qos.best_effort = 'batch'";
-        assert_eq!(rule("", json!({}), json!({})).0, None);
-        assert_eq!(rule(opted, json!({}), json!({})).0, Some(Batch));
-        assert_eq!(rule(opted, json!({}), json!({ "priority": 2_000_001_000 })).0, None);
+        assert_eq!(classify("", json!({}), json!({})).0, None);
+        assert_eq!(classify(opted, json!({}), json!({})).0, Some(Batch));
+        assert_eq!(classify(opted, json!({}), json!({ "priority": 2_000_001_000 })).0, None);
         assert_eq!(
-            rule(
+            classify(
                 opted,
                 json!({ "annotations": { "kubernetes.io/config.mirror": "a" } }),
                 json!({})
@@ -184,7 +185,7 @@ mod tests {
             None
         );
         assert_eq!(
-            rule(opted, json!({ "labels": { "giveway/class": "latnecy" } }), json!({})),
+            classify(opted, json!({ "labels": { "giveway/class": "latnecy" } }), json!({})),
             (None, true)
         );
     }
@@ -198,7 +199,7 @@ mod tests {
             json!({}),
         ] {
             let class_in = |namespace| {
-                rule(config, json!({ "namespace": namespace, "labels": labels }), json!({}))
+                classify(config, json!({ "namespace": namespace, "labels": labels }), json!({}))
             };
             assert_eq!(
                 [class_in("prod-eu"), class_in("dev")],

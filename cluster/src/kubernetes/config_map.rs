@@ -7,7 +7,7 @@ use giveway_common::text::printable;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client};
 
-use super::in_time;
+use super::with_timeout;
 use crate::config::Source;
 
 const KEY: &str = "cluster.toml";
@@ -24,7 +24,8 @@ impl Source for ConfigMapSource {
 
     async fn read(&self) -> Result<String> {
         let api = Api::<ConfigMap>::default_namespaced(self.client.clone());
-        let text = in_time(api.get(&self.name)).await?.data.and_then(|mut data| data.remove(KEY));
+        let text =
+            with_timeout(api.get(&self.name)).await?.data.and_then(|mut data| data.remove(KEY));
         syntax::decode(text.with_context(|| format!("it has no key {KEY}"))?.into_bytes())
     }
 }

@@ -2,7 +2,7 @@
 
 mod class;
 pub mod config_map;
-pub mod control;
+pub mod controller;
 pub mod host;
 mod pod;
 
@@ -35,17 +35,17 @@ pub async fn connect() -> Result<Client> {
 }
 
 /// An API call, with a time limit, and an error that holds the API's own words.
-async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+async fn with_timeout<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
     match tokio::time::timeout(TIMEOUT, call).await.context("the API server did not answer")? {
-        Err(kube::Error::Api(status)) => Err(anyhow!(Refused(*status))),
+        Err(kube::Error::Api(status)) => Err(anyhow!(ApiError(*status))),
         other => Ok(other?),
     }
 }
 
 #[derive(Debug)]
-struct Refused(kube::core::Status);
+struct ApiError(kube::core::Status);
 
-impl std::fmt::Display for Refused {
+impl std::fmt::Display for ApiError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.0.message)?;
         let mut causes = self.0.details.iter().flat_map(|details| &details.causes);
@@ -54,12 +54,12 @@ impl std::fmt::Display for Refused {
 }
 
 /// The HTTP status with which the API refused a call.
-fn code_of(error: &anyhow::Error) -> Option<u16> {
-    error.downcast_ref().map(|Refused(status)| status.code)
+fn status_code(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref().map(|ApiError(status)| status.code)
 }
 
 /// Hands over each change, for ever.
-async fn watch<K>(api: Api<K>, fields: &str, trouble: &FaultLatch, mut take: impl FnMut(Event<K>))
+async fn watch<K>(api: Api<K>, fields: &str, fault: &FaultLatch, mut on_event: impl FnMut(Event<K>))
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {
@@ -73,16 +73,16 @@ where
             Ok(None) => return,
             Err(_) => {
                 if std::mem::take(&mut has_failed) {
-                    trouble.check(anyhow::Ok(()));
+                    fault.check(anyhow::Ok(()));
                 }
                 continue;
             }
         };
         match event {
             // This one comes before any request has been made.
-            Ok(Event::Init) => take(Event::Init),
-            event => match trouble.check(event) {
-                Some(event) => take(event),
+            Ok(Event::Init) => on_event(Event::Init),
+            event => match fault.check(event) {
+                Some(event) => on_event(event),
                 None => {
                     has_failed = true;
                     tokio::time::sleep(WATCH_PAUSE.mul_f64(0.5 + fastrand::f64())).await;

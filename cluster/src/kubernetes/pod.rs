@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::{BATCH_CPU, BATCH_MEMORY};
 use crate::scheduler::Amount;
 
-pub type Pod = Object<Spec, Status>;
+pub type Pod = Object<PodSpec, PodStatus>;
 pub type Quantities = BTreeMap<String, String>;
 
 /// On a static pod's copy in the API, with the id that the kubelet knows it by.
@@ -19,11 +19,11 @@ const MIRROR: &str = "kubernetes.io/config.mirror";
 /// As a limit, this means that there is none.
 pub const UNLIMITED: u64 = u64::MAX;
 /// The scheduler and the kubelet drop a pod in any other phase from their sums.
-pub const LIVING: &str = "status.phase!=Succeeded,status.phase!=Failed";
+pub const NON_TERMINATED: &str = "status.phase!=Succeeded,status.phase!=Failed";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Spec {
+pub struct PodSpec {
     pub node_name: String,
     pub priority: i32,
     containers: Vec<Container>,
@@ -35,20 +35,20 @@ pub struct Spec {
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
     pub name: String,
-    resources: Resources,
+    resources: ResourceRequirements,
     restart_policy: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-struct Resources {
+struct ResourceRequirements {
     requests: Quantities,
     limits: Quantities,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Status {
+pub struct PodStatus {
     pub qos_class: String,
     /// Set once the kubelet has admitted the pod.
     pub start_time: Option<String>,
@@ -68,7 +68,7 @@ pub fn all(client: Client) -> Api<Pod> {
     Api::all_with(client, &ApiResource::erase::<v1::Pod>(&()))
 }
 
-pub fn mirrored(pod: &Pod) -> Option<&str> {
+pub fn mirror_uid(pod: &Pod) -> Option<&str> {
     pod.metadata.annotations.as_ref()?.get(MIRROR).map(String::as_str)
 }
 
@@ -115,7 +115,7 @@ impl Container {
     }
 }
 
-impl Spec {
+impl PodSpec {
     pub fn all_containers(&self) -> impl Iterator<Item = &Container> {
         self.init_containers.iter().chain(&self.containers)
     }
@@ -152,7 +152,7 @@ impl Spec {
     }
 }
 
-impl Status {
+impl PodStatus {
     /// Each started container's name, and its id without the runtime's prefix.
     pub fn container_ids(&self) -> impl Iterator<Item = (&str, &str)> {
         let all = self.init_container_statuses.iter().chain(&self.container_statuses);
@@ -180,7 +180,7 @@ mod tests {
             let init: Vec<_> =
                 init.iter().map(|&(millis, sidecar)| container(millis, sidecar)).collect();
             let spec = json!({ "initContainers": init, "containers": [container(100, false), container(20, false)] });
-            serde_json::from_value::<Spec>(spec).unwrap().requests().cpu_millis
+            serde_json::from_value::<PodSpec>(spec).unwrap().requests().cpu_millis
         };
         let sums = [
             cpu(&[(50, false)]),
@@ -196,7 +196,7 @@ mod tests {
         let both = json!({ "resources": { "limits": { "cpu": "70m", BATCH_CPU: "1k", BATCH_MEMORY: "1Gi" } } });
         let spec =
             json!({ "containers": [both, container(30, false)], "overhead": { "cpu": "0.1" } });
-        let limits = serde_json::from_value::<Spec>(spec).unwrap().limits();
+        let limits = serde_json::from_value::<PodSpec>(spec).unwrap().limits();
         assert_eq!(limits, Amount { cpu_millis: 200, memory_bytes: UNLIMITED });
     }
 

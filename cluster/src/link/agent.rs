@@ -8,7 +8,7 @@ use anyhow::Result;
 use giveway_api::{Client, ClientError, NodeReport, Policy, VERSION, wire};
 use tokio::sync::watch;
 
-use crate::config::Live;
+use crate::config::LiveConfig;
 use crate::lock;
 use crate::plugin::NodePlugin;
 use giveway_common::fault::FaultLatch;
@@ -16,51 +16,55 @@ use giveway_common::fault::FaultLatch;
 const RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Default)]
-pub struct Heard {
+pub struct AgentState {
     pub report: NodeReport,
     pub policy_error: Option<String>,
     /// The agent has answered at least once.
-    pub has_spoken: bool,
+    pub has_responded: bool,
 }
 
-pub struct Line {
-    pub heard: watch::Receiver<Heard>,
+pub struct AgentWatcher {
+    pub state: watch::Receiver<AgentState>,
     /// Unknown until the reporter has answered.
     pub policy: Arc<Mutex<Option<Policy>>>,
 }
 
-impl Line {
+impl AgentWatcher {
     /// Starts a thread that polls the agent, and tells `plugins` whether new batch work may start.
-    pub fn open(agent: Client, plugins: Vec<Arc<dyn NodePlugin>>, config: Live) -> Result<Line> {
-        let (sender, heard) = watch::channel(Heard::default());
-        let line = Line { heard, policy: Arc::default() };
-        let (policy, trouble) = (Arc::clone(&line.policy), FaultLatch::new("hear the agent"));
+    pub fn start(
+        agent: Client,
+        plugins: Vec<Arc<dyn NodePlugin>>,
+        config: LiveConfig,
+    ) -> Result<AgentWatcher> {
+        let (sender, state) = watch::channel(AgentState::default());
+        let watcher = AgentWatcher { state, policy: Arc::default() };
+        let (policy, fault) = (Arc::clone(&watcher.policy), FaultLatch::new("hear the agent"));
         thread::Builder::new().name("agent".into()).spawn(move || {
             while !sender.is_closed() {
-                let mut heard = trouble.check(listen(&agent, &policy)).unwrap_or_else(|| {
+                let mut state = fault.check(poll(&agent, &policy)).unwrap_or_else(|| {
                     let last = sender.borrow();
                     let report = wire!(NodeReport {
                         version: VERSION,
                         dry_run: last.report.dry_run,
-                        not_admitting_because: trouble.text().map(|why| format!("the link {why}")),
+                        not_admitting_because: fault.text().map(|why| format!("the link {why}")),
                     });
-                    Heard { report, policy_error: None, has_spoken: last.has_spoken }
+                    AgentState { report, policy_error: None, has_responded: last.has_responded }
                 });
-                if config.get().is_stand_in {
-                    heard.report.not_admitting_because = Some("the link has no good config".into());
+                if config.get().is_fallback {
+                    state.report.not_admitting_because = Some("the link has no good config".into());
                 }
-                let may_act = heard.has_spoken && !heard.report.dry_run;
-                let reason = heard.report.not_admitting_because.as_deref().filter(|_| may_act);
+                let may_act = state.has_responded && !state.report.dry_run;
+                let reason = state.report.not_admitting_because.as_deref().filter(|_| may_act);
                 plugins.iter().for_each(|plugin| plugin.block_admission(reason));
-                sender.send_replace(heard);
-                trouble.text().inspect(|_| thread::sleep(RETRY));
+                sender.send_replace(state);
+                fault.text().inspect(|_| thread::sleep(RETRY));
             }
         })?;
-        Ok(line)
+        Ok(watcher)
     }
 }
 
-fn listen(agent: &Client, policy: &Mutex<Option<Policy>>) -> Result<Heard, ClientError> {
+fn poll(agent: &Client, policy: &Mutex<Option<Policy>>) -> Result<AgentState, ClientError> {
     let report = agent.next_report()?;
     let policy = lock(policy).clone().filter(|policy| policy.id != report.policy_id);
     let (report, policy_error) = match policy.map(|policy| agent.set_policy(policy)) {
@@ -69,5 +73,5 @@ fn listen(agent: &Client, policy: &Mutex<Option<Policy>>) -> Result<Heard, Clien
         Some(Err(ClientError::Refused(why))) => (report, Some(why)),
         Some(Err(error)) => return Err(error),
     };
-    Ok(Heard { report, policy_error, has_spoken: true })
+    Ok(AgentState { report, policy_error, has_responded: true })
 }

@@ -7,12 +7,12 @@ use anyhow::Result;
 use giveway_common::backoff::Backoff;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::agent::{Heard, Line};
-use crate::config::Live;
+use super::agent::{AgentState, AgentWatcher};
+use crate::client::ReporterClient;
+use crate::config::LiveConfig;
 use crate::lock;
 use crate::plugin::NodePlugin;
-use crate::protocol::{Confinement, Letter, PERIOD, VERSION};
-use crate::remote::Remote;
+use crate::protocol::{Confinement, PERIOD, ReportRequest, VERSION};
 use giveway_common::fault::FaultLatch;
 
 const START_TIMEOUT: Duration = Duration::from_secs(10);
@@ -21,9 +21,9 @@ const RETRY_MIN: Duration = Duration::from_millis(250);
 pub struct Forwarder {
     pub node: String,
 
-    pub remote: Remote,
-    pub line: Line,
-    pub config: Live,
+    pub reporter: ReporterClient,
+    pub watcher: AgentWatcher,
+    pub config: LiveConfig,
     pub plugins: Vec<Arc<dyn NodePlugin>>,
 }
 
@@ -34,44 +34,46 @@ impl Forwarder {
 
     fn problems(&self) -> Vec<String> {
         let of_plugins = self.plugins.iter().flat_map(|plugin| plugin.problems());
-        self.config.trouble.text().into_iter().chain(of_plugins).collect()
+        self.config.fault.text().into_iter().chain(of_plugins).collect()
     }
 
     pub async fn run(mut self) -> Result<()> {
-        let (trouble, mut backoff) = (FaultLatch::new("report"), Backoff::new(RETRY_MIN, PERIOD));
+        let (fault, mut backoff) = (FaultLatch::new("report"), Backoff::new(RETRY_MIN, PERIOD));
         // An agent that is still starting may turn out to be in a dry run.
-        let _ = timeout(START_TIMEOUT, self.line.heard.wait_for(|heard| heard.has_spoken)).await;
-        self.line.heard.wait_for(|heard| heard.report.version != 0).await?;
+        let _ =
+            timeout(START_TIMEOUT, self.watcher.state.wait_for(|state| state.has_responded)).await;
+        self.watcher.state.wait_for(|state| state.report.version != 0).await?;
         loop {
-            let (heard, due) =
-                (self.line.heard.borrow_and_update().clone(), Instant::now() + PERIOD);
+            let (state, due) =
+                (self.watcher.state.borrow_and_update().clone(), Instant::now() + PERIOD);
             let yarn = self.confinement();
-            let letter = Letter {
+            let request = ReportRequest {
                 version: VERSION,
                 node: self.node.clone(),
                 ticket: String::new(),
-                report: heard.report.clone(),
-                policy_id: lock(&self.line.policy)
+                report: state.report.clone(),
+                policy_id: lock(&self.watcher.policy)
                     .as_ref()
                     .map(|policy| policy.id.clone())
                     .unwrap_or_default(),
-                policy_error: heard.policy_error.clone(),
+                policy_error: state.policy_error.clone(),
                 problems: self.problems(),
-                is_agent_unheard: !heard.has_spoken,
+                is_agent_unheard: !state.has_responded,
                 yarn: yarn.clone(),
             };
-            let Some(reply) = trouble.check(self.remote.send(letter).await) else {
+            let Some(reply) = fault.check(self.reporter.send(request).await) else {
                 // At random, so that a fleet does not come back all at once.
                 sleep(backoff.next_delay().mul_f64(0.5 + fastrand::f64() / 2.0)).await;
                 continue;
             };
             backoff.reset();
             if reply.policy.is_some() {
-                *lock(&self.line.policy) = reply.policy;
+                *lock(&self.watcher.policy) = reply.policy;
             }
-            while let Ok(changed) = timeout_at(due, self.line.heard.changed()).await {
+            while let Ok(changed) = timeout_at(due, self.watcher.state.changed()).await {
                 changed?;
-                if is_news(&heard, &self.line.heard.borrow()) || yarn != self.confinement() {
+                if needs_update(&state, &self.watcher.state.borrow()) || yarn != self.confinement()
+                {
                     break;
                 }
             }
@@ -80,7 +82,7 @@ impl Forwarder {
 }
 
 /// A fall of under 2% waits for the next period.
-fn is_news(sent: &Heard, now: &Heard) -> bool {
+fn needs_update(sent: &AgentState, now: &AgentState) -> bool {
     let (old, new) = (&sent.report, &now.report);
     let has_fallen = |old: u64, new: u64| new < old - old / 50;
     has_fallen(old.reclaimable.cpu_millis, new.reclaimable.cpu_millis)

@@ -10,18 +10,18 @@ use anyhow::Result;
 use giveway_api::Client;
 use tracing::info;
 
-use crate::config::Live;
+use crate::client::ReporterClient;
+use crate::config::LiveConfig;
 use crate::plugin::NodePlugin;
-use crate::remote::Remote;
 
 pub async fn run(
     node: String,
     agent: Client,
-    remote: Remote,
-    config: Live,
+    reporter: ReporterClient,
+    config: LiveConfig,
     plugins: Vec<Arc<dyn NodePlugin>>,
 ) -> Result<()> {
     info!(node, "the link is running");
-    let line = agent::Line::open(agent, plugins.clone(), config.clone())?;
-    forward::Forwarder { node, remote, line, config, plugins }.run().await
+    let watcher = agent::AgentWatcher::start(agent, plugins.clone(), config.clone())?;
+    forward::Forwarder { node, reporter, watcher, config, plugins }.run().await
 }

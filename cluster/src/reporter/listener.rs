@@ -56,43 +56,45 @@ pub async fn serve(listener: TcpListener, tls: Option<Acceptor>, router: Router)
     let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, hard)| {
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
     });
-    let seats =
+    let permits =
         if tls.is_some() { files.saturating_sub(FILES_RESERVED).min(CONNECTIONS_MAX) } else { 64 };
-    let seats = Arc::new(Semaphore::new(seats as usize));
-    let arrivals = DefaultKeyedRateLimiter::keyed(NEW_FROM_EACH_ADDRESS);
-    let trouble = FaultLatch::new("take connections");
+    let permits = Arc::new(Semaphore::new(permits as usize));
+    let rate_limiter = DefaultKeyedRateLimiter::keyed(NEW_FROM_EACH_ADDRESS);
+    let fault = FaultLatch::new("take connections");
     for count in 0u64.. {
-        let Some((stream, from)) = trouble.check(listener.accept().await) else {
+        let Some((stream, from)) = fault.check(listener.accept().await) else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
         if count % 4096 == 0 {
-            arrivals.retain_recent();
+            rate_limiter.retain_recent();
         }
-        let (Ok(()), Ok(seat)) =
-            (arrivals.check_key(&from.ip()), Arc::clone(&seats).try_acquire_owned())
+        let (Ok(()), Ok(permit)) =
+            (rate_limiter.check_key(&from.ip()), Arc::clone(&permits).try_acquire_owned())
         else {
             continue;
         };
         let (tls, router) = (tls.clone(), router.clone());
         tokio::spawn(async move {
-            attend(stream, from.ip(), tls, router).await;
-            drop(seat);
+            accept(stream, from.ip(), tls, router).await;
+            drop(permit);
         });
     }
 }
 
-async fn attend(stream: TcpStream, from: IpAddr, tls: Option<Acceptor>, router: Router) {
+async fn accept(stream: TcpStream, from: IpAddr, tls: Option<Acceptor>, router: Router) {
     let _ = stream.set_nodelay(true);
-    let Some(tls) = tls else { return Box::pin(converse(stream, Peer::Local, router)).await };
+    let Some(tls) = tls else {
+        return Box::pin(serve_connection(stream, Peer::Local, router)).await;
+    };
     if let Ok(Ok(stream)) = Box::pin(timeout(TIMEOUT, tls.get().accept(stream))).await {
         let peer =
             Peer::Remote { address: from, names: client_names(stream.get_ref().1).map(Arc::from) };
-        converse(Box::new(stream), peer, router).await;
+        serve_connection(Box::new(stream), peer, router).await;
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: Router) {
+async fn serve_connection(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: Router) {
     let routes = TowerToHyperService::new(router);
     let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(peer.clone());

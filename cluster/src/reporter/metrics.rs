@@ -6,15 +6,15 @@ use super::overview::{Overview, Totals};
 use crate::scheduler::{Amount, Environment};
 
 /// A standby has no overview.
-pub fn render(shared: &Environment, overview: Option<&Overview>) -> String {
+pub fn render(env: &Environment, overview: Option<&Overview>) -> String {
     let mut page = Page::default();
     page.add("leader", "Whether this replica leads.", &[], flag(overview.is_some()));
-    let reloaded = flag(shared.config.trouble.text().is_none());
+    let reloaded = flag(env.config.fault.text().is_none());
     page.add("config_last_reload_successful", "Whether the config is good.", &[], reloaded);
     for (name, help, outcomes) in [
-        ("reports", "Reports from nodes.", &shared.tally.reports),
-        ("node_writes", "Changes to what nodes advertise.", &shared.tally.node_writes),
-        ("evictions", "Attempts to evict.", &shared.tally.evictions),
+        ("reports", "Reports from nodes.", &env.counters.reports),
+        ("node_writes", "Changes to what nodes advertise.", &env.counters.node_writes),
+        ("evictions", "Attempts to evict.", &env.counters.evictions),
     ] {
         for (outcome, times) in outcomes.counts() {
             page.add(name, help, &[("outcome", outcome)], count(times));
@@ -75,11 +75,11 @@ fn add_pool(page: &mut Page, pool: Label, totals: &Totals) {
             held.allocated,
         );
     }
-    for (name, help, spread) in [
+    for (name, help, percentiles) in [
         ("runq_p99_seconds", "The worst service's waits for a CPU.", totals.runq_p99_ns),
         ("io_p99_seconds", "The worst service's disk latency.", totals.io_p99_ns),
     ] {
-        let ranks = spread.map(|s| [("median", s.median), ("p99", s.p99), ("worst", s.worst)]);
+        let ranks = percentiles.map(|s| [("median", s.median), ("p99", s.p99), ("worst", s.worst)]);
         for (rank, ns) in ranks.into_iter().flatten() {
             page.add(name, help, &[pool, ("rank", rank)], Value::Gauge(seconds(ns)));
         }

@@ -19,10 +19,10 @@ use tokio::net::TcpListener;
 use tracing::info;
 
 use fleet::Fleet;
-use routes::Office;
+use routes::AppState;
 
 use crate::auth::TokenAuthenticator;
-use crate::config::Live;
+use crate::config::LiveConfig;
 use crate::lock;
 use crate::scheduler::{Environment, Scheduler};
 
@@ -31,7 +31,7 @@ const RESYNC_PERIOD: Duration = Duration::from_secs(1);
 /// One replica of the reporter, which either leads or stands by.
 pub struct Reporter {
     identity: String,
-    pub shared: Arc<Environment>,
+    pub env: Arc<Environment>,
     /// This is present only while the replica leads.
     fleet: Mutex<Option<Arc<Fleet>>>,
     /// Whether another replica has recently renewed the Lease.
@@ -39,14 +39,9 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(identity: String, config: Live) -> Reporter {
+    pub fn new(identity: String, config: LiveConfig) -> Reporter {
         let (fleet, has_leader_elsewhere) = Default::default();
-        Reporter {
-            identity,
-            shared: Arc::new(Environment::new(config)),
-            fleet,
-            has_leader_elsewhere,
-        }
+        Reporter { identity, env: Arc::new(Environment::new(config)), fleet, has_leader_elsewhere }
     }
 
     /// Binds both listeners, and serves them in the background.
@@ -57,7 +52,7 @@ impl Reporter {
         acceptor: tls::Acceptor,
         tokens: Option<Arc<dyn TokenAuthenticator>>,
     ) -> Result<()> {
-        let router = Office::router(Arc::clone(self), tokens);
+        let router = AppState::router(Arc::clone(self), tokens);
         let cannot = |address| format!("cannot listen on {address}");
         let public = listener::bind(public).with_context(|| cannot(public))?;
         let local = TcpListener::bind(local).await.with_context(|| cannot(local))?;
@@ -69,13 +64,13 @@ impl Reporter {
 
     /// Starts to accept reports, and resyncs the fleet until this future is dropped.
     pub async fn lead(&self, schedulers: Vec<Arc<dyn Scheduler>>) {
-        let fleet = Arc::new(Fleet::new(self.shared.config.clone(), schedulers, Instant::now()));
+        let fleet = Arc::new(Fleet::new(self.env.config.clone(), schedulers, Instant::now()));
         *lock(&self.fleet) = Some(Arc::clone(&fleet));
         info!("leading");
         loop {
             tokio::time::sleep(RESYNC_PERIOD).await;
             let fleet = Arc::clone(&fleet);
-            let _ = tokio::task::spawn_blocking(move || fleet.review(Instant::now())).await;
+            let _ = tokio::task::spawn_blocking(move || fleet.resync(Instant::now())).await;
         }
     }
 

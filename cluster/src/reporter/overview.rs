@@ -23,7 +23,7 @@ pub struct Overview {
     pub fleet: Totals,
     /// Nodes that are in no pool are under the empty name.
     pub pools: BTreeMap<String, Totals>,
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<NodeSummary>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -33,21 +33,21 @@ pub struct Totals {
     pub states: BTreeMap<String, usize>,
     pub suffering: usize,
     pub reclaimable: Amount,
-    pub schedulers: BTreeMap<String, Holding>,
-    pub runq_p99_ns: Option<Spread>,
-    pub io_p99_ns: Option<Spread>,
+    pub schedulers: BTreeMap<String, Allocation>,
+    pub runq_p99_ns: Option<Percentiles>,
+    pub io_p99_ns: Option<Percentiles>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Holding {
+pub struct Allocation {
     pub advertised: Amount,
     pub allocated: Amount,
 }
 
 /// Over the nodes that have the figure.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Spread {
+pub struct Percentiles {
     pub median: u64,
     pub p99: u64,
     pub worst: u64,
@@ -55,7 +55,7 @@ pub struct Spread {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Node {
+pub struct NodeSummary {
     pub name: String,
     pub pool: String,
     pub state: String,
@@ -63,7 +63,7 @@ pub struct Node {
     pub mode: Option<String>,
     pub suffering: bool,
     pub reclaimable: Amount,
-    pub schedulers: BTreeMap<String, Holding>,
+    pub schedulers: BTreeMap<String, Allocation>,
     pub runq_p99_ns: Option<u64>,
     pub io_p99_ns: Option<u64>,
     pub silent_ms: u64,
@@ -72,20 +72,20 @@ pub struct Node {
 
 impl Overview {
     pub(super) fn of(reporter: &Reporter, fleet: &Fleet) -> Overview {
-        let shared = &reporter.shared;
-        let (config, now) = (shared.config.get(), Instant::now());
+        let env = &reporter.env;
+        let (config, now) = (env.config.get(), Instant::now());
         let mut nodes = fleet.nodes(now);
         nodes.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        let mut pools: BTreeMap<&str, Vec<&Node>> = BTreeMap::new();
+        let mut pools: BTreeMap<&str, Vec<&NodeSummary>> = BTreeMap::new();
         nodes.iter().for_each(|node| pools.entry(&node.pool).or_default().push(node));
         Overview {
             version: VERSION,
             leader: reporter.identity.clone(),
             draining: config.drain,
             degraded: fleet.degraded(),
-            evictions_last_minute: shared.budget.spent(now),
+            evictions_last_minute: env.budget.spent(now),
             evictions_per_minute: config.fleet.evictions_per_minute.0,
-            problems: shared.config.trouble.text().into_iter().chain(fleet.problems()).collect(),
+            problems: env.config.fault.text().into_iter().chain(fleet.problems()).collect(),
             fleet: Totals::of(&Vec::from_iter(&nodes)),
             pools: pools
                 .iter()
@@ -97,13 +97,15 @@ impl Overview {
 }
 
 impl Totals {
-    fn of(nodes: &[&Node]) -> Totals {
+    fn of(nodes: &[&NodeSummary]) -> Totals {
         let mut totals = Totals {
             nodes: nodes.len(),
             suffering: nodes.iter().filter(|node| node.suffering).count(),
             reclaimable: nodes.iter().map(|node| node.reclaimable).sum(),
-            runq_p99_ns: Spread::of(nodes.iter().filter_map(|node| node.runq_p99_ns).collect()),
-            io_p99_ns: Spread::of(nodes.iter().filter_map(|node| node.io_p99_ns).collect()),
+            runq_p99_ns: Percentiles::of(
+                nodes.iter().filter_map(|node| node.runq_p99_ns).collect(),
+            ),
+            io_p99_ns: Percentiles::of(nodes.iter().filter_map(|node| node.io_p99_ns).collect()),
             ..Totals::default()
         };
         for node in nodes {
@@ -118,13 +120,13 @@ impl Totals {
     }
 }
 
-impl Spread {
-    fn of(mut values: Vec<u64>) -> Option<Spread> {
+impl Percentiles {
+    fn of(mut values: Vec<u64>) -> Option<Percentiles> {
         values.sort_unstable();
         let at = |percent: usize| {
             values.get((values.len() * percent).div_ceil(100).checked_sub(1)?).copied()
         };
-        Some(Spread { median: at(50)?, p99: at(99)?, worst: at(100)? })
+        Some(Percentiles { median: at(50)?, p99: at(99)?, worst: at(100)? })
     }
 }
 
@@ -133,9 +135,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_spread_is_by_nearest_rank() {
-        let ranks =
-            |count| Spread::of((1..=count).rev().collect()).map(|s| [s.median, s.p99, s.worst]);
+    fn percentiles_are_by_nearest_rank() {
+        let ranks = |count| {
+            Percentiles::of((1..=count).rev().collect()).map(|s| [s.median, s.p99, s.worst])
+        };
         assert_eq!(
             [ranks(0), ranks(1), ranks(200)],
             [None, Some([1, 1, 1]), Some([100, 198, 200])]

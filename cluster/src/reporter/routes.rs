@@ -20,7 +20,9 @@ use super::overview::Overview;
 use super::{Reporter, metrics};
 use crate::auth::{Decision, TokenAuthenticator};
 use crate::lock;
-use crate::protocol::{BODY_BYTES_MAX, Letter, REPORT_ROUTE, Refusal, Reply, STATUS_ROUTE};
+use crate::protocol::{
+    BODY_BYTES_MAX, ErrorResponse, REPORT_ROUTE, ReportRequest, ReportResponse, STATUS_ROUTE,
+};
 
 const METRICS_ROUTE: &str = "/metrics";
 const REPORTS_FROM_EACH_NODE: Quota = quota(5, 30);
@@ -29,7 +31,7 @@ const READS_FROM_EACH_ADDRESS: Quota = quota(5, 30);
 const REVIEWS: Quota = quota(10, 50);
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Office {
+pub struct AppState {
     reporter: Arc<Reporter>,
     tokens: Option<Arc<dyn TokenAuthenticator>>,
     reports: DefaultKeyedRateLimiter<String>,
@@ -37,34 +39,34 @@ pub struct Office {
     reviews: DefaultDirectRateLimiter,
 }
 
-struct Denial {
+struct Rejection {
     status: StatusCode,
     /// For the metrics.
     outcome: &'static str,
-    refusal: Refusal,
+    body: ErrorResponse,
 }
 
-fn deny(status: StatusCode, outcome: &'static str, why: impl std::fmt::Display) -> Denial {
-    Denial { status, outcome, refusal: Refusal { error: format!("{why:#}"), ticket: None } }
+fn reject(status: StatusCode, outcome: &'static str, why: impl std::fmt::Display) -> Rejection {
+    Rejection { status, outcome, body: ErrorResponse { error: format!("{why:#}"), ticket: None } }
 }
 
-fn unknown(why: impl std::fmt::Display) -> Denial {
-    deny(StatusCode::UNAUTHORIZED, "unauthenticated", why)
+fn unauthenticated(why: impl std::fmt::Display) -> Rejection {
+    reject(StatusCode::UNAUTHORIZED, "unauthenticated", why)
 }
 
-fn too_often() -> Denial {
-    deny(StatusCode::TOO_MANY_REQUESTS, "too_often", "too many requests")
+fn rate_limited() -> Rejection {
+    reject(StatusCode::TOO_MANY_REQUESTS, "too_often", "too many requests")
 }
 
-impl IntoResponse for Denial {
+impl IntoResponse for Rejection {
     fn into_response(self) -> Response {
-        (self.status, Json(self.refusal)).into_response()
+        (self.status, Json(self.body)).into_response()
     }
 }
 
 /// So a stranger pays a handshake for each try, and a standby's client goes to find the leader.
 /// With no leader to find it stays, or a whole fleet would shake hands over and over.
-async fn hang_up_on_refusal(mut response: Response) -> Response {
+async fn close_on_error(mut response: Response) -> Response {
     if !matches!(
         response.status(),
         StatusCode::OK | StatusCode::CONFLICT | StatusCode::SERVICE_UNAVAILABLE
@@ -74,13 +76,13 @@ async fn hang_up_on_refusal(mut response: Response) -> Response {
     response
 }
 
-impl Office {
+impl AppState {
     pub fn router(reporter: Arc<Reporter>, tokens: Option<Arc<dyn TokenAuthenticator>>) -> Router {
         let reports = DefaultKeyedRateLimiter::keyed(REPORTS_FROM_EACH_NODE);
         let reads = DefaultKeyedRateLimiter::keyed(READS_FROM_EACH_ADDRESS);
         let reviews = DefaultDirectRateLimiter::direct(REVIEWS);
-        let office = Arc::new(Office { reporter, tokens, reports, reads, reviews });
-        let sweeper = Arc::clone(&office);
+        let app = Arc::new(AppState { reporter, tokens, reports, reads, reviews });
+        let sweeper = Arc::clone(&app);
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(Duration::from_secs(60)).await;
@@ -92,16 +94,16 @@ impl Office {
             .route(REPORT_ROUTE, post(report))
             .route(STATUS_ROUTE, get(status))
             .route(METRICS_ROUTE, get(metrics))
-            .layer(axum::middleware::map_response(hang_up_on_refusal))
-            .with_state(office)
+            .layer(axum::middleware::map_response(close_on_error))
+            .with_state(app)
     }
 
-    fn fleet(&self) -> Result<Arc<Fleet>, Denial> {
+    fn fleet(&self) -> Result<Arc<Fleet>, Rejection> {
         let standby = || match self.reporter.has_leader_elsewhere.load(Ordering::Relaxed) {
             true => {
-                deny(StatusCode::MISDIRECTED_REQUEST, "standby", "this replica is not the leader")
+                reject(StatusCode::MISDIRECTED_REQUEST, "standby", "this replica is not the leader")
             }
-            false => deny(StatusCode::SERVICE_UNAVAILABLE, "standby", "no replica leads yet"),
+            false => reject(StatusCode::SERVICE_UNAVAILABLE, "standby", "no replica leads yet"),
         };
         lock(&self.reporter.fleet).clone().ok_or_else(standby)
     }
@@ -109,7 +111,7 @@ impl Office {
     fn token<'a>(
         &'a self,
         headers: &'a HeaderMap,
-    ) -> Result<(&'a dyn TokenAuthenticator, &'a str), Denial> {
+    ) -> Result<(&'a dyn TokenAuthenticator, &'a str), Rejection> {
         let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         let bearer = header
             .and_then(|value| value.split_once(' '))
@@ -122,71 +124,75 @@ impl Office {
         self.tokens
             .as_deref()
             .zip(bearer.map(|(_, token)| token.trim()))
-            .ok_or_else(|| unknown(format!("this needs {needed}")))
+            .ok_or_else(|| unauthenticated(format!("this needs {needed}")))
     }
 
-    async fn take_report(
+    async fn handle_report(
         &self,
         peer: Peer,
         headers: &HeaderMap,
         body: Body,
-    ) -> Result<Reply, Denial> {
+    ) -> Result<ReportResponse, Rejection> {
         let names = match peer {
-            Peer::Local => return Err(unknown("reports are taken only over TLS")),
+            Peer::Local => return Err(unauthenticated("reports are taken only over TLS")),
             Peer::Remote { names: Some(names), .. } => names,
             Peer::Remote { names: None, .. } => {
                 let (tokens, token) = self.token(headers)?;
-                [tokens.node_of(token).map_err(unknown)?].into()
+                [tokens.node_of(token).map_err(unauthenticated)?].into()
             }
         };
-        let sender = names.first().ok_or_else(|| unknown("the certificate has no DNS name"))?;
-        self.reports.check_key(sender).map_err(|_| too_often())?;
-        let oversized =
-            || deny(StatusCode::PAYLOAD_TOO_LARGE, "oversized", "a report may be at most 256 KiB");
+        let sender =
+            names.first().ok_or_else(|| unauthenticated("the certificate has no DNS name"))?;
+        self.reports.check_key(sender).map_err(|_| rate_limited())?;
+        let oversized = || {
+            reject(StatusCode::PAYLOAD_TOO_LARGE, "oversized", "a report may be at most 256 KiB")
+        };
         if body.size_hint().lower() > BODY_BYTES_MAX as u64 {
             return Err(oversized());
         }
         let body =
             tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, BODY_BYTES_MAX)).await;
         let body = body.map_err(|_| {
-            deny(StatusCode::REQUEST_TIMEOUT, "malformed", "the report did not come in time")
+            reject(StatusCode::REQUEST_TIMEOUT, "malformed", "the report did not come in time")
         })?;
-        let letter = Letter::parse(&body.map_err(|_| oversized())?)
-            .map_err(|error| deny(StatusCode::BAD_REQUEST, "malformed", error))?;
-        if !names.contains(&letter.node) {
-            let why = format!("{sender:?} may not report as {:?}", letter.node);
-            return Err(deny(StatusCode::FORBIDDEN, "forged", why));
+        let request = ReportRequest::parse(&body.map_err(|_| oversized())?)
+            .map_err(|error| reject(StatusCode::BAD_REQUEST, "malformed", error))?;
+        if !names.contains(&request.node) {
+            let why = format!("{sender:?} may not report as {:?}", request.node);
+            return Err(reject(StatusCode::FORBIDDEN, "forged", why));
         }
-        self.fleet()?.receive(letter, Instant::now()).map_err(|WrongTicket(ticket)| {
-            let mut denial =
-                deny(StatusCode::CONFLICT, "wrong_ticket", "the ticket is not the present one");
-            denial.refusal.ticket = Some(ticket);
-            denial
+        self.fleet()?.receive(request, Instant::now()).map_err(|WrongTicket(ticket)| {
+            let mut rejection =
+                reject(StatusCode::CONFLICT, "wrong_ticket", "the ticket is not the present one");
+            rejection.body.ticket = Some(ticket);
+            rejection
         })
     }
 
-    async fn admit_reader(
+    async fn authorize_reader(
         &self,
         peer: Peer,
         headers: &HeaderMap,
         route: &str,
-    ) -> Result<(), Denial> {
+    ) -> Result<(), Rejection> {
         let Peer::Remote { address, names } = peer else { return Ok(()) };
-        self.reads.check_key(&address).map_err(|_| too_often())?;
+        self.reads.check_key(&address).map_err(|_| rate_limited())?;
         if names.is_some() {
             return Ok(());
         }
         let (tokens, token) = self.token(headers)?;
-        self.reviews.check().map_err(|_| too_often())?;
+        self.reviews.check().map_err(|_| rate_limited())?;
         match tokens.authorize(token, route).await {
             Ok(Decision::Allowed) => Ok(()),
-            Ok(Decision::Forbidden) => Err(deny(
+            Ok(Decision::Forbidden) => Err(reject(
                 StatusCode::FORBIDDEN,
                 "forbidden",
                 format!("RBAC does not let this user get {route}"),
             )),
-            Ok(Decision::Unauthenticated) => Err(unknown("Kubernetes does not know this token")),
-            Err(error) => Err(deny(
+            Ok(Decision::Unauthenticated) => {
+                Err(unauthenticated("Kubernetes does not know this token"))
+            }
+            Err(error) => Err(reject(
                 StatusCode::BAD_GATEWAY,
                 "failed",
                 error.context("cannot check the token"),
@@ -196,39 +202,38 @@ impl Office {
 }
 
 async fn report(
-    State(office): State<Arc<Office>>,
+    State(app): State<Arc<AppState>>,
     Extension(peer): Extension<Peer>,
     headers: HeaderMap,
     body: Body,
-) -> Result<impl IntoResponse, Denial> {
-    let outcome = office.take_report(peer, &headers, body).await;
-    office
-        .reporter
-        .shared
-        .tally
+) -> Result<impl IntoResponse, Rejection> {
+    let outcome = app.handle_report(peer, &headers, body).await;
+    app.reporter
+        .env
+        .counters
         .reports
-        .add(outcome.as_ref().map_or_else(|denial| denial.outcome, |_| "taken"));
+        .add(outcome.as_ref().map_or_else(|rejection| rejection.outcome, |_| "taken"));
     // If another replica has the Lease by now, the links drift over to it, and stay there.
-    let hangs_up = office.reporter.shared.is_lease_in_doubt() && fastrand::u8(..4) == 0;
-    outcome.map(|reply| (hangs_up.then_some([(CONNECTION, "close")]), Json(reply)))
+    let should_close = app.reporter.env.is_lease_in_doubt() && fastrand::u8(..4) == 0;
+    outcome.map(|reply| (should_close.then_some([(CONNECTION, "close")]), Json(reply)))
 }
 
 async fn status(
-    State(office): State<Arc<Office>>,
+    State(app): State<Arc<AppState>>,
     Extension(peer): Extension<Peer>,
     headers: HeaderMap,
-) -> Result<Json<Overview>, Denial> {
-    office.admit_reader(peer, &headers, STATUS_ROUTE).await?;
-    Ok(Json(Overview::of(&office.reporter, &*office.fleet()?)))
+) -> Result<Json<Overview>, Rejection> {
+    app.authorize_reader(peer, &headers, STATUS_ROUTE).await?;
+    Ok(Json(Overview::of(&app.reporter, &*app.fleet()?)))
 }
 
 async fn metrics(
-    State(office): State<Arc<Office>>,
+    State(app): State<Arc<AppState>>,
     Extension(peer): Extension<Peer>,
     headers: HeaderMap,
-) -> Result<impl IntoResponse, Denial> {
-    office.admit_reader(peer, &headers, METRICS_ROUTE).await?;
-    let overview = office.fleet().ok().map(|fleet| Overview::of(&office.reporter, &fleet));
-    let page = metrics::render(&office.reporter.shared, overview.as_ref());
+) -> Result<impl IntoResponse, Rejection> {
+    app.authorize_reader(peer, &headers, METRICS_ROUTE).await?;
+    let overview = app.fleet().ok().map(|fleet| Overview::of(&app.reporter, &fleet));
+    let page = metrics::render(&app.reporter.env, overview.as_ref());
     Ok(([(CONTENT_TYPE, giveway_common::metrics::CONTENT_TYPE)], page))
 }

@@ -36,14 +36,14 @@ pub struct Files {
 pub struct Acceptor(Arc<Mutex<TlsAcceptor>>);
 
 impl Acceptor {
-    pub fn follow(files: Files) -> Result<Acceptor> {
+    pub fn watch(files: Files) -> Result<Acceptor> {
         let acceptor = Acceptor(Arc::new(files.load()?.into()));
-        let (follower, trouble) = (acceptor.clone(), FaultLatch::new("reload the certificates"));
+        let (handle, fault) = (acceptor.clone(), FaultLatch::new("reload the certificates"));
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(RELOAD_PERIOD).await;
-                if let Some(fresh) = trouble.check(files.load()) {
-                    *lock(&follower.0) = fresh;
+                if let Some(fresh) = fault.check(files.load()) {
+                    *lock(&handle.0) = fresh;
                 }
             }
         });

@@ -38,17 +38,17 @@ impl Reason {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Halt {
+pub struct Blocker {
     pub reason: Reason,
     pub message: String,
 }
 
-impl Halt {
-    pub fn new(reason: Reason, message: impl Into<String>) -> Halt {
-        Halt { reason, message: message.into() }
+impl Blocker {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Blocker {
+        Blocker { reason, message: message.into() }
     }
 
-    pub fn no_spare_capacity() -> Halt {
-        Halt::new(Reason::NoSpareCapacity, "services and other batch work leave no room")
+    pub fn no_spare_capacity() -> Blocker {
+        Blocker::new(Reason::NoSpareCapacity, "services and other batch work leave no room")
     }
 }

@@ -10,9 +10,9 @@ const MINUTE: Duration = Duration::from_secs(60);
 
 /// When each of the last minute's evictions was made. A token bucket would allow twice the cap.
 #[derive(Default)]
-pub struct Budget(Mutex<VecDeque<Instant>>);
+pub struct EvictionBudget(Mutex<VecDeque<Instant>>);
 
-impl Budget {
+impl EvictionBudget {
     pub fn spent(&self, now: Instant) -> usize {
         let mut times = lock(&self.0);
         while times.front().is_some_and(|&time| now >= time + MINUTE) {

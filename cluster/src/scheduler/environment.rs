@@ -3,22 +3,22 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use super::Setting;
-use super::budget::Budget;
-use super::tally::Tally;
-use crate::config::{Config, Live};
+use super::Context;
+use super::budget::EvictionBudget;
+use super::counters::Counters;
+use crate::config::{Config, LiveConfig};
 
 pub struct Environment {
-    pub config: Live,
-    pub budget: Budget,
-    pub tally: Tally,
+    pub config: LiveConfig,
+    pub budget: EvictionBudget,
+    pub counters: Counters,
     is_lease_in_doubt: AtomicBool,
 }
 
 impl Environment {
-    pub fn new(config: Live) -> Environment {
-        let (budget, tally, is_lease_in_doubt) = Default::default();
-        Environment { config, budget, tally, is_lease_in_doubt }
+    pub fn new(config: LiveConfig) -> Environment {
+        let (budget, counters, is_lease_in_doubt) = Default::default();
+        Environment { config, budget, counters, is_lease_in_doubt }
     }
 
     /// Whether this replica has failed to renew the Lease, so that another may have taken over.
@@ -30,9 +30,9 @@ impl Environment {
         self.is_lease_in_doubt.store(is_in_doubt, Ordering::Relaxed);
     }
 
-    pub fn setting<'a>(&self, config: &'a Config) -> Setting<'a> {
+    pub fn context<'a>(&self, config: &'a Config) -> Context<'a> {
         let now = Instant::now();
-        Setting {
+        Context {
             config,
             now,
             may_evict: self.budget.spent(now) < config.fleet.evictions_per_minute.0,

@@ -3,12 +3,12 @@
 mod amount;
 mod blocker;
 mod budget;
+mod counters;
 mod environment;
 mod queue;
 mod retry;
 #[cfg(test)]
 pub mod simulation;
-mod tally;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,13 +17,13 @@ use std::time::Instant;
 use giveway_api::Removal;
 
 pub use amount::Amount;
-pub use blocker::{Halt, LENDING, Reason};
+pub use blocker::{Blocker, LENDING, Reason};
 pub use environment::Environment;
-pub use queue::{Pace, Queue, Urgency};
+pub use queue::{Throttle, Urgency, WorkQueue};
 pub use retry::RetryTimer;
 
 use crate::config::{Config, SchedulerKind};
-use crate::protocol::Letter;
+use crate::protocol::ReportRequest;
 
 /// No method may wait: a scheduler catches up with its orders at its own pace, so that one that is
 /// down holds up nothing else.
@@ -34,13 +34,13 @@ pub trait Scheduler: Send + Sync {
     fn nodes(&self) -> Vec<String>;
 
     /// Each report passes here first.
-    fn hear(&self, _letter: &Letter) {}
+    fn on_report(&self, _letter: &ReportRequest) {}
 
     /// `None` if it has no such node.
-    fn view(&self, node: &str) -> Option<View>;
+    fn view(&self, node: &str) -> Option<NodeView>;
 
     /// Replaces the last order for this node. It comes with each report, and each second.
-    fn instruct(&self, node: &str, order: Order);
+    fn set_desired(&self, node: &str, desired: DesiredState);
 
     /// What it cannot do at present.
     fn problems(&self) -> Vec<String>;
@@ -48,45 +48,45 @@ pub trait Scheduler: Send + Sync {
 
 /// What a scheduler knows of a node.
 #[derive(Clone, Debug, Default)]
-pub struct View {
+pub struct NodeView {
     pub labels: Arc<BTreeMap<String, String>>,
     pub advertised: Amount,
     pub allocated: Amount,
     /// The most that it can come to hold there without a new order: it counts the standing order,
     /// and writes whose fate is unknown. `None` if it has yet to find out.
     pub ceiling: Option<Amount>,
-    pub appetite: Appetite,
+    pub demand: Demand,
     /// What it does not lend out of its share, even while it is idle.
     pub reserve: Amount,
     /// A reason of its own for which it places no batch work there.
-    pub halt: Option<Halt>,
+    pub blocker: Option<Blocker>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Appetite {
+pub enum Demand {
     /// It is about to answer for the first time, and may turn out to have borrowed.
-    Unheard,
+    Unknown,
     /// It can place nothing on this node.
-    Closed,
+    Blocked,
     #[default]
-    Sated,
+    Idle,
     /// Batch work has lately waited for room, somewhere in its cluster.
-    Hungry,
+    Pending,
 }
 
-impl Appetite {
+impl Demand {
     /// Hunger lasts a while, or each job that comes and goes would resize every node twice.
-    pub fn since(waited_at: Option<Instant>, setting: &Setting) -> Appetite {
-        let lasts = setting.config.fleet.growth_interval.duration();
-        match waited_at.filter(|&time| setting.now <= time + lasts) {
-            Some(_) => Appetite::Hungry,
-            None => Appetite::Sated,
+    pub fn since(last_pending_at: Option<Instant>, ctx: &Context) -> Demand {
+        let lasts = ctx.config.fleet.growth_interval.duration();
+        match last_pending_at.filter(|&time| ctx.now <= time + lasts) {
+            Some(_) => Demand::Pending,
+            None => Demand::Idle,
         }
     }
 }
 
 /// What a scheduler's next step depends on, beside its own knowledge.
-pub struct Setting<'a> {
+pub struct Context<'a> {
     pub config: &'a Config,
     pub now: Instant,
     /// The fleet's cap on evictions has room.
@@ -97,20 +97,20 @@ pub struct Setting<'a> {
 
 /// What to advertise of one resource. It is set 5% under the offer, so that a small fall needs no
 /// write, and it grows only by a tenth or more, and by `step`. Without a `step` it does not grow.
-pub fn damp(advertised: u64, floor: u64, offer: u64, step: Option<u64>) -> u64 {
-    let aim = (offer - offer / 20).max(floor);
-    let is_worth_it = |step: u64| aim >= advertised.saturating_add(step.max(advertised / 10));
+pub fn with_hysteresis(advertised: u64, floor: u64, offer: u64, step: Option<u64>) -> u64 {
+    let target = (offer - offer / 20).max(floor);
+    let is_worth_it = |step: u64| target >= advertised.saturating_add(step.max(advertised / 10));
     if advertised > offer.max(floor) || step.is_some_and(is_worth_it) {
-        aim
+        target
     } else {
         advertised.max(floor)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Order {
+pub struct DesiredState {
     /// What batch may hold in all, or why no more may come.
-    pub offer: Result<Amount, Halt>,
+    pub offer: Result<Amount, Blocker>,
     /// What it may go on holding, if the node has said. Beyond that, batch lives on what services need.
     pub keep: Option<Amount>,
     pub removals: Vec<Removal>,
@@ -118,9 +118,14 @@ pub struct Order {
     pub drain: bool,
 }
 
-impl Order {
+impl DesiredState {
     /// One that asks for no removal.
-    pub fn of(offer: Result<Amount, Halt>) -> Order {
-        Order { keep: offer.as_ref().ok().copied(), offer, removals: Vec::new(), drain: false }
+    pub fn of(offer: Result<Amount, Blocker>) -> DesiredState {
+        DesiredState {
+            keep: offer.as_ref().ok().copied(),
+            offer,
+            removals: Vec::new(),
+            drain: false,
+        }
     }
 }

@@ -23,45 +23,45 @@ pub enum Urgency {
 
 /// Equals are served in turn.
 #[derive(Default)]
-pub struct Queue {
-    order: BTreeMap<(Urgency, u64), String>,
-    places: HashMap<String, (Urgency, u64)>,
-    turns: u64,
+pub struct WorkQueue {
+    by_urgency: BTreeMap<(Urgency, u64), String>,
+    positions: HashMap<String, (Urgency, u64)>,
+    sequence: u64,
 }
 
-impl Queue {
+impl WorkQueue {
     /// A node keeps its place unless its urgency changes.
     pub fn set(&mut self, node: &str, urgency: Option<Urgency>) {
-        if urgency == self.places.get(node).map(|place| place.0) {
+        if urgency == self.positions.get(node).map(|position| position.0) {
             return;
         }
-        self.places.remove(node).and_then(|old| self.order.remove(&old));
+        self.positions.remove(node).and_then(|old| self.by_urgency.remove(&old));
         if let Some(urgency) = urgency {
-            self.turns += 1;
-            self.places.insert(node.to_owned(), (urgency, self.turns));
-            self.order.insert((urgency, self.turns), node.to_owned());
+            self.sequence += 1;
+            self.positions.insert(node.to_owned(), (urgency, self.sequence));
+            self.by_urgency.insert((urgency, self.sequence), node.to_owned());
         }
     }
 
     pub fn pop(&mut self) -> Option<String> {
-        let (_, node) = self.order.pop_first()?;
-        self.places.remove(&node);
+        let (_, node) = self.by_urgency.pop_first()?;
+        self.positions.remove(&node);
         Some(node)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.order.is_empty()
+        self.by_urgency.is_empty()
     }
 }
 
 /// Hands out jobs to several writers, at a limited rate.
 #[derive(Default)]
-pub struct Pace {
+pub struct Throttle {
     next: Mutex<Option<Instant>>,
     has_work: Notify,
 }
 
-impl Pace {
+impl Throttle {
     pub fn wake(&self) {
         self.has_work.notify_one();
     }

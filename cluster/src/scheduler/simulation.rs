@@ -3,27 +3,27 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::{Amount, Order, Scheduler, Setting, View};
+use super::{Amount, Context, DesiredState, NodeView, Scheduler};
 use crate::config::{Config, SchedulerKind};
 use crate::lock;
-use crate::protocol::Letter;
+use crate::protocol::ReportRequest;
 
 pub const NODE: &str = "node";
 
 pub trait Model: Send {
-    fn hear(&mut self, _letter: &Letter, _setting: &Setting) {}
-    fn view(&self, setting: &Setting) -> Option<View>;
-    fn instruct(&mut self, order: Order, setting: &Setting);
+    fn on_report(&mut self, _letter: &ReportRequest, _setting: &Context) {}
+    fn view(&self, ctx: &Context) -> Option<NodeView>;
+    fn set_desired(&mut self, desired: DesiredState, ctx: &Context);
     /// Starts the ledger's next write, if it has one.
-    fn send(&mut self, setting: &Setting);
+    fn send(&mut self, ctx: &Context);
     /// The cluster carries out the oldest write that was sent.
-    fn land(&mut self, setting: &Setting);
+    fn land(&mut self, ctx: &Context);
     /// The write under way gets no answer, and may still land.
-    fn time_out(&mut self, setting: &Setting);
+    fn time_out(&mut self, ctx: &Context);
     /// The ledger learns how things stand.
-    fn observe(&mut self, has_waiting_work: bool, setting: &Setting);
+    fn observe(&mut self, has_pending_work: bool, ctx: &Context);
     /// Starts a piece of work, or ends one.
-    fn set_running(&mut self, pieces: u64, setting: &Setting);
+    fn set_running(&mut self, pieces: u64, ctx: &Context);
     /// What the cluster really has.
     fn capacity(&self) -> Amount;
 }
@@ -39,11 +39,10 @@ pub struct Simulated {
 pub const PIECE: Amount = Amount { cpu_millis: 1000, memory_bytes: 1 << 30 };
 
 impl Simulated {
-    pub fn with<T>(&self, act: impl FnOnce(&mut dyn Model, &Setting) -> T) -> T {
+    pub fn with<T>(&self, act: impl FnOnce(&mut dyn Model, &Context) -> T) -> T {
         let now = *lock(&self.clock);
-        let setting =
-            Setting { config: &self.config, now, may_evict: false, is_lease_in_doubt: false };
-        act(&mut **lock(&self.model), &setting)
+        let ctx = Context { config: &self.config, now, may_evict: false, is_lease_in_doubt: false };
+        act(&mut **lock(&self.model), &ctx)
     }
 }
 
@@ -56,16 +55,16 @@ impl Scheduler for Simulated {
         Vec::new()
     }
 
-    fn hear(&self, letter: &Letter) {
-        self.with(|model, setting| model.hear(letter, setting));
+    fn on_report(&self, request: &ReportRequest) {
+        self.with(|model, ctx| model.on_report(request, ctx));
     }
 
-    fn view(&self, _node: &str) -> Option<View> {
-        self.with(|model, setting| model.view(setting))
+    fn view(&self, _node: &str) -> Option<NodeView> {
+        self.with(|model, ctx| model.view(ctx))
     }
 
-    fn instruct(&self, _node: &str, order: Order) {
-        self.with(|model, setting| model.instruct(order, setting));
+    fn set_desired(&self, _node: &str, desired: DesiredState) {
+        self.with(|model, ctx| model.set_desired(desired, ctx));
     }
 
     fn problems(&self) -> Vec<String> {

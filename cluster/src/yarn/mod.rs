@@ -2,34 +2,34 @@
 
 pub mod api;
 mod container;
-pub mod control;
+pub mod controller;
 pub mod host;
 
 use std::fmt;
 
 /// An amount in YARN's units.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Size {
+pub struct YarnAmount {
     pub mib: u64,
     pub vcores: u64,
 }
 
-impl Size {
-    fn max(self, other: Size) -> Size {
-        Size { mib: self.mib.max(other.mib), vcores: self.vcores.max(other.vcores) }
+impl YarnAmount {
+    fn max(self, other: YarnAmount) -> YarnAmount {
+        YarnAmount { mib: self.mib.max(other.mib), vcores: self.vcores.max(other.vcores) }
     }
 
-    fn min(self, other: Size) -> Size {
-        Size { mib: self.mib.min(other.mib), vcores: self.vcores.min(other.vcores) }
+    fn min(self, other: YarnAmount) -> YarnAmount {
+        YarnAmount { mib: self.mib.min(other.mib), vcores: self.vcores.min(other.vcores) }
     }
 
     /// In both resources.
-    fn covers(self, other: Size) -> bool {
+    fn covers(self, other: YarnAmount) -> bool {
         self.max(other) == self
     }
 }
 
-impl fmt::Display for Size {
+impl fmt::Display for YarnAmount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let plural = if self.vcores == 1 { "" } else { "s" };
         write!(f, "{} MiB and {} vcore{plural}", self.mib, self.vcores)

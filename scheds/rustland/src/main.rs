@@ -1,7 +1,7 @@
 //! Schedules batch cgroups from user space. docs/rustland.md has its uses and limits.
 
+mod cgroups;
 mod policy;
-mod roster;
 
 /// The code that scx_rustland_core generates, under the names by which it refers to itself.
 macro_rules! generated {
@@ -28,8 +28,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 use bpf::{BpfScheduler, DispatchedTask, RL_CPU_ANY};
-use policy::{Policy, TenantId};
-use roster::{Custody, MOUNT, Roster};
+use cgroups::{CgroupIndex, MOUNT, ManagedThreads};
+use policy::{GroupId, Policy};
 
 const SLICE: Duration = Duration::from_millis(4);
 const SCAN_PERIOD: Duration = Duration::from_millis(100);
@@ -44,15 +44,15 @@ static HAS_RUN: AtomicBool = AtomicBool::new(false);
 struct Arguments {
     /// Put a batch cgroup first until this many seconds from now; may be repeated
     #[arg(long, value_name = "CGROUP=SECONDS", value_parser = parse_deadline)]
-    deadline: Vec<(TenantId, Duration)>,
+    deadline: Vec<(GroupId, Duration)>,
 }
 
-fn parse_deadline(text: &str) -> Result<(TenantId, Duration)> {
+fn parse_deadline(text: &str) -> Result<(GroupId, Duration)> {
     let (cgroup, seconds) = text.rsplit_once('=').context("it has no `=`")?;
     let path = cgroup.trim().trim_start_matches(MOUNT).trim_start_matches('/');
     let id = Path::new(MOUNT).join(path).metadata().context("there is no such cgroup")?.ino();
     ensure!(
-        Roster::read(&HashMap::new()).tenants.contains_key(&id),
+        CgroupIndex::read(&HashMap::new()).groups.contains_key(&id),
         "that cgroup is not labelled batch"
     );
     Ok((
@@ -66,10 +66,10 @@ fn parse_deadline(text: &str) -> Result<(TenantId, Duration)> {
 fn main() -> ExitCode {
     let deadlines = Arguments::parse().deadline.into_iter().collect();
     // The scheduler forbids mmap once it is loaded, so the threads start first.
-    thread::spawn(keep_running);
-    let (sender, rosters) = mpsc::sync_channel(1);
+    thread::spawn(watchdog);
+    let (sender, indexes) = mpsc::sync_channel(1);
     let scanner = thread::spawn(move || scan(&deadlines, &sender));
-    let outcome = schedule(rosters);
+    let outcome = schedule(indexes);
     let _ = scanner.join();
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
@@ -77,30 +77,30 @@ fn main() -> ExitCode {
 }
 
 /// It allocates nothing, since the scheduler may be stranded while it holds the allocator's lock.
-fn keep_running() {
+fn watchdog() {
     loop {
         thread::sleep(SCAN_PERIOD);
         if !HAS_RUN.swap(false, Ordering::Relaxed) {
-            roster::requeue(std::process::id() as i32);
+            cgroups::requeue(std::process::id() as i32);
         }
     }
 }
 
 /// Ends when the scheduler does.
-fn scan(deadlines: &HashMap<TenantId, Duration>, rosters: &SyncSender<Roster>) {
-    let mut custody = Custody::default();
+fn scan(deadlines: &HashMap<GroupId, Duration>, indexes: &SyncSender<CgroupIndex>) {
+    let mut managed = ManagedThreads::default();
     loop {
-        let roster = Roster::read(deadlines);
-        custody.follow(&roster);
+        let index = CgroupIndex::read(deadlines);
+        managed.reconcile(&index);
 
-        if let Err(TrySendError::Disconnected(_)) = rosters.try_send(roster) {
+        if let Err(TrySendError::Disconnected(_)) = indexes.try_send(index) {
             return;
         }
         thread::sleep(SCAN_PERIOD);
     }
 }
 
-fn schedule(rosters: Receiver<Roster>) -> Result<()> {
+fn schedule(indexes: Receiver<CgroupIndex>) -> Result<()> {
     // SAFETY: geteuid has no preconditions.
     ensure!(unsafe { libc::geteuid() } == 0, "loading a scheduler needs root");
     let state = std::fs::read_to_string("/sys/kernel/sched_ext/state");
@@ -122,20 +122,20 @@ fn schedule(rosters: Receiver<Roster>) -> Result<()> {
         slice_ns,
         "rustland",
     )?;
-    let (start, mut policy, mut roster) = (Instant::now(), Policy::new(), Roster::default());
+    let (start, mut policy, mut index) = (Instant::now(), Policy::new(), CgroupIndex::default());
     while !kernel.exited() {
         HAS_RUN.store(true, Ordering::Relaxed);
-        if let Ok(fresh) = rosters.try_recv() {
-            roster = fresh;
-            policy.retain(|id| roster.tenants.contains_key(&id));
+        if let Ok(fresh) = indexes.try_recv() {
+            index = fresh;
+            policy.retain(|id| index.groups.contains_key(&id));
         }
         while let Ok(Some(task)) = kernel.dequeue_task() {
             // Threads that are newer than the roster share a tenant of their own.
-            let id = roster.threads.get(&task.pid).copied().unwrap_or_default();
+            let id = index.threads.get(&task.pid).copied().unwrap_or_default();
             let ran = Duration::from_nanos(task.stop_ts.saturating_sub(task.start_ts));
             policy.add(
                 id,
-                roster.tenants.get(&id).copied().unwrap_or_default(),
+                index.groups.get(&id).copied().unwrap_or_default(),
                 task,
                 ran,
                 start.elapsed(),

@@ -12,25 +12,25 @@ const WAIT_MAX: Duration = Duration::from_secs(1);
 /// The most that a tenant saves up by not running, at 100 shares.
 const CREDIT_MAX: Duration = Duration::from_millis(20);
 
-pub type TenantId = u64;
+pub type GroupId = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct GroupParams {
     pub shares: u32,
     /// Like every time here, since the scheduler started.
     pub deadline: Option<Duration>,
 }
 
-impl Default for Terms {
-    fn default() -> Terms {
-        Terms { shares: 100, deadline: None }
+impl Default for GroupParams {
+    fn default() -> GroupParams {
+        GroupParams { shares: 100, deadline: None }
     }
 }
 
-struct Tenant<T> {
-    terms: Terms,
+struct Group<T> {
+    params: GroupParams,
     /// CPU time used, scaled to 100 shares.
-    used: Duration,
+    vruntime: Duration,
     waiting: VecDeque<Queued<T>>,
 }
 
@@ -40,60 +40,60 @@ struct Queued<T> {
 }
 
 pub struct Policy<T> {
-    tenants: BTreeMap<TenantId, Tenant<T>>,
+    groups: BTreeMap<GroupId, Group<T>>,
     /// The use of the last tenant that was chosen for its shares.
-    pace: Duration,
+    min_vruntime: Duration,
 }
 
 impl<T> Policy<T> {
     pub fn new() -> Self {
-        Policy { tenants: BTreeMap::new(), pace: Duration::ZERO }
+        Policy { groups: BTreeMap::new(), min_vruntime: Duration::ZERO }
     }
 
     /// Takes a task that wants a CPU, and charges its tenant for its last run.
-    pub fn add(&mut self, id: TenantId, terms: Terms, task: T, ran: Duration, now: Duration) {
-        let new = || Tenant { terms, used: Duration::ZERO, waiting: VecDeque::new() };
-        let tenant = self.tenants.entry(id).or_insert_with(new);
-        tenant.terms = terms;
-        if tenant.waiting.is_empty() {
-            tenant.used = tenant.used.max(self.pace.saturating_sub(CREDIT_MAX));
+    pub fn add(&mut self, id: GroupId, params: GroupParams, task: T, ran: Duration, now: Duration) {
+        let new = || Group { params, vruntime: Duration::ZERO, waiting: VecDeque::new() };
+        let group = self.groups.entry(id).or_insert_with(new);
+        group.params = params;
+        if group.waiting.is_empty() {
+            group.vruntime = group.vruntime.max(self.min_vruntime.saturating_sub(CREDIT_MAX));
         }
         // What a deadline gains must not be held against the tenant afterwards.
-        if terms.deadline.is_none_or(|deadline| deadline <= now) {
-            tenant.used += ran * 100 / terms.shares.max(1);
+        if params.deadline.is_none_or(|deadline| deadline <= now) {
+            group.vruntime += ran * 100 / params.shares.max(1);
         }
-        tenant.waiting.push_back(Queued { task, since: now });
+        group.waiting.push_back(Queued { task, since: now });
     }
 
     pub fn next(&mut self, now: Duration) -> Option<T> {
         #[derive(PartialEq, Eq, PartialOrd, Ord)]
-        enum Claim {
+        enum Rank {
             WaitingSince(Duration),
             Deadline(Duration),
-            Used(Duration),
+            Vruntime(Duration),
         }
-        let claims = self.tenants.values_mut().filter_map(|tenant| {
-            let claim = match (tenant.waiting.front()?.since, tenant.terms.deadline) {
-                (since, _) if now >= since + WAIT_MAX => Claim::WaitingSince(since),
-                (_, Some(deadline)) if deadline > now => Claim::Deadline(deadline),
-                _ => Claim::Used(tenant.used),
+        let ranks = self.groups.values_mut().filter_map(|group| {
+            let rank = match (group.waiting.front()?.since, group.params.deadline) {
+                (since, _) if now >= since + WAIT_MAX => Rank::WaitingSince(since),
+                (_, Some(deadline)) if deadline > now => Rank::Deadline(deadline),
+                _ => Rank::Vruntime(group.vruntime),
             };
-            Some((claim, tenant))
+            Some((rank, group))
         });
-        let (claim, tenant) = claims.min_by(|a, b| a.0.cmp(&b.0))?;
-        if let Claim::Used(used) = claim {
-            self.pace = self.pace.max(used);
+        let (rank, group) = ranks.min_by(|a, b| a.0.cmp(&b.0))?;
+        if let Rank::Vruntime(vruntime) = rank {
+            self.min_vruntime = self.min_vruntime.max(vruntime);
         }
-        tenant.waiting.pop_front().map(|queued| queued.task)
+        group.waiting.pop_front().map(|queued| queued.task)
     }
 
     pub fn waiting(&self) -> usize {
-        self.tenants.values().map(|tenant| tenant.waiting.len()).sum()
+        self.groups.values().map(|group| group.waiting.len()).sum()
     }
 
     /// Forgets the tenants that no longer exist, once their tasks have run.
-    pub fn retain(&mut self, exists: impl Fn(TenantId) -> bool) {
-        self.tenants.retain(|&id, tenant| exists(id) || !tenant.waiting.is_empty());
+    pub fn retain(&mut self, exists: impl Fn(GroupId) -> bool) {
+        self.groups.retain(|&id, group| exists(id) || !group.waiting.is_empty());
     }
 }
 
@@ -103,58 +103,62 @@ mod tests {
 
     const SLICE: Duration = Duration::from_millis(1);
 
-    fn terms(shares: u32, deadline_ms: Option<u64>) -> Terms {
-        Terms { shares, deadline: deadline_ms.map(Duration::from_millis) }
+    fn params(shares: u32, deadline_ms: Option<u64>) -> GroupParams {
+        GroupParams { shares, deadline: deadline_ms.map(Duration::from_millis) }
     }
 
     /// Runs tenants of (terms, threads) on one CPU, and counts each one's slices from `from_ms` on.
-    fn slices<const N: usize>(tenants: [(Terms, usize); N], from_ms: u32, to_ms: u32) -> [u32; N] {
+    fn slices<const N: usize>(
+        groups: [(GroupParams, usize); N],
+        from_ms: u32,
+        to_ms: u32,
+    ) -> [u32; N] {
         let mut policy = Policy::new();
-        for (id, &(terms, threads)) in tenants.iter().enumerate() {
+        for (id, &(params, threads)) in groups.iter().enumerate() {
             (0..threads)
-                .for_each(|_| policy.add(id as u64, terms, id, Duration::ZERO, Duration::ZERO));
+                .for_each(|_| policy.add(id as u64, params, id, Duration::ZERO, Duration::ZERO));
         }
         let mut counts = [0; N];
         for tick in 0..to_ms {
             let id = policy.next(SLICE * tick).unwrap();
             counts[id] += u32::from(tick >= from_ms);
-            policy.add(id as u64, tenants[id].0, id, SLICE, SLICE * (tick + 1));
+            policy.add(id as u64, groups[id].0, id, SLICE, SLICE * (tick + 1));
         }
         counts
     }
 
     #[test]
     fn shares_hold_whatever_the_number_of_threads() {
-        assert_eq!(slices([(terms(200, None), 1), (terms(50, None), 20)], 0, 1000), [800, 200]);
+        assert_eq!(slices([(params(200, None), 1), (params(50, None), 20)], 0, 1000), [800, 200]);
     }
 
     #[test]
     fn the_earliest_deadline_goes_first() {
-        let tenants =
-            [(terms(10_000, None), 1), (terms(1, Some(900)), 1), (terms(1, Some(300)), 1)];
-        assert_eq!(slices(tenants, 0, 900), [0, 600, 300]);
+        let groups =
+            [(params(10_000, None), 1), (params(1, Some(900)), 1), (params(1, Some(300)), 1)];
+        assert_eq!(slices(groups, 0, 900), [0, 600, 300]);
     }
 
     #[test]
-    fn after_its_deadline_a_tenant_has_its_shares() {
+    fn after_its_deadline_a_group_has_its_shares() {
         assert_eq!(
-            slices([(terms(100, None), 1), (terms(100, Some(500)), 1)], 600, 800),
+            slices([(params(100, None), 1), (params(100, Some(500)), 1)], 600, 800),
             [100, 100]
         );
     }
 
     #[test]
     fn a_deadline_starves_nobody_into_the_watchdog() {
-        assert_eq!(slices([(terms(100, None), 1), (terms(100, Some(60_000)), 1)], 0, 4500)[0], 4);
+        assert_eq!(slices([(params(100, None), 1), (params(100, Some(60_000)), 1)], 0, 4500)[0], 4);
     }
 
     #[test]
     fn a_newcomer_gets_little_credit() {
         let (mut policy, now) = (Policy::new(), Duration::ZERO);
-        policy.add(0, Terms::default(), 0, Duration::from_secs(100), now);
+        policy.add(0, GroupParams::default(), 0, Duration::from_secs(100), now);
         policy.next(now);
-        policy.add(0, Terms::default(), 0, Duration::ZERO, now);
-        policy.add(1, Terms::default(), 1, 2 * CREDIT_MAX, now);
+        policy.add(0, GroupParams::default(), 0, Duration::ZERO, now);
+        policy.add(1, GroupParams::default(), 1, 2 * CREDIT_MAX, now);
         assert_eq!(policy.next(now), Some(0));
     }
 }

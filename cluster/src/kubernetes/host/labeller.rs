@@ -11,20 +11,20 @@ use kube::ResourceExt;
 use kube::runtime::watcher::Event;
 use tracing::warn;
 
+use super::cgroup;
 use super::layout::{self, Layout};
-use super::nri::{Hook, Resources, Sandbox};
-use super::treatment;
-use crate::config::{Live, Pattern};
-use crate::kubernetes::class::Ruling;
-use crate::kubernetes::pod::{Pod, mirrored};
+use super::nri::{LinuxResources, NriHandler, Sandbox};
+use crate::config::{LiveConfig, Pattern};
+use crate::kubernetes::class::Classification;
+use crate::kubernetes::pod::{Pod, mirror_uid};
 use crate::plugin::PodLocator;
 use crate::{attributes, lock};
 use giveway_common::fault::FaultLatch;
 
 const PERIOD: Duration = Duration::from_secs(2);
 /// While a new pod's cgroup is yet to be made. Without NRI, this is the race against its program.
-const EAGER_PERIOD: Duration = Duration::from_millis(100);
-const EAGER_FOR: Duration = Duration::from_secs(5);
+const FAST_PERIOD: Duration = Duration::from_millis(100);
+const FAST_FOR: Duration = Duration::from_secs(5);
 /// For the pod's spec, and again for the agent. The runtime drops a plugin that takes 2 s.
 const HOOK_TIMEOUT: Duration = Duration::from_millis(600);
 /// The kubelet sets this itself, over whatever the pod's author wrote.
@@ -33,17 +33,17 @@ const SOURCE: &str = "kubernetes.io/config.source";
 type Pods = HashMap<String, Arc<Pod>>;
 
 pub struct Labeller {
-    config: Live,
+    config: LiveConfig,
     agent: Client,
     /// Why no new batch pod may start, if none may.
     admission_block: Mutex<Option<String>>,
     layout: Mutex<Layout>,
-    known: Mutex<Known>,
+    cache: Mutex<PodCache>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct Known {
+struct PodCache {
     pods: Pods,
     /// A fresh list, until it is whole.
     listing: Pods,
@@ -55,32 +55,32 @@ fn full_name(pod: &Pod) -> String {
 }
 
 impl Labeller {
-    pub fn new(cgroup_root: PathBuf, config: Live, agent: Client) -> Labeller {
+    pub fn new(cgroup_root: PathBuf, config: LiveConfig, agent: Client) -> Labeller {
         let (layout, agent) = (Layout::under(cgroup_root).into(), agent.with_timeout(HOOK_TIMEOUT));
         Labeller {
             config,
             agent,
             admission_block: Mutex::default(),
             layout,
-            known: Mutex::default(),
+            cache: Mutex::default(),
             changed: Condvar::new(),
         }
     }
 
-    pub fn learn(&self, event: Event<Pod>) {
+    pub fn on_pod_event(&self, event: Event<Pod>) {
         let entry = |mut pod: Pod| {
             pod.metadata.managed_fields = None;
             (pod.uid().unwrap_or_default(), Arc::new(pod))
         };
-        let known = &mut *lock(&self.known);
+        let cache = &mut *lock(&self.cache);
         match event {
-            Event::Init => known.listing.clear(),
-            Event::InitApply(pod) => known.listing.extend([entry(pod)]),
-            Event::InitDone => known.pods = std::mem::take(&mut known.listing),
-            Event::Apply(pod) => known.pods.extend([entry(pod)]),
-            Event::Delete(pod) => drop(known.pods.remove(&entry(pod).0)),
+            Event::Init => cache.listing.clear(),
+            Event::InitApply(pod) => cache.listing.extend([entry(pod)]),
+            Event::InitDone => cache.pods = std::mem::take(&mut cache.listing),
+            Event::Apply(pod) => cache.pods.extend([entry(pod)]),
+            Event::Delete(pod) => drop(cache.pods.remove(&entry(pod).0)),
         }
-        known.is_dirty = true;
+        cache.is_dirty = true;
         self.changed.notify_all();
     }
 
@@ -88,63 +88,65 @@ impl Labeller {
         *lock(&self.admission_block) = reason.map(str::to_owned);
     }
 
-    pub fn patrol(&self, trouble: &FaultLatch) -> ! {
-        let mut eager_until = Instant::now();
+    pub fn run(&self, fault: &FaultLatch) -> ! {
+        let mut fast_until = Instant::now();
         loop {
-            let pods = lock(&self.known).pods.clone();
-            let uids = pods.iter().map(|(uid, pod)| mirrored(pod).unwrap_or(uid));
+            let pods = lock(&self.cache).pods.clone();
+            let uids = pods.iter().map(|(uid, pod)| mirror_uid(pod).unwrap_or(uid));
             let dirs = lock(&self.layout).pods_with(uids);
             let (mut outcome, mut period) = (Ok(()), PERIOD);
             for (uid, pod) in &pods {
-                match dirs.get(mirrored(pod).unwrap_or(uid)) {
-                    Some(dir) if mirrored(pod).is_none() || is_true_mirror(pod, dir) => {
-                        outcome = outcome.and(self.treat(pod, dir).and(limit_containers(pod, dir)));
+                match dirs.get(mirror_uid(pod).unwrap_or(uid)) {
+                    Some(dir) if mirror_uid(pod).is_none() || is_verified_mirror(pod, dir) => {
+                        outcome = outcome
+                            .and(self.reconcile_pod(pod, dir).and(limit_containers(pod, dir)));
                     }
-                    None if !has_started(pod) && Instant::now() < eager_until => {
-                        period = EAGER_PERIOD
+                    None if !has_started(pod) && Instant::now() < fast_until => {
+                        period = FAST_PERIOD
                     }
                     _ => {}
                 }
             }
-            trouble.check(outcome);
+            fault.check(outcome);
             let waited =
-                self.changed.wait_timeout_while(lock(&self.known), period, |known| !known.is_dirty);
+                self.changed.wait_timeout_while(lock(&self.cache), period, |cache| !cache.is_dirty);
             if std::mem::take(&mut waited.unwrap_or_else(PoisonError::into_inner).0.is_dirty) {
-                eager_until = Instant::now() + EAGER_FOR;
+                fast_until = Instant::now() + FAST_FOR;
             }
         }
     }
 
-    fn treat(&self, pod: &Pod, dir: &Path) -> Result<()> {
+    fn reconcile_pod(&self, pod: &Pod, dir: &Path) -> Result<()> {
         let config = self.config.get();
         // What it was given under a good config stands.
-        if config.is_stand_in
+        if config.is_fallback
             && !pod.spec.uses_batch_resources()
             && attributes::name_of(dir).is_some()
         {
             return Ok(());
         }
-        let class = Ruling::of(pod, &config.kubernetes).class;
+        let class = Classification::of(pod, &config.kubernetes).class;
         let mut limited = Ok(());
         if pod.spec.uses_batch_resources() {
-            let weighed = treatment::weigh(dir, pod.spec.requests().cpu_millis);
-            limited = treatment::limit(dir, pod.spec.limits()).and(weighed);
+            let weighted = cgroup::set_weight(dir, pod.spec.requests().cpu_millis);
+            limited = cgroup::limit(dir, pod.spec.limits()).and(weighted);
         }
-        let is_evictable = mirrored(pod).is_none() && pod.metadata.deletion_timestamp.is_none();
-        let spared = attributes::spare(dir, class == Some(Class::Batch) && is_evictable);
+        let is_evictable = mirror_uid(pod).is_none() && pod.metadata.deletion_timestamp.is_none();
+        let spared = attributes::set_spared(dir, class == Some(Class::Batch) && is_evictable);
         attributes::label(dir, &full_name(pod), class, pod.spec.priority).and(spared).and(limited)
     }
 
     /// The runtime has the labels that the pod started with, so they never replace the API's.
-    fn treat_unlisted(&self, sandbox: &Sandbox, dir: &Path) -> Result<()> {
+    fn reconcile_sandbox(&self, sandbox: &Sandbox, dir: &Path) -> Result<()> {
         if attributes::name_of(dir).is_some() {
             return Ok(());
         }
-        let ruling = Ruling::as_marked(&[&sandbox.labels, &sandbox.annotations]);
-        let class = ruling.within(&sandbox.namespace, &self.config.get().kubernetes).class;
+        let classification = Classification::from_markers(&[&sandbox.labels, &sandbox.annotations]);
+        let class =
+            classification.restricted_to(&sandbox.namespace, &self.config.get().kubernetes).class;
         // Its spec may ask for batch resources, which would overrule a claim to latency.
         let class = class.filter(|&class| class == Class::Batch || is_static(sandbox));
-        attributes::spare(dir, class == Some(Class::Batch) && !is_static(sandbox))?;
+        attributes::set_spared(dir, class == Some(Class::Batch) && !is_static(sandbox))?;
         attributes::label(dir, &sandbox.full_name(), class, 0)
     }
 
@@ -154,13 +156,13 @@ impl Labeller {
 
     fn spec_of(&self, sandbox: &Sandbox) -> Option<Arc<Pod>> {
         if is_static(sandbox) {
-            let is_its = |pod: &&Arc<Pod>| {
-                mirrored(pod) == Some(&sandbox.uid) && full_name(pod) == sandbox.full_name()
+            let is_mirror = |pod: &&Arc<Pod>| {
+                mirror_uid(pod) == Some(&sandbox.uid) && full_name(pod) == sandbox.full_name()
             };
-            return lock(&self.known).pods.values().find(is_its).cloned();
+            return lock(&self.cache).pods.values().find(is_mirror).cloned();
         }
-        let is_unknown = |known: &mut Known| !known.pods.contains_key(&sandbox.uid);
-        let waited = self.changed.wait_timeout_while(lock(&self.known), HOOK_TIMEOUT, is_unknown);
+        let is_unknown = |cache: &mut PodCache| !cache.pods.contains_key(&sandbox.uid);
+        let waited = self.changed.wait_timeout_while(lock(&self.cache), HOOK_TIMEOUT, is_unknown);
         waited.unwrap_or_else(PoisonError::into_inner).0.pods.get(&sandbox.uid).cloned()
     }
 }
@@ -174,7 +176,7 @@ fn is_static(sandbox: &Sandbox) -> bool {
 }
 
 /// Anyone who can create a pod can make it claim to mirror another. Only the kubelet writes a status.
-fn is_true_mirror(pod: &Pod, dir: &Path) -> bool {
+fn is_verified_mirror(pod: &Pod, dir: &Path) -> bool {
     pod.status
         .iter()
         .flat_map(|status| status.container_ids())
@@ -193,27 +195,27 @@ fn limit_containers(pod: &Pod, dir: &Path) -> Result<()> {
             layout::container(dir, id)?,
         ))
     });
-    found.into_iter().try_for_each(|(container, dir)| treatment::limit(&dir, container.limits()))
+    found.into_iter().try_for_each(|(container, dir)| cgroup::limit(&dir, container.limits()))
 }
 
 impl PodLocator for Labeller {
     /// A pod that was labelled earlier is found even while the API server is down.
     fn pods_named(&self, pattern: &Pattern) -> Vec<PathBuf> {
-        let is_it = |dir: &PathBuf| {
+        let is_match = |dir: &PathBuf| {
             attributes::name_of(dir)
                 .is_some_and(|name| pattern.matches(&String::from_utf8_lossy(&name)))
         };
-        lock(&self.layout).pods_with(std::iter::empty()).into_values().filter(is_it).collect()
+        lock(&self.layout).pods_with(std::iter::empty()).into_values().filter(is_match).collect()
     }
 }
 
-impl Hook for Labeller {
-    fn meet(&self, sandboxes: &[Sandbox]) {
+impl NriHandler for Labeller {
+    fn synchronize(&self, sandboxes: &[Sandbox]) {
         let dirs =
             lock(&self.layout).pods_with(sandboxes.iter().map(|sandbox| sandbox.uid.as_str()));
         for sandbox in sandboxes {
             if let Some(Err(error)) =
-                dirs.get(&sandbox.uid).map(|dir| self.treat_unlisted(sandbox, dir))
+                dirs.get(&sandbox.uid).map(|dir| self.reconcile_sandbox(sandbox, dir))
             {
                 warn!("cannot label a pod: {error:#}");
             }
@@ -221,15 +223,19 @@ impl Hook for Labeller {
     }
 
     /// Only a batch container is ever held up. The kubelet tries it again.
-    fn prepare(&self, sandbox: &Sandbox, container: &str) -> Result<Option<Resources>> {
+    fn create_container(
+        &self,
+        sandbox: &Sandbox,
+        container: &str,
+    ) -> Result<Option<LinuxResources>> {
         let (pod, dir) = (self.spec_of(sandbox), self.dir_of(sandbox));
-        let treated =
+        let reconciled =
             dir.as_deref().context("its cgroup cannot be found").and_then(|dir| match &pod {
-                Some(pod) => self.treat(pod, dir),
-                None => self.treat_unlisted(sandbox, dir),
+                Some(pod) => self.reconcile_pod(pod, dir),
+                None => self.reconcile_sandbox(sandbox, dir),
             });
         let class = match &pod {
-            Some(pod) => Ruling::of(pod, &self.config.get().kubernetes).class,
+            Some(pod) => Classification::of(pod, &self.config.get().kubernetes).class,
             None => dir.as_deref().is_some_and(attributes::is_batch).then_some(Class::Batch),
         };
         if class != Some(Class::Batch) {
@@ -237,7 +243,7 @@ impl Hook for Labeller {
         }
         // A static pod must be able to start with no API server.
         if !is_static(sandbox) {
-            treated.context("giveway cannot make this pod batch")?;
+            reconciled.context("giveway cannot make this pod batch")?;
             let pod = pod
                 .as_ref()
                 .context("giveway has yet to learn this batch pod's limits from the API server")?;
@@ -250,8 +256,9 @@ impl Hook for Labeller {
         let _ = self.agent.sync();
         let spec = pod.as_ref().map(|pod| &pod.spec).filter(|spec| spec.uses_batch_resources());
         let found =
-            spec.and_then(|spec| spec.all_containers().find(|known| known.name == container));
-        Ok(found
-            .map(|container| Resources::of(container.requests().cpu_millis, container.limits())))
+            spec.and_then(|spec| spec.all_containers().find(|found| found.name == container));
+        Ok(found.map(|container| {
+            LinuxResources::of(container.requests().cpu_millis, container.limits())
+        }))
     }
 }

@@ -14,11 +14,11 @@ const SEARCH_PERIOD: Duration = Duration::from_secs(10);
 pub struct Layout {
     root: PathBuf,
     /// The `kubepods` cgroups, and when they were searched for.
-    tops: Vec<PathBuf>,
+    kubepods_dirs: Vec<PathBuf>,
     searched_at: Option<Instant>,
 }
 
-fn is_top(name: &str) -> bool {
+fn is_kubepods(name: &str) -> bool {
     matches!(name, "kubepods" | "kubepods.slice") || name.ends_with("-kubepods.slice")
 }
 
@@ -33,7 +33,7 @@ fn uid_of(name: &str) -> Option<String> {
 
 /// The pod that a cgroup is, or is in. Whatever a pod has named its own cgroups does not count.
 pub fn pod_uid_in(path: &str) -> Option<String> {
-    path.split('/').skip_while(|name| !is_top(name)).skip(1).take(2).find_map(uid_of)
+    path.split('/').skip_while(|name| !is_kubepods(name)).skip(1).take(2).find_map(uid_of)
 }
 
 /// Those with the same owner. Anyone could name a cgroup after a pod in a subtree of their own.
@@ -45,26 +45,26 @@ fn children(dir: &Path) -> Vec<(String, PathBuf)> {
     owned.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path()))).collect()
 }
 
-fn search(dir: &Path, depth: usize, tops: &mut Vec<PathBuf>) {
+fn search(dir: &Path, depth: usize, kubepods_dirs: &mut Vec<PathBuf>) {
     for (name, child) in children(dir) {
-        if is_top(&name) {
-            tops.push(child);
+        if is_kubepods(&name) {
+            kubepods_dirs.push(child);
         } else if depth < DEPTH_MAX {
-            search(&child, depth + 1, tops);
+            search(&child, depth + 1, kubepods_dirs);
         }
     }
 }
 
 impl Layout {
     pub fn under(root: PathBuf) -> Layout {
-        Layout { root, tops: Vec::new(), searched_at: None }
+        Layout { root, kubepods_dirs: Vec::new(), searched_at: None }
     }
 
     /// Each pod's cgroup, by its UID.
     pub fn pods(&mut self) -> HashMap<String, PathBuf> {
         let mut pods = HashMap::new();
         // The deepest first, so that one in a container cannot stand in for the host's.
-        for (name, dir) in self.tops.iter().flat_map(|top| children(top)) {
+        for (name, dir) in self.kubepods_dirs.iter().flat_map(|kubepods| children(kubepods)) {
             let members = if uid_of(&name).is_some() { vec![(name, dir)] } else { children(&dir) };
             pods.extend(members.into_iter().filter_map(|(name, dir)| Some((uid_of(&name)?, dir))));
         }
@@ -81,9 +81,9 @@ impl Layout {
         if is_too_soon || self.searched_at.is_some() && wanted.all(|uid| pods.contains_key(uid)) {
             return pods;
         }
-        self.tops.clear();
-        search(&self.root, 1, &mut self.tops);
-        self.tops.sort_by_key(|top| std::cmp::Reverse(top.components().count()));
+        self.kubepods_dirs.clear();
+        search(&self.root, 1, &mut self.kubepods_dirs);
+        self.kubepods_dirs.sort_by_key(|kubepods| std::cmp::Reverse(kubepods.components().count()));
         self.searched_at = Some(Instant::now());
         self.pods()
     }
@@ -91,11 +91,11 @@ impl Layout {
 
 /// A container's cgroup under containerd, CRI-O or Docker, and never that of CRI-O's monitor.
 pub fn container(pod: &Path, id: &str) -> Option<PathBuf> {
-    let is_it = |name: &str| {
+    let is_match = |name: &str| {
         let prefix = name.strip_suffix(".scope").unwrap_or(name).strip_suffix(id);
         matches!(prefix, Some("" | "cri-containerd-" | "crio-" | "docker-"))
     };
-    let found = children(pod).into_iter().filter(|(name, _)| !id.is_empty() && is_it(name));
+    let found = children(pod).into_iter().filter(|(name, _)| !id.is_empty() && is_match(name));
     // Under systemd, CRI-O may leave an empty twin without the suffix.
     found.max_by_key(|(name, _)| name.len()).map(|(_, dir)| dir)
 }

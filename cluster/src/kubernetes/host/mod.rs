@@ -4,10 +4,10 @@
 //! before the program starts. A watch on the API supplies the pods' specs, and is followed on its
 //! own too, for runtimes without NRI and for labels that change.
 
+mod cgroup;
 mod labeller;
 mod layout;
 mod nri;
-mod treatment;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -52,14 +52,14 @@ pub fn start(
     let labeller = Arc::clone(labeller);
 
     let (fields, watcher) =
-        (format!("spec.nodeName={node},{}", pod::LIVING), Arc::clone(&labeller));
+        (format!("spec.nodeName={node},{}", pod::NON_TERMINATED), Arc::clone(&labeller));
     tokio::spawn(async move {
-        watch(pod::all(client), &fields, &watch_fault, |event| watcher.learn(event)).await
+        watch(pod::all(client), &fields, &watch_fault, |event| watcher.on_pod_event(event)).await
     });
-    let hook = Arc::clone(&labeller);
+    let handler = Arc::clone(&labeller);
     thread::Builder::new()
         .name("nri".into())
-        .spawn(move || nri::serve(&nri_socket, &*hook, &nri_fault))?;
-    thread::Builder::new().name("labeller".into()).spawn(move || labeller.patrol(&label_fault))?;
+        .spawn(move || nri::serve(&nri_socket, &*handler, &nri_fault))?;
+    thread::Builder::new().name("labeller".into()).spawn(move || labeller.run(&label_fault))?;
     Ok(Arc::new(plugin))
 }

@@ -7,25 +7,25 @@ use std::time::{Duration, Instant};
 use giveway_api::Policy;
 use tracing::{info, warn};
 
-use super::overview::{Holding, Node};
+use super::overview::{Allocation, NodeSummary};
 use super::split::{Portion, portion};
-use crate::config::{Config, Live, Pool};
+use crate::config::{Config, LiveConfig, Pool};
 use crate::lock;
-use crate::protocol::{Letter, Reply};
-use crate::scheduler::{Amount, Halt, LENDING, Order, Reason, Scheduler, View};
+use crate::protocol::{ReportRequest, ReportResponse};
+use crate::scheduler::{Amount, Blocker, DesiredState, LENDING, NodeView, Reason, Scheduler};
 
 /// For how long a silent node that no scheduler has is still shown.
 const REMEMBERED_FOR: Duration = Duration::from_secs(600);
 
 pub struct Fleet {
-    config: Live,
+    config: LiveConfig,
     schedulers: Vec<Arc<dyn Scheduler>>,
     started: Instant,
-    state: Mutex<State>,
+    state: Mutex<FleetState>,
 }
 
 #[derive(Default)]
-struct State {
+struct FleetState {
     members: HashMap<String, Member>,
     degraded: Option<Degradation>,
 }
@@ -39,8 +39,8 @@ struct Degradation {
 struct Member {
     ticket: String,
     /// Or when the silence began.
-    heard_at: Instant,
-    letter: Option<Letter>,
+    last_report_at: Instant,
+    request: Option<ReportRequest>,
 }
 
 /// The ticket that the letter should have had.
@@ -48,9 +48,9 @@ struct Member {
 pub struct WrongTicket(pub String);
 
 /// All that bears on one node.
-struct Case<'a> {
+struct NodeContext<'a> {
     config: &'a Config,
-    views: Vec<(&'a Arc<dyn Scheduler>, View)>,
+    views: Vec<(&'a Arc<dyn Scheduler>, NodeView)>,
     pool: Option<&'a Pool>,
 }
 
@@ -60,39 +60,44 @@ fn new_ticket() -> String {
 }
 
 impl Member {
-    fn silent_since(heard_at: Instant) -> Member {
-        Member { ticket: new_ticket(), heard_at, letter: None }
+    fn silent_since(last_report_at: Instant) -> Member {
+        Member { ticket: new_ticket(), last_report_at, request: None }
     }
 
     fn is_stale(&self, config: &Config, now: Instant) -> bool {
-        now >= self.heard_at + config.fleet.stale_after.duration()
+        now >= self.last_report_at + config.fleet.stale_after.duration()
     }
 }
 
 impl Fleet {
-    pub fn new(config: Live, schedulers: Vec<Arc<dyn Scheduler>>, now: Instant) -> Fleet {
+    pub fn new(config: LiveConfig, schedulers: Vec<Arc<dyn Scheduler>>, now: Instant) -> Fleet {
         Fleet { config, schedulers, started: now, state: Mutex::default() }
     }
 
-    pub fn receive(&self, letter: Letter, now: Instant) -> Result<Reply, WrongTicket> {
-        let (config, node) = (self.config.get(), letter.node.clone());
-        let State { members, degraded } = &mut *lock(&self.state);
+    pub fn receive(
+        &self,
+        request: ReportRequest,
+        now: Instant,
+    ) -> Result<ReportResponse, WrongTicket> {
+        let (config, node) = (self.config.get(), request.node.clone());
+        let FleetState { members, degraded } = &mut *lock(&self.state);
         let member = members.entry(node.clone()).or_insert_with(|| Member::silent_since(now));
-        if letter.ticket != member.ticket {
+        if request.ticket != member.ticket {
             return Err(WrongTicket(member.ticket.clone()));
         }
-        self.schedulers.iter().for_each(|scheduler| scheduler.hear(&letter));
-        let case = self.case(&config, &node);
-        let is_in_force = [&letter.policy_id, &letter.report.policy_id] == [case.policy_id(); 2];
-        let policy = (!is_in_force && !config.is_stand_in)
-            .then(|| case.pool.map_or_else(Policy::default, |pool| pool.policy.clone()));
-        *member = Member { ticket: new_ticket(), heard_at: now, letter: Some(letter) };
-        case.instruct(&node, case.order(member, degraded, now));
-        Ok(Reply { ticket: member.ticket.clone(), policy })
+        self.schedulers.iter().for_each(|scheduler| scheduler.on_report(&request));
+        let context = self.context(&config, &node);
+        let is_in_force =
+            [&request.policy_id, &request.report.policy_id] == [context.policy_id(); 2];
+        let policy = (!is_in_force && !config.is_fallback)
+            .then(|| context.pool.map_or_else(Policy::default, |pool| pool.policy.clone()));
+        *member = Member { ticket: new_ticket(), last_report_at: now, request: Some(request) };
+        context.set_desired(&node, context.desired(member, degraded, now));
+        Ok(ReportResponse { ticket: member.ticket.clone(), policy })
     }
 
     /// Finds what no report announces: silence, a suffering fleet, and a new config.
-    pub fn review(&self, now: Instant) {
+    pub fn resync(&self, now: Instant) {
         let config = self.config.get();
         let known: Vec<_> =
             self.schedulers.iter().flat_map(|scheduler| scheduler.nodes()).collect();
@@ -101,19 +106,19 @@ impl Fleet {
             for node in known {
                 state.members.entry(node).or_insert_with(|| Member::silent_since(self.started));
             }
-            state.gauge_suffering(&config, now);
+            state.update_degradation(&config, now);
             state.members.keys().cloned().collect()
         };
         // A node at a time, so that no report waits for the whole round.
         for node in names {
-            let State { members, degraded } = &mut *lock(&self.state);
-            let (case, Some(member)) = (self.case(&config, &node), members.get(&node)) else {
+            let FleetState { members, degraded } = &mut *lock(&self.state);
+            let (context, Some(member)) = (self.context(&config, &node), members.get(&node)) else {
                 continue;
             };
-            if case.views.is_empty() && now >= member.heard_at + REMEMBERED_FOR {
+            if context.views.is_empty() && now >= member.last_report_at + REMEMBERED_FOR {
                 members.remove(&node);
             } else {
-                case.instruct(&node, case.order(member, degraded, now));
+                context.set_desired(&node, context.desired(member, degraded, now));
             }
         }
     }
@@ -126,42 +131,44 @@ impl Fleet {
         self.schedulers.iter().flat_map(|scheduler| scheduler.problems()).collect()
     }
 
-    pub fn nodes(&self, now: Instant) -> Vec<Node> {
+    pub fn nodes(&self, now: Instant) -> Vec<NodeSummary> {
         let (config, state) = (self.config.get(), lock(&self.state));
         let describe = |(name, member): (&String, &Member)| {
-            let case = self.case(&config, name);
-            let offer = case.order(member, &state.degraded, now)?.offer;
-            let halts =
-                Vec::from_iter(case.views.iter().filter_map(|(_, view)| view.halt.as_ref()));
-            let is_shut = halts.len() == case.views.len();
-            let halt = offer.err().or_else(|| halts.first().copied().filter(|_| is_shut).cloned());
+            let context = self.context(&config, name);
+            let offer = context.desired(member, &state.degraded, now)?.offer;
+            let blockers =
+                Vec::from_iter(context.views.iter().filter_map(|(_, view)| view.blocker.as_ref()));
+            let is_fully_blocked = blockers.len() == context.views.len();
+            let blocker = offer
+                .err()
+                .or_else(|| blockers.first().copied().filter(|_| is_fully_blocked).cloned());
             // With two schedulers, the state does not tell of both.
-            let untold = halts.iter().filter(|own| {
+            let unreported = blockers.iter().filter(|own| {
                 own.reason != Reason::NoSpareCapacity
-                    && halt.as_ref().is_none_or(|told| told.reason != own.reason)
+                    && blocker.as_ref().is_none_or(|reported| reported.reason != own.reason)
             });
-            let problems = Vec::from_iter(untold.map(|own| own.message.clone()));
-            let letter = member.letter.as_ref().filter(|_| !member.is_stale(&config, now));
-            let report = letter.map(|letter| &letter.report);
-            let holding = |(scheduler, view): &(&Arc<dyn Scheduler>, View)| {
-                let View { advertised, allocated, .. } = *view;
-                (scheduler.kind().to_string(), Holding { advertised, allocated })
+            let problems = Vec::from_iter(unreported.map(|own| own.message.clone()));
+            let request = member.request.as_ref().filter(|_| !member.is_stale(&config, now));
+            let report = request.map(|request| &request.report);
+            let allocation = |(scheduler, view): &(&Arc<dyn Scheduler>, NodeView)| {
+                let NodeView { advertised, allocated, .. } = *view;
+                (scheduler.kind().to_string(), Allocation { advertised, allocated })
             };
-            Some(Node {
+            Some(NodeSummary {
                 name: name.clone(),
-                pool: case.pool.map(|pool| pool.policy.pool.clone()).unwrap_or_default(),
-                state: halt.as_ref().map_or(LENDING, |halt| halt.reason.name()).to_owned(),
-                why: halt.map(|halt| halt.message),
+                pool: context.pool.map(|pool| pool.policy.pool.clone()).unwrap_or_default(),
+                state: blocker.as_ref().map_or(LENDING, |blocker| blocker.reason.name()).to_owned(),
+                why: blocker.map(|blocker| blocker.message),
                 mode: report.map(|report| report.mode.name().to_owned()),
                 suffering: report.is_some_and(|report| report.suffering),
-                reclaimable: letter.map(reclaimable).unwrap_or_default(),
-                schedulers: case.views.iter().map(holding).collect(),
+                reclaimable: request.map(reclaimable).unwrap_or_default(),
+                schedulers: context.views.iter().map(allocation).collect(),
                 runq_p99_ns: report.and_then(|report| report.runq_p99_ns),
                 io_p99_ns: report.and_then(|report| report.io_p99_ns),
-                silent_ms: now.saturating_duration_since(member.heard_at).as_millis() as u64,
-                problems: letter
+                silent_ms: now.saturating_duration_since(member.last_report_at).as_millis() as u64,
+                problems: request
                     .iter()
-                    .flat_map(|letter| letter.problems.clone())
+                    .flat_map(|request| request.problems.clone())
                     .chain(problems)
                     .collect(),
             })
@@ -169,25 +176,25 @@ impl Fleet {
         state.members.iter().filter_map(describe).collect()
     }
 
-    fn case<'a>(&'a self, config: &'a Config, node: &str) -> Case<'a> {
+    fn context<'a>(&'a self, config: &'a Config, node: &str) -> NodeContext<'a> {
         let views = self.schedulers.iter().filter_map(|s| Some((s, s.view(node)?)));
         let (views, none): (Vec<_>, _) = (views.collect(), BTreeMap::new());
         let labels = views.iter().map(|(_, view)| &*view.labels).find(|labels| !labels.is_empty());
-        let pool = config.pools.iter().find(|pool| pool.has(node, labels.unwrap_or(&none)));
-        Case { config, views, pool }
+        let pool = config.pools.iter().find(|pool| pool.matches(node, labels.unwrap_or(&none)));
+        NodeContext { config, views, pool }
     }
 }
 
-fn reclaimable(letter: &Letter) -> Amount {
-    let lent = &letter.report.reclaimable;
+fn reclaimable(request: &ReportRequest) -> Amount {
+    let lent = &request.report.reclaimable;
     Amount { cpu_millis: lent.cpu_millis, memory_bytes: lent.memory_bytes }
 }
 
-impl State {
+impl FleetState {
     /// Nodes that have not been heard yet count as well, or a new leader's first few would decide.
-    fn gauge_suffering(&mut self, config: &Config, now: Instant) {
+    fn update_degradation(&mut self, config: &Config, now: Instant) {
         let fresh = || self.members.values().filter(|member| !member.is_stale(config, now));
-        let reports = fresh().filter_map(|member| Some(&member.letter.as_ref()?.report));
+        let reports = fresh().filter_map(|member| Some(&member.request.as_ref()?.report));
         let suffering = reports.filter(|report| report.suffering && !report.dry_run).count();
         let (all, fleet) = (fresh().count(), &config.fleet);
         if suffering >= fleet.degrade_nodes_min.0.max(1)
@@ -206,73 +213,76 @@ impl State {
     }
 }
 
-impl Case<'_> {
+impl NodeContext<'_> {
     fn policy_id(&self) -> &str {
         self.pool.map_or("", |pool| &pool.policy.id)
     }
 
-    fn instruct(&self, node: &str, order: Option<Order>) {
-        let Some(whole) = order else { return };
+    fn set_desired(&self, node: &str, desired: Option<DesiredState>) {
+        let Some(whole) = desired else { return };
         let sharing = self.pool.and_then(|pool| pool.sharing).unwrap_or(self.config.sharing);
         for (scheduler, view) in &self.views {
-            let mut order = whole.clone();
+            let mut desired = whole.clone();
             let other = self.views.iter().find(|(other, _)| other.kind() != scheduler.kind());
             if let (Ok(lent), Some((_, other))) = (&whole.offer, other) {
                 let share = sharing.share_of(scheduler.kind());
                 let Portion { offer, keep } =
                     portion(*lent, share, sharing.may_borrow, view, other);
-                (order.offer, order.keep) = (Ok(offer), Some(keep));
+                (desired.offer, desired.keep) = (Ok(offer), Some(keep));
             }
-            scheduler.instruct(node, order);
+            scheduler.set_desired(node, desired);
         }
     }
 
     /// `None` while a new leader has yet to hear from the node, which is then left as it is.
-    fn order(
+    fn desired(
         &self,
         member: &Member,
         degraded: &Option<Degradation>,
         now: Instant,
-    ) -> Option<Order> {
-        let halted = |reason, why: &str, drain| {
-            Some(Order { drain, ..Order::of(Err(Halt::new(reason, why))) })
+    ) -> Option<DesiredState> {
+        let blocked = |reason, why: &str, drain| {
+            Some(DesiredState { drain, ..DesiredState::of(Err(Blocker::new(reason, why))) })
         };
 
-        let drain = member.letter.as_ref().is_some_and(|letter| !letter.is_agent_unheard)
+        let drain = member.request.as_ref().is_some_and(|request| !request.is_agent_unheard)
             && (self.config.drain || self.pool.is_some_and(|pool| pool.drain));
-        if member.letter.as_ref().is_some_and(|letter| letter.report.dry_run) {
-            return halted(Reason::DryRun, "the agent only observes, or is in a dry run", false);
+        if member.request.as_ref().is_some_and(|request| request.report.dry_run) {
+            return blocked(Reason::DryRun, "the agent only observes, or is in a dry run", false);
         } else if member.is_stale(self.config, now) {
-            return halted(Reason::Stale, "the node has stopped reporting", drain);
+            return blocked(Reason::Stale, "the node has stopped reporting", drain);
         }
-        let letter = member.letter.as_ref()?;
-        let report = &letter.report;
+        let request = member.request.as_ref()?;
+        let report = &request.report;
         // Its policy may be a dry run. Under an older one it goes on, or each edit would close the pool.
         if report.policy_id.is_empty()
             && self.pool.is_some()
-            && letter.policy_error.is_none()
+            && request.policy_error.is_none()
             && report.not_admitting_because.is_none()
         {
-            return halted(
+            return blocked(
                 Reason::PolicyPending,
                 "the agent does not have its pool's policy yet",
                 false,
             );
         }
-        let halt = if drain {
-            Some(Halt::new(Reason::Draining, "all batch work is being evicted"))
+        let blocker = if drain {
+            Some(Blocker::new(Reason::Draining, "all batch work is being evicted"))
         } else if let Some(why) = &report.not_admitting_because {
-            Some(Halt::new(Reason::NotAdmitting, why))
-        } else if self.config.is_stand_in {
-            Some(Halt::new(Reason::BadConfig, "the reporter has started without a good config"))
+            Some(Blocker::new(Reason::NotAdmitting, why))
+        } else if self.config.is_fallback {
+            Some(Blocker::new(Reason::BadConfig, "the reporter has started without a good config"))
         } else if let Some(Degradation { why, .. }) = degraded {
-            Some(Halt::new(Reason::FleetDegraded, why))
+            Some(Blocker::new(Reason::FleetDegraded, why))
         } else {
             let refusal = |why| format!("the agent refuses its pool's policy: {why}");
-            letter.policy_error.as_ref().map(|why| Halt::new(Reason::PolicyRefused, refusal(why)))
+            request
+                .policy_error
+                .as_ref()
+                .map(|why| Blocker::new(Reason::PolicyRefused, refusal(why)))
         };
-        let order = Order::of(halt.map_or(Ok(reclaimable(letter)), Err));
-        Some(Order { removals: report.removals.clone(), drain, ..order })
+        let desired = DesiredState::of(blocker.map_or(Ok(reclaimable(request)), Err));
+        Some(DesiredState { removals: report.removals.clone(), drain, ..desired })
     }
 }
 

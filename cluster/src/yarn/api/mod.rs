@@ -1,10 +1,10 @@
 //! What the reporter asks of a ResourceManager.
 
-mod access;
 mod kerberos;
+mod options;
+mod responses;
 mod rest;
 mod rmadmin;
-mod shapes;
 mod site;
 
 use std::collections::HashMap;
@@ -15,33 +15,33 @@ use anyhow::{Context, Result, ensure};
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
-pub use access::Access;
+pub use options::YarnOptions;
+pub use responses::{NodeManager, NodeManagerState};
 use rest::{Rest, status_of};
 use rmadmin::Rmadmin;
-pub use shapes::{NodeManager, State};
 use site::Site;
 
-use super::Size;
+use super::YarnAmount;
 use super::container::ContainerId;
 
 const CLUSTER: &str = "ws/v1/cluster";
 /// By default, a master may stay this long after its application has finished.
-const LINGERING: Duration = Duration::from_secs(600);
+const MASTER_EXIT_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub struct Api {
+pub struct YarnClient {
     rest: Rest,
     site: Option<Site>,
     rmadmin: Rmadmin,
     /// Before 3.3, REST cannot resize a node, and nothing acts on an overcommit.
-    is_old: AtomicBool,
+    is_legacy: AtomicBool,
 }
 
 /// What the active ResourceManager goes by.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rules {
+pub struct SchedulerSettings {
     /// A NodeManager that registers with less is told to shut down.
-    pub minimum: Size,
-    pub maximum: Size,
+    pub minimum: YarnAmount,
+    pub maximum: YarnAmount,
     /// It is known to place containers by their vcores as well as by their memory.
     pub counts_vcores: bool,
     pub can_preempt: bool,
@@ -51,58 +51,58 @@ pub struct Rules {
 
 /// What becomes of the containers that do not fit in a new size, as a timeout in milliseconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Excess {
+pub enum OvercommitTimeout {
     /// The node's last deadline stands, and YARN never clears one that has passed.
-    KeepsDeadline = -1,
-    IsPreempted = 0,
+    Unchanged = -1,
+    Immediate = 0,
     /// For 24 days. Its masters get a notice of that.
-    Stays = 0x7fff_ffff,
+    Distant = 0x7fff_ffff,
 }
 
 /// The containers of application masters, by the web address of their NodeManager.
 pub type Masters = HashMap<String, Vec<ContainerId>>;
 
-impl Api {
+impl YarnClient {
     /// Finds the active ResourceManager, to which all other calls then go.
-    pub async fn connect(&self) -> Result<Rules> {
+    pub async fn connect(&self) -> Result<SchedulerSettings> {
         let version = self.rest.find_active().await?;
-        let is_old = is_before_3_3(&version);
-        self.is_old.store(is_old, Ordering::Relaxed);
-        let number = async |name: &str, usual: u64| match self.setting(name).await? {
+        let is_legacy = is_before_3_3(&version);
+        self.is_legacy.store(is_legacy, Ordering::Relaxed);
+        let number = async |name: &str, default: u64| match self.property(name).await? {
             Some(text) => text
                 .trim()
                 .parse::<u32>()
                 .map(u64::from)
                 .with_context(|| format!("{name} is {text:?}")),
-            None => Ok(usual),
+            None => Ok(default),
         };
         let size = async |bound: &str, mib, vcores| {
-            anyhow::Ok(Size {
+            anyhow::Ok(YarnAmount {
                 mib: number(&format!("yarn.scheduler.{bound}-allocation-mb"), mib).await?,
                 vcores: number(&format!("yarn.scheduler.{bound}-allocation-vcores"), vcores)
                     .await?,
             })
         };
-        let scheduler = self.setting("yarn.resourcemanager.scheduler.class").await?;
-        let filter = self.setting("yarn.webapp.filter-entity-list-by-user").await?;
-        let calculator = self.setting("yarn.scheduler.capacity.resource-calculator").await?;
-        Ok(Rules {
-            minimum: size("minimum", 1024, 1).await?.max(Size { mib: 1, vcores: 1 }),
+        let scheduler = self.property("yarn.resourcemanager.scheduler.class").await?;
+        let filter = self.property("yarn.webapp.filter-entity-list-by-user").await?;
+        let calculator = self.property("yarn.scheduler.capacity.resource-calculator").await?;
+        Ok(SchedulerSettings {
+            minimum: size("minimum", 1024, 1).await?.max(YarnAmount { mib: 1, vcores: 1 }),
             maximum: size("maximum", 8192, 4).await?,
             counts_vcores: scheduler.is_some_and(|class| class.contains("FairScheduler"))
                 || calculator.is_some_and(|class| class.contains("DominantResourceCalculator")),
-            can_preempt: !is_old,
+            can_preempt: !is_legacy,
             filters_applications: filter
                 .is_some_and(|text| text.trim().eq_ignore_ascii_case("true")),
         })
     }
 
     /// The ResourceManager's own value comes first. It does not show capacity-scheduler.xml.
-    async fn setting(&self, name: &str) -> Result<Option<String>> {
+    async fn property(&self, name: &str) -> Result<Option<String>> {
         let written = || self.site.as_ref().map_or(Ok(None), |site| site.get(name));
         match self.rest.get::<Value>(&format!("conf?name={name}")).await {
-            Ok(answer) => {
-                let value = answer["property"]["value"].as_str();
+            Ok(response) => {
+                let value = response["property"]["value"].as_str();
                 Ok(Some(value.context("/conf gave no value")?.to_owned()))
             }
             Err(error) if status_of(&error).is_some_and(|status| status.is_client_error()) => {
@@ -118,40 +118,41 @@ impl Api {
 
     pub async fn nodes(&self) -> Result<Vec<NodeManager>> {
         let route = format!("{CLUSTER}/nodes?states=RUNNING,UNHEALTHY,DECOMMISSIONING");
-        Ok(self.rest.get::<shapes::Nodes>(&route).await?.into())
+        Ok(self.rest.get::<responses::Nodes>(&route).await?.into())
     }
 
     async fn counts<const N: usize>(&self, names: [&str; N]) -> Result<[u64; N]> {
-        let answer: Value = self.rest.get(&format!("{CLUSTER}/metrics")).await?;
-        Ok(names.map(|name| answer["clusterMetrics"][name].as_u64().unwrap_or(0)))
+        let response: Value = self.rest.get(&format!("{CLUSTER}/metrics")).await?;
+        Ok(names.map(|name| response["clusterMetrics"][name].as_u64().unwrap_or(0)))
     }
 
-    pub async fn has_waiting_work(&self) -> Result<bool> {
+    pub async fn has_pending_work(&self) -> Result<bool> {
         Ok(self.counts(["containersPending", "appsPending"]).await? != [0, 0])
     }
 
-    async fn applications(&self, filter: &str) -> Result<Vec<shapes::App>> {
+    async fn applications(&self, filter: &str) -> Result<Vec<responses::App>> {
         // The list may be cached, by its query.
         let limit = fastrand::u32(1 << 30..1 << 31);
         let route = format!("{CLUSTER}/apps?{filter}&deSelects=resourceRequests&limit={limit}");
-        Ok(self.rest.get::<shapes::Apps>(&route).await?.into())
+        Ok(self.rest.get::<responses::Apps>(&route).await?.into())
     }
 
     /// One that has finished counts until it exits: YARN would end a newer master before it.
-    pub async fn masters(&self, rules: &Rules) -> Result<Masters> {
+    pub async fn masters(&self, settings: &SchedulerSettings) -> Result<Masters> {
         let mut apps = self.applications("states=ACCEPTED,RUNNING").await?;
-        if rules.filters_applications {
+        if settings.filters_applications {
             let ([running], listed) = (self.counts(["appsRunning"]).await?, apps.len() as u64);
             ensure!(
                 listed >= running,
                 "YARN shows {listed} of {running} applications; add the reporter to yarn.admin.acl"
             );
         }
-        let since = (SystemTime::now() - LINGERING).duration_since(UNIX_EPOCH)?.as_millis();
+        let since =
+            (SystemTime::now() - MASTER_EXIT_TIMEOUT).duration_since(UNIX_EPOCH)?.as_millis();
         apps.extend(
             self.applications(&format!("states=FINISHED&finishedTimeBegin={since}")).await?,
         );
-        shapes::masters(apps)
+        responses::masters(apps)
     }
 
     pub async fn is_running_on(&self, container: &ContainerId, node: &str) -> Result<bool> {
@@ -160,8 +161,8 @@ impl Api {
             format!("{CLUSTER}/apps/{application}/appattempts/{attempt}/containers/{container}");
         match self.rest.get::<Value>(&route).await {
             // Hadoop 3.5 wraps it, and earlier releases do not.
-            Ok(answer) => {
-                let facts = answer.get("container").unwrap_or(&answer);
+            Ok(response) => {
+                let facts = response.get("container").unwrap_or(&response);
                 Ok(facts["assignedNodeId"] == node && facts["containerState"] != "COMPLETE")
             }
             Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => Ok(false),
@@ -170,13 +171,18 @@ impl Api {
     }
 
     /// The answer says only that the change is queued.
-    pub async fn resize(&self, node: &str, size: Size, excess: Excess) -> Result<()> {
+    pub async fn resize(
+        &self,
+        node: &str,
+        size: YarnAmount,
+        overcommit: OvercommitTimeout,
+    ) -> Result<()> {
         ensure!(is_node_id(node), "{node:?} is not a node's id");
-        if self.is_old.load(Ordering::Relaxed) {
+        if self.is_legacy.load(Ordering::Relaxed) {
             return self.rmadmin.resize(node, size).await;
         }
         let resource = json!({ "memory": size.mib, "vCores": size.vcores });
-        let body = json!({ "resource": resource, "overCommitTimeout": excess as i32 });
+        let body = json!({ "resource": resource, "overCommitTimeout": overcommit as i32 });
         self.rest.post(&format!("{CLUSTER}/nodes/{node}/resource"), &body).await
     }
 }

@@ -16,12 +16,12 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{CLUSTER, kerberos};
-use crate::http::body_of;
+use crate::http::read_body;
 use crate::lock;
 
 /// Enough to list a large cluster.
 const TIMEOUT: Duration = Duration::from_secs(10);
-const COMPLAINT_CHARS_MAX: usize = 300;
+const MESSAGE_CHARS_MAX: usize = 300;
 
 pub struct Rest {
     client: Client,
@@ -36,16 +36,16 @@ struct Server {
     /// What it gave in return for a Kerberos ticket.
     cookie: Mutex<Option<String>>,
     /// A KDC that hangs must not tie up a thread for each retry.
-    kdc_turn: std::sync::Arc<tokio::sync::Mutex<()>>,
+    kdc_lock: std::sync::Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Debug)]
-struct Refused {
+struct HttpError {
     status: StatusCode,
     detail: String,
 }
 
-impl std::fmt::Display for Refused {
+impl std::fmt::Display for HttpError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let what = match self.status {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => "it refuses the credential",
@@ -58,7 +58,7 @@ impl std::fmt::Display for Refused {
 
 /// The HTTP status with which a ResourceManager refused a call.
 pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
-    error.downcast_ref().map(|Refused { status, .. }| *status)
+    error.downcast_ref().map(|HttpError { status, .. }| *status)
 }
 
 impl Rest {
@@ -71,7 +71,7 @@ impl Rest {
         let client = builder.timeout(TIMEOUT).user_agent("giveway").build()?;
         let server = |mut url: Url| {
             url.set_path(&format!("{}/", url.path().trim_end_matches('/')));
-            Server { url, cookie: Mutex::default(), kdc_turn: Default::default() }
+            Server { url, cookie: Mutex::default(), kdc_lock: Default::default() }
         };
         let servers = urls.into_iter().map(server).collect();
         Ok(Rest { client, servers, active: AtomicUsize::new(0), user, principal })
@@ -81,9 +81,9 @@ impl Rest {
     pub async fn find_active(&self) -> Result<String> {
         let probe = async |index: usize| {
             let server = &self.servers[index];
-            let answer: Value = self.read(server, &format!("{CLUSTER}/info")).await?;
+            let response: Value = self.read(server, &format!("{CLUSTER}/info")).await?;
             let fact = |name| {
-                answer["clusterInfo"][name]
+                response["clusterInfo"][name]
                     .as_str()
                     .with_context(|| format!("{} is not a ResourceManager", server.url))
             };
@@ -130,14 +130,14 @@ impl Rest {
     async fn call(&self, server: &Server, route: &str, body: Option<&Value>) -> Result<Vec<u8>> {
         let mut url = server.url.join(route)?;
         url.query_pairs_mut().append_pair("user.name", &self.user);
-        let send = async |proof: Option<(HeaderName, String)>| {
+        let send = async |credential: Option<(HeaderName, String)>| {
             let request = match body {
                 Some(body) => self.client.post(url.clone()).json(body),
                 None => self.client.get(url.clone()),
             };
             let request =
                 request.header(ACCEPT, "application/json").header("X-XSRF-Header", "giveway");
-            let request = proof
+            let request = credential
                 .into_iter()
                 .fold(request, |request, (name, value)| request.header(name, value));
             // /conf hangs up after its answer and does not say so.
@@ -159,8 +159,8 @@ impl Rest {
             *lock(&server.cookie) =
                 cookie.and_then(|text| text.split(';').next()).map(str::to_owned);
         }
-        let (status, body) = (response.status(), body_of(response).await?);
-        ensure!(status == StatusCode::OK, anyhow!(Refused { status, detail: complaint(&body) }));
+        let (status, body) = (response.status(), read_body(response).await?);
+        ensure!(status == StatusCode::OK, anyhow!(HttpError { status, detail: message(&body) }));
         Ok(body)
     }
 
@@ -168,9 +168,9 @@ impl Rest {
         let (host, principal) =
             (server.url.host_str().unwrap_or_default().to_owned(), self.principal.clone());
         let ask = async {
-            let turn = server.kdc_turn.clone().lock_owned().await;
+            let guard = server.kdc_lock.clone().lock_owned().await;
             tokio::task::spawn_blocking(move || {
-                let _turn = turn;
+                let _guard = guard;
                 kerberos::authorization(&host, principal.as_deref())
             })
             .await?
@@ -184,10 +184,10 @@ fn headers(response: &Response, name: HeaderName) -> impl Iterator<Item = &str> 
 }
 
 /// The server's own words, from YARN's JSON or from Jetty's.
-fn complaint(body: &[u8]) -> String {
-    let answer: Value = serde_json::from_slice(body).unwrap_or_default();
-    let message = answer["RemoteException"]["message"].as_str().or(answer["message"].as_str());
+fn message(body: &[u8]) -> String {
+    let response: Value = serde_json::from_slice(body).unwrap_or_default();
+    let message = response["RemoteException"]["message"].as_str().or(response["message"].as_str());
     message
-        .map(|text| format!(": {}", String::from_iter(text.chars().take(COMPLAINT_CHARS_MAX))))
+        .map(|text| format!(": {}", String::from_iter(text.chars().take(MESSAGE_CHARS_MAX))))
         .unwrap_or_default()
 }

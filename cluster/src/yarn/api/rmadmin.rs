@@ -8,12 +8,12 @@ use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 use tokio::sync::Semaphore;
 
-use crate::yarn::Size;
+use crate::yarn::YarnAmount;
 
 /// Left alone, it would try a dead ResourceManager for a quarter of an hour.
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Each is a JVM.
-const AT_ONCE: usize = 2;
+const CONCURRENCY: usize = 2;
 
 pub struct Rmadmin {
     program: PathBuf,
@@ -21,7 +21,7 @@ pub struct Rmadmin {
     user: String,
     /// Java cannot read the reporter's own tickets.
     hides_tickets: bool,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
 impl Rmadmin {
@@ -33,12 +33,12 @@ impl Rmadmin {
             config_dir,
             user: user.to_owned(),
             hides_tickets,
-            turns: Semaphore::new(AT_ONCE),
+            permits: Semaphore::new(CONCURRENCY),
         }
     }
 
     /// Its timeout of -1 kills nothing.
-    pub async fn resize(&self, node: &str, size: Size) -> Result<()> {
+    pub async fn resize(&self, node: &str, size: YarnAmount) -> Result<()> {
         let mut command = Command::new(&self.program);
         command.args(["rmadmin", "-updateNodeResource", node]);
         command.args([size.mib.to_string(), size.vcores.to_string(), "-1".into()]);
@@ -47,16 +47,16 @@ impl Rmadmin {
         if self.hides_tickets {
             command.env_remove("KRB5CCNAME");
         }
-        let _turn = self.turns.acquire().await?;
+        let _guard = self.permits.acquire().await?;
         let output = tokio::time::timeout(TIMEOUT, command.output())
             .await
             .context("`yarn rmadmin` did not end in time")?;
         let output = output.with_context(|| {
             format!("Hadoop before 3.3 needs {:?} (--yarn-command)", self.program)
         })?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        let cause = complaint.lines().find(|line| line.starts_with("updateNodeResource:"));
-        let cause = cause.or(complaint.lines().last()).unwrap_or_default();
+        let message = String::from_utf8_lossy(&output.stderr);
+        let cause = message.lines().find(|line| line.starts_with("updateNodeResource:"));
+        let cause = cause.or(message.lines().last()).unwrap_or_default();
         ensure!(output.status.success(), "`yarn rmadmin` failed ({}): {cause:.300}", output.status);
         Ok(())
     }

@@ -58,20 +58,20 @@ impl Site {
         let document = Document::parse(&text).with_context(|| printable(path))?;
         let root = document.root_element();
         ensure!(
-            is(root, "configuration") || is(root, "property"),
+            has_tag(root, "configuration") || has_tag(root, "property"),
             "{} has no <configuration>",
             printable(path)
         );
         // A stack, since nesting may be deep.
         let mut waiting = vec![root];
         while let Some(node) = waiting.pop() {
-            let target = node.attribute("href").filter(|_| is(node, "include"));
+            let target = node.attribute("href").filter(|_| has_tag(node, "include"));
             let file = target.map(|target| {
                 path.with_file_name("").join(target.trim().trim_start_matches("file://"))
             });
-            let has_fallback = || node.children().any(|child| is(child, "fallback"));
+            let has_fallback = || node.children().any(|child| has_tag(child, "fallback"));
             match file {
-                _ if is(node, "property") => self.take(node),
+                _ if has_tag(node, "property") => self.add_property(node),
                 Some(file) if file.exists() || !has_fallback() => self.load(&file)?,
                 _ => waiting.extend(node.children().rev()),
             }
@@ -79,14 +79,14 @@ impl Site {
         Ok(())
     }
 
-    fn take(&mut self, property: Node) {
+    fn add_property(&mut self, property: Node) {
         let field = |name| {
             let texts = |child: Node| {
                 String::from_iter(
                     child.children().filter(Node::is_text).filter_map(|part| part.text()),
                 )
             };
-            let text = property.children().find(|&child| is(child, name)).map(texts);
+            let text = property.children().find(|&child| has_tag(child, name)).map(texts);
             text.or(property.attribute(name).map(str::to_owned)).map(|text| text.trim().to_owned())
         };
         let Some((name, value)) = field("name").zip(field("value")) else { return };
@@ -105,17 +105,17 @@ impl Site {
             let end =
                 start + value[start..].find('}').with_context(|| format!("{name} lacks a }}"))?;
             let variable = &value[start + 2..end];
-            let meaning =
+            let replacement =
                 match variable.strip_prefix("env.").map(|rest| rest.split_once(":-").ok_or(rest)) {
-                    Some(Ok((variable, usual))) => {
-                        std::env::var(variable).ok().or(Some(usual.to_owned()))
+                    Some(Ok((variable, default))) => {
+                        std::env::var(variable).ok().or(Some(default.to_owned()))
                     }
                     Some(Err(variable)) => std::env::var(variable).ok(),
                     None => raw(variable),
                 };
-            let meaning =
-                meaning.with_context(|| format!("{name} uses {variable:?}, which is not set"))?;
-            value.replace_range(start..=end, &meaning);
+            let replacement = replacement
+                .with_context(|| format!("{name} uses {variable:?}, which is not set"))?;
+            value.replace_range(start..=end, &replacement);
             ensure!(value.len() <= VALUE_BYTES_MAX, "{name} is over 64 KiB");
         }
         bail!("{name} takes over {SUBSTITUTIONS_MAX} substitutions")
@@ -165,7 +165,7 @@ impl Site {
     }
 }
 
-fn is(node: Node, name: &str) -> bool {
+fn has_tag(node: Node, name: &str) -> bool {
     node.is_element() && node.tag_name().name().eq_ignore_ascii_case(name)
 }
 
@@ -234,7 +234,7 @@ mod tests {
 
     #[test]
     fn each_mistake_is_named() {
-        for (lines, complaint) in [
+        for (lines, message) in [
             ("", "nor yarn.resourcemanager.hostname is set"),
             ("rm.hostname=${rm.hostname}", "over 20 substitutions"),
             ("rm.hostname=${nothing}", "\"nothing\", which is not set"),
@@ -244,7 +244,7 @@ mod tests {
             ("<property>", "at 3:"),
         ] {
             let error = format!("{:#}", addresses(lines).unwrap_err());
-            assert!(error.contains(complaint), "{lines} gave {error}");
+            assert!(error.contains(message), "{lines} gave {error}");
         }
     }
 }

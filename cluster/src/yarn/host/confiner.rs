@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 use giveway_api::{CLASS_ATTRIBUTE, Class};
 
 use super::processes::{self, Role};
-use crate::attributes::{self, set_attribute, unless_gone};
+use crate::attributes::{self, ignore_if_removed, set_attribute};
 use crate::yarn::container::ContainerId;
 
 /// The link made this cgroup, so it is the one to remove it.
-const MADE_ATTRIBUTE: &str = "trusted.giveway.link.made";
+const CREATED_ATTRIBUTE: &str = "trusted.giveway.link.made";
 /// What the link last wrote to the hierarchy's `pids.max`. Any other limit there is an operator's.
 const PIDS_ATTRIBUTE: &str = "trusted.giveway.link.pids";
 /// The agent evicts masters last.
@@ -21,13 +21,13 @@ const MASTER_PRIORITY: i32 = 1_000_000;
 const DEPTH_MAX: usize = 4;
 
 /// The NodeManager's cgroup, or that of one of its pod's containers.
-pub struct Home {
+pub struct NodeManagerCgroup {
     pub dir: PathBuf,
     pub is_in_pod: bool,
 }
 
 /// A cgroup in which new containers may start out.
-struct Nursery {
+struct WatchedCgroup {
     dir: PathBuf,
     is_in_pod: bool,
     /// Its processes, when they were last looked at.
@@ -36,7 +36,7 @@ struct Nursery {
 
 pub struct Confiner {
     hierarchy: PathBuf,
-    nurseries: Vec<Nursery>,
+    watched: Vec<WatchedCgroup>,
     /// The one that containers are under until they are moved.
     pids_limit: Option<u64>,
     /// Whether each container is a master, once that is known.
@@ -50,8 +50,8 @@ fn children(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
         .map(|entry| entry.path())
 }
 
-pub fn homes_in_pod(pod: &Path) -> impl Iterator<Item = Home> + use<> {
-    children(pod).map(|dir| Home { dir, is_in_pod: true })
+pub fn cgroups_in_pod(pod: &Path) -> impl Iterator<Item = NodeManagerCgroup> + use<> {
+    children(pod).map(|dir| NodeManagerCgroup { dir, is_in_pod: true })
 }
 
 fn container_of(dir: &Path) -> Option<ContainerId> {
@@ -62,7 +62,7 @@ fn pids_max(dir: &Path) -> Option<String> {
     Some(fs::read_to_string(dir.join("pids.max")).ok()?.trim().to_owned())
 }
 
-fn make(dir: &Path) -> Result<bool> {
+fn create_cgroup(dir: &Path) -> Result<bool> {
     match fs::create_dir(dir) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
         outcome => outcome.map(|()| true).with_context(|| format!("cannot make {dir:?}")),
@@ -71,21 +71,21 @@ fn make(dir: &Path) -> Result<bool> {
 
 impl Confiner {
     pub fn new(hierarchy: PathBuf) -> Confiner {
-        Confiner { hierarchy, nurseries: Vec::new(), pids_limit: None, roles: HashMap::new() }
+        Confiner { hierarchy, watched: Vec::new(), pids_limit: None, roles: HashMap::new() }
     }
 
     /// Labels all that there is. It fails if containers could run and not be batch.
-    pub fn patrol(&mut self, homes: &[Home]) -> Result<()> {
-        self.nurseries.clear();
+    pub fn resync(&mut self, cgroups: &[NodeManagerCgroup]) -> Result<()> {
+        self.watched.clear();
         let mut hierarchies = BTreeSet::from([self.hierarchy.clone()]);
-        let mut outcome = make(&self.hierarchy).map(drop);
-        for home in homes {
-            self.explore(&home.dir, home.is_in_pod, 0, &mut hierarchies);
-            outcome = outcome.and(keep_out_of_batch(&home.dir));
+        let mut outcome = create_cgroup(&self.hierarchy).map(drop);
+        for cgroup in cgroups {
+            self.discover(&cgroup.dir, cgroup.is_in_pod, 0, &mut hierarchies);
+            outcome = outcome.and(keep_out_of_batch(&cgroup.dir));
         }
-        let above = homes.iter().flat_map(|home| home.dir.ancestors());
+        let above = cgroups.iter().flat_map(|cgroup| cgroup.dir.ancestors());
         // While the NodeManager is away, its containers keep their limit.
-        if homes.iter().any(|home| home.dir.exists()) {
+        if cgroups.iter().any(|cgroup| cgroup.dir.exists()) {
             self.pids_limit = above.filter_map(|dir| pids_max(dir)?.parse().ok()).min();
             outcome = outcome.and(self.inherit_pids_limit(false));
         }
@@ -93,18 +93,18 @@ impl Confiner {
             outcome =
                 outcome.and(set_attribute(hierarchy, CLASS_ATTRIBUTE, Some(Class::Batch.name())));
             for dir in children(hierarchy) {
-                outcome = outcome.and(self.tend(&dir));
+                outcome = outcome.and(self.reconcile_container(&dir));
             }
         }
         self.roles.retain(|dir, _| dir.exists());
-        let has_node_manager = self.gather()?;
+        let has_node_manager = self.move_containers()?;
         outcome?;
         ensure!(has_node_manager, "no NodeManager runs where the link was told to look");
         Ok(())
     }
 
     /// LinuxContainerExecutor in a cgroup namespace has its hierarchy below the NodeManager's.
-    fn explore(
+    fn discover(
         &mut self,
         dir: &Path,
         is_in_pod: bool,
@@ -114,15 +114,16 @@ impl Confiner {
         if depth > 0 && dir.file_name() == self.hierarchy.file_name() {
             hierarchies.insert(dir.to_owned());
         } else if depth <= DEPTH_MAX {
-            self.nurseries.push(Nursery { dir: dir.to_owned(), is_in_pod, pids: None });
-            children(dir).for_each(|child| self.explore(&child, is_in_pod, depth + 1, hierarchies));
+            self.watched.push(WatchedCgroup { dir: dir.to_owned(), is_in_pod, pids: None });
+            children(dir)
+                .for_each(|child| self.discover(&child, is_in_pod, depth + 1, hierarchies));
         }
     }
 
     /// The kernel removes no cgroup that has processes.
-    fn tend(&mut self, dir: &Path) -> Result<()> {
+    fn reconcile_container(&mut self, dir: &Path) -> Result<()> {
         let Some(id) = container_of(dir) else { return Ok(()) };
-        if xattr::get(dir, MADE_ATTRIBUTE).is_ok_and(|mark| mark.is_some())
+        if xattr::get(dir, CREATED_ATTRIBUTE).is_ok_and(|mark| mark.is_some())
             && fs::remove_dir(dir).is_ok()
         {
             return Ok(());
@@ -142,7 +143,7 @@ impl Confiner {
         if wanted == present || !(is_ours || is_moving && present == "max") {
             return Ok(());
         }
-        unless_gone(
+        ignore_if_removed(
             fs::write(self.hierarchy.join("pids.max"), &wanted),
             &self.hierarchy,
             "pids.max",
@@ -152,21 +153,20 @@ impl Confiner {
 
     /// Moves new containers out of the NodeManager's cgroup. One that fails holds up no other.
     /// Returns whether it has seen the NodeManager, which it looks for only where there is a change.
-    pub fn gather(&mut self) -> Result<bool> {
+    pub fn move_containers(&mut self) -> Result<bool> {
         let (mut has_node_manager, mut outcome) = (false, Ok(()));
-        for index in 0..self.nurseries.len() {
-            let pids = processes::pids_in(&self.nurseries[index].dir)?;
-            if self.nurseries[index].pids.replace(pids.clone()).is_some_and(|before| before == pids)
-            {
+        for index in 0..self.watched.len() {
+            let pids = processes::pids_in(&self.watched[index].dir)?;
+            if self.watched[index].pids.replace(pids.clone()).is_some_and(|before| before == pids) {
                 continue;
             }
-            let (Nursery { dir, is_in_pod, .. }, roles) =
-                (&self.nurseries[index], processes::survey(&pids));
+            let (WatchedCgroup { dir, is_in_pod, .. }, roles) =
+                (&self.watched[index], processes::classify(&pids));
             // The oldest is the runtime's own child, whose capabilities no job can have changed.
             let is_risky = *is_in_pod
                 && roles.first().is_some_and(|&(pid, _)| processes::may_make_devices(pid));
             for (pid, role) in roles {
-                let is_hadoops = matches!(role, Role::NodeManager | Role::Part(_));
+                let is_hadoops = matches!(role, Role::NodeManager | Role::Container(_));
                 ensure!(
                     !(is_risky && is_hadoops),
                     "the NodeManager's pod must drop the capability MKNOD"
@@ -174,8 +174,10 @@ impl Confiner {
                 has_node_manager |= role == Role::NodeManager;
                 outcome = outcome.and(match role {
                     Role::NodeManager => keep_out_of_batch(dir),
-                    Role::Part(id) => self.inherit_pids_limit(true).and(self.take_in(pid, &id)),
-                    Role::Placed(place) => self.check_place(&place),
+                    Role::Container(id) => {
+                        self.inherit_pids_limit(true).and(self.move_process(pid, &id))
+                    }
+                    Role::PlacedByExecutor(place) => self.check_hierarchy(&place),
                     Role::Launcher | Role::Other => Ok(()),
                 });
             }
@@ -183,7 +185,7 @@ impl Confiner {
         outcome.map(|()| has_node_manager)
     }
 
-    fn check_place(&self, place: &Path) -> Result<()> {
+    fn check_hierarchy(&self, place: &Path) -> Result<()> {
         let theirs = place.parent().unwrap_or(place);
         ensure!(
             theirs.file_name() == self.hierarchy.file_name(),
@@ -192,10 +194,10 @@ impl Confiner {
         Ok(())
     }
 
-    fn take_in(&self, pid: i32, id: &ContainerId) -> Result<()> {
+    fn move_process(&self, pid: i32, id: &ContainerId) -> Result<()> {
         let dir = self.hierarchy.join(id.to_string());
-        if make(&dir)? {
-            set_attribute(&dir, MADE_ATTRIBUTE, Some("1"))?;
+        if create_cgroup(&dir)? {
+            set_attribute(&dir, CREATED_ATTRIBUTE, Some("1"))?;
             label(&dir, id, id.is_first())?;
         }
         match fs::write(dir.join("cgroup.procs"), pid.to_string()) {
@@ -203,7 +205,7 @@ impl Confiner {
             Err(error) if error.kind() == ErrorKind::NotFound && dir.exists() => {
                 Err(error).context("the link must run in the host's cgroup namespace")
             }
-            outcome => unless_gone(outcome, &dir, "cgroup.procs"),
+            outcome => ignore_if_removed(outcome, &dir, "cgroup.procs"),
         }
     }
 }
@@ -220,7 +222,7 @@ fn keep_out_of_batch(dir: &Path) -> Result<()> {
 }
 
 fn label(dir: &Path, id: &ContainerId, is_master: bool) -> Result<()> {
-    attributes::spare(dir, true)?;
+    attributes::set_spared(dir, true)?;
     attributes::label(
         dir,
         &id.application(),

@@ -16,7 +16,7 @@ use clap::Args;
 use giveway_common::fault::FaultLatch;
 use tracing::warn;
 
-use confiner::{Confiner, Home, homes_in_pod};
+use confiner::{Confiner, NodeManagerCgroup, cgroups_in_pod};
 
 use crate::config::Pattern;
 use crate::lock;
@@ -25,7 +25,7 @@ use crate::protocol::Confinement;
 
 /// How long a container that must be moved can run before it is batch.
 const PERIOD: Duration = Duration::from_millis(100);
-const PERIODS_TO_A_PATROL: usize = 10;
+const PERIODS_PER_RESYNC: usize = 10;
 
 const STUCK_AFTER: Duration = Duration::from_secs(30);
 
@@ -54,7 +54,7 @@ impl NodePlugin for YarnPlugin {
 #[derive(Args)]
 #[group(id = "yarn-places")]
 #[command(next_help_heading = "YARN")]
-pub struct Places {
+pub struct PluginOptions {
     /// Lend to the NodeManager in this cgroup, such as /system.slice/nodemanager.service
     #[arg(long = "yarn-cgroup", value_name = "CGROUP", value_parser = cgroup_path)]
     cgroup: Option<PathBuf>,
@@ -88,58 +88,61 @@ fn pod_pattern(text: &str) -> Result<Pattern> {
     Ok(text.to_owned().try_into()?)
 }
 
-impl Places {
+impl PluginOptions {
     pub fn is_given(&self) -> bool {
         self.cgroup.is_some() || self.pod.is_some()
     }
 }
 
 pub fn start(
-    places: Places,
+    options: PluginOptions,
     root: &Path,
     pods: Option<Arc<dyn PodLocator>>,
 ) -> Result<Arc<dyn NodePlugin>> {
     let (service, hierarchy) =
-        (places.cgroup.map(|path| root.join(path)), root.join(places.hierarchy));
+        (options.cgroup.map(|path| root.join(path)), root.join(options.hierarchy));
     ensure!(
-        service.iter().all(|home| !home.starts_with(&hierarchy) && !hierarchy.starts_with(home)),
+        service
+            .iter()
+            .all(|cgroup| !cgroup.starts_with(&hierarchy) && !hierarchy.starts_with(cgroup)),
         "--yarn-cgroup and --yarn-hierarchy must not be inside each other"
     );
     if let Some(dir) = service.as_ref().filter(|dir| !dir.exists()) {
         warn!("nothing is lent to YARN until {dir:?} exists");
     }
-    let homes = move || match (&service, places.pod.as_ref().zip(pods.as_ref())) {
-        (Some(dir), _) => vec![Home { dir: dir.clone(), is_in_pod: false }],
+    let cgroups = move || match (&service, options.pod.as_ref().zip(pods.as_ref())) {
+        (Some(dir), _) => vec![NodeManagerCgroup { dir: dir.clone(), is_in_pod: false }],
         (_, pods) => pods
             .iter()
             .flat_map(|(name, pods)| pods.pods_named(name))
-            .flat_map(|pod| homes_in_pod(&pod))
+            .flat_map(|pod| cgroups_in_pod(&pod))
             .collect(),
     };
-    let (mut confiner, trouble) =
+    let (mut confiner, fault) =
         (Confiner::new(hierarchy), FaultLatch::new("make YARN's containers batch"));
     let plugin = Arc::new(YarnPlugin::default());
     let status = Arc::clone(&plugin);
-    let patrol = move |gathered: Result<()>, confiner: &mut Confiner| {
-        let homes = homes();
+    let resync = move |moved: Result<()>, confiner: &mut Confiner| {
+        let cgroups = cgroups();
         // A service's cgroup goes each time that it stops.
-        let is_here = homes.iter().any(|home| home.dir.exists() || status.confinement().is_some());
+        let is_here =
+            cgroups.iter().any(|cgroup| cgroup.dir.exists() || status.confinement().is_some());
         if is_here {
-            trouble.check(confiner.patrol(&homes).and(gathered));
+            fault.check(confiner.resync(&cgroups).and(moved));
         }
         *lock(&status.last_resync) =
-            is_here.then(|| Resync { problem: trouble.text(), finished_at: Instant::now() });
+            is_here.then(|| Resync { problem: fault.text(), finished_at: Instant::now() });
     };
     // Before the first report, which would otherwise disown the NodeManager.
-    patrol(Ok(()), &mut confiner);
+    resync(Ok(()), &mut confiner);
     thread::Builder::new().name("yarn".into()).spawn(move || {
         loop {
-            let rounds = (0..PERIODS_TO_A_PATROL).map(|_| {
+            let rounds = (0..PERIODS_PER_RESYNC).map(|_| {
                 thread::sleep(PERIOD);
-                confiner.gather().map(drop)
+                confiner.move_containers().map(drop)
             });
-            let gathered = Vec::from_iter(rounds).into_iter().collect();
-            patrol(gathered, &mut confiner);
+            let moved = Vec::from_iter(rounds).into_iter().collect();
+            resync(moved, &mut confiner);
         }
     })?;
     Ok(plugin)

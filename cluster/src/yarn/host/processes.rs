@@ -17,9 +17,9 @@ pub enum Role {
     NodeManager,
     /// The NodeManager's child that waits for a container. Frozen, it could not report its end.
     Launcher,
-    Part(ContainerId),
+    Container(ContainerId),
     /// LinuxContainerExecutor puts it in this cgroup itself.
-    Placed(PathBuf),
+    PlacedByExecutor(PathBuf),
     Other,
 }
 
@@ -34,7 +34,7 @@ pub fn pids_in(dir: &Path) -> Result<Vec<i32>> {
 }
 
 /// Parents come before their children, so that fewer new ones are left behind by a move.
-pub fn survey(pids: &[i32]) -> Vec<(i32, Role)> {
+pub fn classify(pids: &[i32]) -> Vec<(i32, Role)> {
     let living = pids.iter().filter_map(|&pid| {
         let process = Process::new(pid).ok()?;
         Some((process.stat().ok()?, process))
@@ -42,25 +42,25 @@ pub fn survey(pids: &[i32]) -> Vec<(i32, Role)> {
     let mut living = Vec::from_iter(living);
     living.sort_by_key(|(stat, _)| (stat.starttime, stat.pid));
     // What each one's children are.
-    let mut heritage: HashMap<i32, Role> = HashMap::new();
+    let mut inherited: HashMap<i32, Role> = HashMap::new();
     let mut roles = Vec::new();
     for (stat, process) in living {
-        let words = process.cmdline().unwrap_or_default();
-        let (role, passed_on) = if let Some(role) = heritage.get(&stat.ppid) {
+        let args = process.cmdline().unwrap_or_default();
+        let (role, passed_on) = if let Some(role) = inherited.get(&stat.ppid) {
             (role.clone(), Some(role.clone()))
-        } else if let Some(id) = launched_by(&words) {
-            match own_cgroup(stat.pid, &words).map(Role::Placed) {
+        } else if let Some(id) = launched_by(&args) {
+            match own_cgroup(stat.pid, &args).map(Role::PlacedByExecutor) {
                 Some(placed) => (placed.clone(), Some(placed)),
-                None => (Role::Launcher, Some(Role::Part(id))),
+                None => (Role::Launcher, Some(Role::Container(id))),
             }
-        } else if let Some(id) = former_family(&stat, &process) {
-            (Role::Part(id.clone()), Some(Role::Part(id)))
-        } else if words.iter().any(|word| word == NODE_MANAGER) {
+        } else if let Some(id) = container_of_orphan(&stat, &process) {
+            (Role::Container(id.clone()), Some(Role::Container(id)))
+        } else if args.iter().any(|arg| arg == NODE_MANAGER) {
             (Role::NodeManager, None)
         } else {
             (Role::Other, None)
         };
-        heritage.extend(passed_on.map(|role| (stat.pid, role)));
+        inherited.extend(passed_on.map(|role| (stat.pid, role)));
         roles.push((stat.pid, role));
     }
     roles
@@ -68,9 +68,9 @@ pub fn survey(pids: &[i32]) -> Vec<(i32, Role)> {
 
 /// Under either executor. The NodeManager also runs container-executor to signal a container and
 /// to delete its files, and those must not be held back.
-fn launched_by(words: &[String]) -> Option<ContainerId> {
+fn launched_by(args: &[String]) -> Option<ContainerId> {
     const LAUNCH: &str = "1";
-    match words {
+    match args {
         [_, script] if script.ends_with("/default_container_executor.sh") => {
             ContainerId::in_path(script)
         }
@@ -84,8 +84,8 @@ fn launched_by(words: &[String]) -> Option<ContainerId> {
 }
 
 /// The cgroup v2 directory that a launcher was given, as it sees that.
-fn own_cgroup(pid: i32, words: &[String]) -> Option<PathBuf> {
-    let files = words.iter().find_map(|word| word.strip_prefix("cgroups="))?.split(',');
+fn own_cgroup(pid: i32, args: &[String]) -> Option<PathBuf> {
+    let files = args.iter().find_map(|arg| arg.strip_prefix("cgroups="))?.split(',');
     let is_v2 = |dir: &&Path| {
         Path::new(&format!("/proc/{pid}/root/{}/cgroup.controllers", dir.display())).exists()
     };
@@ -93,16 +93,16 @@ fn own_cgroup(pid: i32, words: &[String]) -> Option<PathBuf> {
 }
 
 /// For a process whose parent has been moved, or has ended.
-fn former_family(stat: &Stat, process: &Process) -> Option<ContainerId> {
-    let claimed = || ContainerId::parse(&variable(process, "CONTAINER_ID")?);
-    [stat.ppid, stat.session].into_iter().find_map(home_of).or_else(claimed)
+fn container_of_orphan(stat: &Stat, process: &Process) -> Option<ContainerId> {
+    let claimed = || ContainerId::parse(&env_var(process, "CONTAINER_ID")?);
+    [stat.ppid, stat.session].into_iter().find_map(container_of_pid).or_else(claimed)
 }
 
-fn variable(process: &Process, name: &str) -> Option<String> {
+fn env_var(process: &Process, name: &str) -> Option<String> {
     process.environ().ok()?.remove(OsStr::new(name))?.into_string().ok()
 }
 
-fn home_of(pid: i32) -> Option<ContainerId> {
+fn container_of_pid(pid: i32) -> Option<ContainerId> {
     let cgroups = Process::new(pid).ok()?.cgroups().ok()?;
     ContainerId::in_path(&cgroups.into_iter().find(|cgroup| cgroup.hierarchy == 0)?.pathname)
 }
@@ -111,8 +111,8 @@ fn home_of(pid: i32) -> Option<ContainerId> {
 pub fn is_master(dir: &Path) -> Option<bool> {
     let processes = pids_in(dir).ok()?.into_iter().filter_map(|pid| Process::new(pid).ok());
     let started =
-        processes.into_iter().find(|process| variable(process, "CONTAINER_ID").is_some())?;
-    Some(variable(&started, "APPLICATION_WEB_PROXY_BASE").is_some())
+        processes.into_iter().find(|process| env_var(process, "CONTAINER_ID").is_some())?;
+    Some(env_var(&started, "APPLICATION_WEB_PROXY_BASE").is_some())
 }
 
 /// Outside its pod's cgroup, nothing would keep such a process from the host's disks.
@@ -144,8 +144,8 @@ mod tests {
             (format!("/opt/bin/container-executor nobody ann 3 /data/{id} {id}"), false),
             (format!("rm -r /data/{id}/tmp"), false),
         ] {
-            let words = Vec::from_iter(line.split(' ').map(str::to_owned));
-            assert_eq!(launched_by(&words).is_some(), is_container, "{line}");
+            let args = Vec::from_iter(line.split(' ').map(str::to_owned));
+            assert_eq!(launched_by(&args).is_some(), is_container, "{line}");
         }
     }
 }

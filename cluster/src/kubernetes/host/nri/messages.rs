@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 
-use crate::kubernetes::host::treatment::{BOUNDLESS_BYTES, PERIOD_US, quota_us, shares};
+use crate::kubernetes::host::cgroup::{PERIOD_US, UNLIMITED_BYTES, quota_us, shares};
 use crate::scheduler::Amount;
 
 #[derive(Message)]
@@ -20,13 +20,13 @@ pub struct Request {
 #[derive(Message)]
 pub struct Response {
     #[prost(message, tag = "1")]
-    pub status: Option<Status>,
+    pub status: Option<RpcStatus>,
     #[prost(bytes = "vec", tag = "2")]
     pub payload: Vec<u8>,
 }
 
 #[derive(Message)]
-pub struct Status {
+pub struct RpcStatus {
     #[prost(int32, tag = "1")]
     pub code: i32,
     #[prost(string, tag = "2")]
@@ -66,7 +66,7 @@ pub struct CreateContainer {
     #[prost(message, tag = "1")]
     pub pod: Option<Sandbox>,
     #[prost(message, tag = "2")]
-    pub container: Option<Container>,
+    pub container: Option<NriContainer>,
 }
 
 #[derive(Message)]
@@ -84,7 +84,7 @@ pub struct Sandbox {
 }
 
 #[derive(Message)]
-pub struct Container {
+pub struct NriContainer {
     #[prost(string, tag = "3")]
     pub name: String,
 }
@@ -104,12 +104,12 @@ pub struct Adjustment {
 #[derive(Message)]
 pub struct LinuxAdjustment {
     #[prost(message, tag = "2")]
-    pub resources: Option<Resources>,
+    pub resources: Option<LinuxResources>,
 }
 
 /// An `Option<u64>` in a message's place is sent as NRI's `OptionalInt64` and its like are.
 #[derive(Message)]
-pub struct Resources {
+pub struct LinuxResources {
     #[prost(message, tag = "1")]
     memory: Option<Memory>,
     #[prost(message, tag = "2")]
@@ -138,12 +138,12 @@ impl Sandbox {
     }
 }
 
-impl Resources {
-    pub fn of(request_millis: u64, limits: Amount) -> Resources {
+impl LinuxResources {
+    pub fn of(request_millis: u64, limits: Amount) -> LinuxResources {
         let (quota, shares) =
             (quota_us(limits.cpu_millis), (request_millis > 0).then(|| shares(request_millis)));
-        let limit = Some(limits.memory_bytes).filter(|&bytes| bytes < BOUNDLESS_BYTES);
-        Resources {
+        let limit = Some(limits.memory_bytes).filter(|&bytes| bytes < UNLIMITED_BYTES);
+        LinuxResources {
             memory: limit.map(|_| Memory { limit }),
             cpu: Some(Cpu { shares, quota, period: quota.map(|_| PERIOD_US) }),
         }

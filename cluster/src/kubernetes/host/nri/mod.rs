@@ -13,10 +13,10 @@ use prost::Message;
 
 use messages::{
     Adjustment, Configured, CreateContainer, Created, LinuxAdjustment, Register, Request, Response,
-    Status, Synchronize,
+    RpcStatus, Synchronize,
 };
-pub use messages::{Resources, Sandbox};
-use wire::{PLUGIN, RUNTIME, Received, Trunk};
+pub use messages::{LinuxResources, Sandbox};
+use wire::{Multiplexer, PLUGIN, RUNTIME, Received};
 
 use giveway_common::fault::FaultLatch;
 
@@ -27,35 +27,45 @@ const CREATE_CONTAINER: i32 = 1 << 3;
 const UNAVAILABLE: i32 = 14;
 const UNIMPLEMENTED: i32 = 12;
 
-pub trait Hook {
+pub trait NriHandler {
     /// The pods that were there before the plugin.
-    fn meet(&self, sandboxes: &[Sandbox]);
+    fn synchronize(&self, sandboxes: &[Sandbox]);
 
     /// An error keeps the container from being created.
-    fn prepare(&self, sandbox: &Sandbox, container: &str) -> Result<Option<Resources>>;
+    fn create_container(
+        &self,
+        sandbox: &Sandbox,
+        container: &str,
+    ) -> Result<Option<LinuxResources>>;
 }
 
-pub fn serve(socket: &Path, hook: &impl Hook, trouble: &FaultLatch) -> ! {
+pub fn serve(socket: &Path, handler: &impl NriHandler, fault: &FaultLatch) -> ! {
     loop {
         let stream = UnixStream::connect(socket).with_context(|| format!("{socket:?}"));
-        trouble.check(stream.and_then(|stream| converse(Trunk::new(stream), hook, trouble)));
+        fault.check(
+            stream.and_then(|stream| serve_connection(Multiplexer::new(stream), handler, fault)),
+        );
         std::thread::sleep(RETRY);
     }
 }
 
-fn converse(mut trunk: Trunk<UnixStream>, hook: &impl Hook, trouble: &FaultLatch) -> Result<()> {
+fn serve_connection(
+    mut mux: Multiplexer<UnixStream>,
+    handler: &impl NriHandler,
+    fault: &FaultLatch,
+) -> Result<()> {
     let register = Request {
         service: "nri.pkg.api.v1alpha1.Runtime".into(),
         method: "RegisterPlugin".into(),
         payload: Register { name: "giveway".into(), index: "40".into() }.encode_to_vec(),
     };
-    trunk.send(RUNTIME, 1, &register.encode_to_vec())?;
+    mux.send(RUNTIME, 1, &register.encode_to_vec())?;
     loop {
-        let Received { channel, call, message } = trunk.receive().context("the runtime hung up")?;
+        let Received { channel, call, message } = mux.receive().context("the runtime hung up")?;
         if channel == PLUGIN {
             let request = Request::decode(&message[..])?;
-            trunk.send(PLUGIN, call, &answer(&request, hook)?.encode_to_vec())?;
-            trouble.check(anyhow::Ok(()));
+            mux.send(PLUGIN, call, &dispatch(&request, handler)?.encode_to_vec())?;
+            fault.check(anyhow::Ok(()));
         } else if let Some(refusal) =
             Response::decode(&message[..])?.status.filter(|status| status.code != 0)
         {
@@ -64,20 +74,22 @@ fn converse(mut trunk: Trunk<UnixStream>, hook: &impl Hook, trouble: &FaultLatch
     }
 }
 
-fn answer(request: &Request, hook: &impl Hook) -> Result<Response> {
+fn dispatch(request: &Request, handler: &impl NriHandler) -> Result<Response> {
     let failure = |code, message| {
-        Ok(Response { status: Some(Status { code, message }), payload: Vec::new() })
+        Ok(Response { status: Some(RpcStatus { code, message }), payload: Vec::new() })
     };
     let payload = match request.method.as_str() {
         "Configure" => Configured { events: CREATE_CONTAINER }.encode_to_vec(),
         "Synchronize" => {
             let Synchronize { pods, more } = Synchronize::decode(&request.payload[..])?;
-            hook.meet(&pods);
+            handler.synchronize(&pods);
             messages::Synchronized { more }.encode_to_vec()
         }
         "CreateContainer" => {
             let CreateContainer { pod, container } = CreateContainer::decode(&request.payload[..])?;
-            match hook.prepare(&pod.unwrap_or_default(), &container.unwrap_or_default().name) {
+            match handler
+                .create_container(&pod.unwrap_or_default(), &container.unwrap_or_default().name)
+            {
                 Ok(resources) => {
                     let linux =
                         resources.map(|resources| LinuxAdjustment { resources: Some(resources) });
@@ -90,5 +102,5 @@ fn answer(request: &Request, hook: &impl Hook) -> Result<Response> {
         "Shutdown" | "StateChange" => Vec::new(),
         other => return failure(UNIMPLEMENTED, format!("giveway has no method {other}")),
     };
-    Ok(Response { status: Some(Status::default()), payload })
+    Ok(Response { status: Some(RpcStatus::default()), payload })
 }

@@ -15,7 +15,7 @@ const MESSAGE_BYTES_MAX: usize = 4 << 20;
 const REQUEST: u8 = 1;
 const RESPONSE: u8 = 2;
 
-pub struct Trunk<S> {
+pub struct Multiplexer<S> {
     socket: S,
     unread: [Vec<u8>; 2],
 }
@@ -30,9 +30,9 @@ fn number_at(bytes: &[u8], offset: usize) -> Option<u32> {
     Some(u32::from_be_bytes(*bytes.get(offset..)?.first_chunk()?))
 }
 
-impl<S: Read + Write> Trunk<S> {
+impl<S: Read + Write> Multiplexer<S> {
     pub fn new(socket: S) -> Self {
-        Trunk { socket, unread: Default::default() }
+        Multiplexer { socket, unread: Default::default() }
     }
 
     pub fn send(&mut self, channel: u32, call: u32, message: &[u8]) -> Result<()> {
@@ -91,15 +91,15 @@ mod tests {
         for cut in 0..15 {
             let frames =
                 [frame(1, &stream[..cut]), frame(2, &message(7, "")), frame(1, &stream[cut..])];
-            let mut trunk = Trunk::new(VecDeque::from(frames.concat()));
+            let mut mux = Multiplexer::new(VecDeque::from(frames.concat()));
             let received = [(); 3]
-                .map(|()| trunk.receive().unwrap())
+                .map(|()| mux.receive().unwrap())
                 .map(|got| (got.channel, got.call, got.message));
             assert_eq!(
                 received,
                 [(2, 7, vec![]), (1, 1, b"first".to_vec()), (1, 3, b"second".to_vec())]
             );
-            assert!(trunk.receive().is_err());
+            assert!(mux.receive().is_err());
         }
     }
 }

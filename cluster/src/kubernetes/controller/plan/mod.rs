@@ -3,30 +3,31 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::facts::{CONDITION, Condition, Identity, NodeFacts, PodFacts};
+use super::info::{CONDITION, Condition, NodeInfo, ObjectRef, PodInfo};
 
 use crate::kubernetes::host::pod_uid_in;
 use crate::scheduler::{
-    Amount, Appetite, Halt, LENDING, Order, Reason, RetryTimer, Setting, Urgency, View, damp,
+    Amount, Blocker, Context, Demand, DesiredState, LENDING, NodeView, Reason, RetryTimer, Urgency,
+    with_hysteresis,
 };
 
 /// Growth by less is not worth a write, and an offer of less is none.
 const STEP_MIN: Amount = Amount { cpu_millis: 50, memory_bytes: 32 << 20 };
 /// After so many, an eviction no longer waits for the capacity to be withdrawn.
-const FAILURES_TO_GO_ON: u32 = 3;
+const FAILURES_BEFORE_EVICTING: u32 = 3;
 const EVICTION_RETRY_MIN: Duration = Duration::from_secs(5);
 const EVICTION_RETRY_MAX: Duration = Duration::from_secs(40);
 /// A system that removes the resources leaves no name behind, nor does any on a Node that has lost
 /// its `managedFields`. It is known by its persistence.
-const OVERWRITES_OF_A_RIVAL: usize = 3;
-const OVERWRITES_COUNT_FOR: Duration = Duration::from_secs(600);
+const OVERWRITES_FOR_CONFLICT: usize = 3;
+const OVERWRITE_WINDOW: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub struct Account {
-    pub node: Option<NodeFacts>,
+pub struct NodeState {
+    pub node: Option<NodeInfo>,
     /// Its batch pods, by UID.
-    pub pods: HashMap<String, PodFacts>,
-    pub order: Option<Order>,
+    pub pods: HashMap<String, PodInfo>,
+    pub desired: Option<DesiredState>,
     pub written_at: Option<Instant>,
     /// The most that a write to this version of the Node has asked for. It may yet take effect.
     pub in_flight: Amount,
@@ -38,30 +39,30 @@ pub struct Account {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Step {
+pub enum Action {
     /// `amount` is absent if it stays as it is.
-    Publish {
+    UpdateStatus {
         amount: Option<Amount>,
         condition: Option<Condition>,
     },
     Evict {
-        pod: Identity,
+        pod: ObjectRef,
         why: String,
     },
 }
 
-impl Account {
-    pub fn next_step(&self, setting: &Setting) -> Option<(Urgency, Step)> {
-        let publication = self.publication(self.node.as_ref()?, setting);
-        let eviction = self.eviction(setting).filter(|_| setting.may_evict);
-        match (publication, eviction) {
-            (_, Some(eviction)) if self.failures >= FAILURES_TO_GO_ON => Some(eviction),
+impl NodeState {
+    pub fn next_action(&self, ctx: &Context) -> Option<(Urgency, Action)> {
+        let status_update = self.status_update(self.node.as_ref()?, ctx);
+        let eviction = self.eviction(ctx).filter(|_| ctx.may_evict);
+        match (status_update, eviction) {
+            (_, Some(eviction)) if self.failures >= FAILURES_BEFORE_EVICTING => Some(eviction),
             // Capacity goes first, or a new pod would take the place of the one evicted.
-            (Some((first, step)), Some((second, _))) if first != Urgency::Growth => {
-                Some((first.min(second), step))
+            (Some((first, action)), Some((second, _))) if first != Urgency::Growth => {
+                Some((first.min(second), action))
             }
-            (publication, eviction) => {
-                publication.into_iter().chain(eviction).min_by_key(|(urgency, _)| *urgency)
+            (status_update, eviction) => {
+                status_update.into_iter().chain(eviction).min_by_key(|(urgency, _)| *urgency)
             }
         }
     }
@@ -69,7 +70,7 @@ impl Account {
     /// Someone else has changed what is advertised.
     pub fn note_overwrite(&mut self, now: Instant) {
         self.overwritten_at.insert(0, now);
-        self.overwritten_at.truncate(OVERWRITES_OF_A_RIVAL);
+        self.overwritten_at.truncate(OVERWRITES_FOR_CONFLICT);
     }
 
     /// Delays the next eviction of this pod. Returns how often its eviction has failed.
@@ -80,24 +81,24 @@ impl Account {
         retry.attempts()
     }
 
-    pub fn view(&self, appetite: Appetite, setting: &Setting) -> Option<View> {
-        let (node, rival) = (self.node.as_ref()?, self.rival(setting));
+    pub fn view(&self, demand: Demand, ctx: &Context) -> Option<NodeView> {
+        let (node, conflict) = (self.node.as_ref()?, self.conflict(ctx));
         let (advertised, allocated) =
             (node.advertised.unwrap_or_default(), self.allocated(|_| true));
-        let offered = self.order.as_ref().and_then(|order| order.offer.as_ref().ok());
-        let reach = offered.map_or(self.in_flight, |offer| offer.max(self.in_flight));
-        Some(View {
+        let offered = self.desired.as_ref().and_then(|desired| desired.offer.as_ref().ok());
+        let upper_bound = offered.map_or(self.in_flight, |offer| offer.max(self.in_flight));
+        Some(NodeView {
             labels: node.labels.clone(),
             advertised,
             allocated,
-            ceiling: Some(advertised.max(allocated).max(reach)),
-            appetite: if rival.is_some() { Appetite::Closed } else { appetite },
+            ceiling: Some(advertised.max(allocated).max(upper_bound)),
+            demand: if conflict.is_some() { Demand::Blocked } else { demand },
             reserve: Amount::default(),
-            halt: rival.or_else(|| self.offer(node)?.err()),
+            blocker: conflict.or_else(|| self.offer(node)?.err()),
         })
     }
 
-    fn allocated(&self, counts: impl Fn(&PodFacts) -> bool) -> Amount {
+    fn allocated(&self, counts: impl Fn(&PodInfo) -> bool) -> Amount {
         self.pods.values().filter(|pod| counts(pod)).map(|pod| pod.requests).sum()
     }
 
@@ -109,45 +110,46 @@ impl Account {
             .zip(self.allocated(|pod| pod.is_admitted), u64::max)
     }
 
-    fn offer(&self, node: &NodeFacts) -> Option<Result<Amount, Halt>> {
+    fn offer(&self, node: &NodeInfo) -> Option<Result<Amount, Blocker>> {
         let needed = self.floor(node.advertised.unwrap_or_default()).zip(STEP_MIN, u64::max);
-        let offer = self.order.as_ref()?.offer.clone();
+        let offer = self.desired.as_ref()?.offer.clone();
         Some(offer.and_then(|offer| {
-            offer.covers(needed).then_some(offer).ok_or_else(Halt::no_spare_capacity)
+            offer.covers(needed).then_some(offer).ok_or_else(Blocker::no_spare_capacity)
         }))
     }
 
-    fn rival(&self, setting: &Setting) -> Option<Halt> {
+    fn conflict(&self, ctx: &Context) -> Option<Blocker> {
         let may_take = |writer: &String| {
-            setting.config.kubernetes.take_over_from.iter().any(|name| name.trim() == writer)
+            ctx.config.kubernetes.take_over_from.iter().any(|name| name.trim() == writer)
         };
         let overwrites =
-            self.overwritten_at.iter().filter(|&&time| setting.now < time + OVERWRITES_COUNT_FOR);
-        let why = match self.node.as_ref()?.writers.iter().find(|writer| !may_take(writer)) {
+            self.overwritten_at.iter().filter(|&&time| ctx.now < time + OVERWRITE_WINDOW);
+        let why = match self.node.as_ref()?.other_managers.iter().find(|writer| !may_take(writer)) {
             Some(writer) => format!(
                 "{writer:?} writes the batch resources; remove them, or name it in take_over_from"
             ),
-            None if overwrites.count() >= OVERWRITES_OF_A_RIVAL => {
+            None if overwrites.count() >= OVERWRITES_FOR_CONFLICT => {
                 "another system keeps changing the batch resources".to_owned()
             }
             None => return None,
         };
-        Some(Halt::new(Reason::OtherWriter, why))
+        Some(Blocker::new(Reason::OtherWriter, why))
     }
 
-    fn publication(&self, node: &NodeFacts, setting: &Setting) -> Option<(Urgency, Step)> {
+    fn status_update(&self, node: &NodeInfo, ctx: &Context) -> Option<(Urgency, Action)> {
         let advertised = node.advertised.unwrap_or_default();
-        let interval = setting.config.fleet.growth_interval.duration();
-        let may_grow = self.written_at.is_none_or(|time| setting.now >= time + interval);
-        let (floor, rival, offer) = (self.floor(advertised), self.rival(setting), self.offer(node));
-        let amount = match (&rival, &offer) {
+        let interval = ctx.config.fleet.growth_interval.duration();
+        let may_grow = self.written_at.is_none_or(|time| ctx.now >= time + interval);
+        let (floor, conflict, offer) =
+            (self.floor(advertised), self.conflict(ctx), self.offer(node));
+        let amount = match (&conflict, &offer) {
             (Some(_), _) => advertised,
             (_, None) if node.condition.is_none() => advertised,
             (_, None) => advertised.zip(floor, u64::max),
             (_, Some(Err(_))) => floor,
             (_, Some(Ok(offer))) => {
-                let damped = |of: fn(Amount) -> u64| {
-                    damp(
+                let smoothed = |of: fn(Amount) -> u64| {
+                    with_hysteresis(
                         of(advertised),
                         of(floor),
                         of(*offer),
@@ -155,20 +157,20 @@ impl Account {
                     )
                 };
                 Amount {
-                    cpu_millis: damped(|a| a.cpu_millis),
-                    memory_bytes: damped(|a| a.memory_bytes),
+                    cpu_millis: smoothed(|a| a.cpu_millis),
+                    memory_bytes: smoothed(|a| a.memory_bytes),
                 }
             }
         };
-        let halt = offer.map(|offer| rival.or(offer.err()));
-        let is_fleet_wide = halt.iter().flatten().any(|halt| halt.reason.is_fleet_wide());
-        let is_news = |new: &Condition| match &node.condition {
+        let blocker = offer.map(|offer| conflict.or(offer.err()));
+        let is_fleet_wide = blocker.iter().flatten().any(|blocker| blocker.reason.is_fleet_wide());
+        let needs_update = |new: &Condition| match &node.condition {
             Some(old) => {
                 new != old && (may_grow || new.reason != old.reason && new.reason != LENDING)
             }
             None => true,
         };
-        let condition = halt.map(condition_for).filter(is_news);
+        let condition = blocker.map(condition_for).filter(needs_update);
         let urgency = match amount.covers(advertised) {
             _ if !advertised.covers(floor) => Urgency::Withdrawal,
             true => Urgency::Growth,
@@ -177,42 +179,42 @@ impl Account {
         };
         let amount = Some(amount).filter(|&amount| amount != advertised);
         (amount.is_some() || condition.is_some())
-            .then_some((urgency, Step::Publish { amount, condition }))
+            .then_some((urgency, Action::UpdateStatus { amount, condition }))
     }
 
     /// The node's word only picks among the batch pods that the API has on that node.
-    fn requested(&self) -> impl Iterator<Item = (&str, &PodFacts)> {
-        self.order.iter().flat_map(|order| &order.removals).filter_map(|removal| {
+    fn requested(&self) -> impl Iterator<Item = (&str, &PodInfo)> {
+        self.desired.iter().flat_map(|desired| &desired.removals).filter_map(|removal| {
             let pod = self.pods.get(&pod_uid_in(&removal.cgroup)?)?;
-            (!pod.is_leaving && !pod.is_static).then_some((removal.why.as_str(), pod))
+            (!pod.is_terminating && !pod.is_static).then_some((removal.why.as_str(), pod))
         })
     }
 
-    fn eviction(&self, setting: &Setting) -> Option<(Urgency, Step)> {
-        let refusal = |pod: &PodFacts| self.refusals.get(&pod.id.uid);
-        let is_due = |pod: &PodFacts| refusal(pod).is_none_or(|retry| retry.is_due(setting.now));
-        let evict = |urgency, pod: &PodFacts, why: &str| {
-            let step = Step::Evict { pod: pod.id.clone(), why: why.to_owned() };
-            Some((refusal(pod).map_or(urgency, |_| Urgency::Retry), step))
+    fn eviction(&self, ctx: &Context) -> Option<(Urgency, Action)> {
+        let refusal = |pod: &PodInfo| self.refusals.get(&pod.id.uid);
+        let is_due = |pod: &PodInfo| refusal(pod).is_none_or(|retry| retry.is_due(ctx.now));
+        let evict = |urgency, pod: &PodInfo, why: &str| {
+            let action = Action::Evict { pod: pod.id.clone(), why: why.to_owned() };
+            Some((refusal(pod).map_or(urgency, |_| Urgency::Retry), action))
         };
         let due = self.requested().filter(|(_, pod)| is_due(pod));
         if let Some((why, pod)) = due.min_by_key(|(_, pod)| refusal(pod).is_some()) {
             return evict(Urgency::Request, pod, why);
         }
-        self.order.as_ref().filter(|order| order.drain && self.rival(setting).is_none())?;
+        self.desired.as_ref().filter(|desired| desired.drain && self.conflict(ctx).is_none())?;
         let movable = self
             .pods
             .values()
-            .filter(|pod| !(pod.is_leaving || pod.is_static || pod.is_daemon) && is_due(pod));
+            .filter(|pod| !(pod.is_terminating || pod.is_static || pod.is_daemon) && is_due(pod));
         let first =
             movable.min_by_key(|pod| (refusal(pod).is_some(), pod.priority, &pod.id.uid))?;
         evict(Urgency::Drain, first, "all batch work is being drained")
     }
 }
 
-fn condition_for(halt: Option<Halt>) -> Condition {
-    let (status, reason, message) = match halt {
-        Some(Halt { reason, message }) => ("False", reason.name(), message),
+fn condition_for(blocker: Option<Blocker>) -> Condition {
+    let (status, reason, message) = match blocker {
+        Some(Blocker { reason, message }) => ("False", reason.name(), message),
         None => ("True", LENDING, "spare capacity is offered to batch pods".to_owned()),
     };
     Condition { kind: CONDITION.into(), status: status.into(), reason: reason.into(), message }

@@ -9,8 +9,8 @@ use clap::Args;
 use reqwest::{Client, ClientBuilder, Identity, RequestBuilder, StatusCode, Url};
 use serde::de::DeserializeOwned;
 
-use crate::http::{body_of, direct, read, trusting};
-use crate::protocol::{Letter, REPORT_ROUTE, Refusal, Reply};
+use crate::http::{direct_builder, read, read_body, with_root_ca};
+use crate::protocol::{ErrorResponse, REPORT_ROUTE, ReportRequest, ReportResponse};
 
 /// Replicas share one address, and a standby hangs up, so each try may reach another.
 const TRIES: u32 = 12;
@@ -18,7 +18,7 @@ const TRY_PAUSE: Duration = Duration::from_millis(40);
 const TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Args, Clone, Debug)]
-pub struct Access {
+pub struct ClientOptions {
     /// The reporter's address
     #[arg(
         long,
@@ -41,16 +41,16 @@ pub struct Access {
     pub key: Option<PathBuf>,
 }
 
-pub struct Remote {
-    access: Access,
-    adapt: Box<dyn Fn(ClientBuilder) -> ClientBuilder + Send>,
+pub struct ReporterClient {
+    access: ClientOptions,
+    customize: Box<dyn Fn(ClientBuilder) -> ClientBuilder + Send>,
     client: Client,
     ticket: String,
 }
 
-impl Access {
+impl ClientOptions {
     fn builder(&self) -> Result<ClientBuilder> {
-        let mut builder = direct().timeout(TIMEOUT);
+        let mut builder = direct_builder().timeout(TIMEOUT);
         if self.reporter.scheme() != "https" {
             let host = self.reporter.host_str().unwrap_or_default().trim_matches(['[', ']']);
             ensure!(
@@ -61,7 +61,7 @@ impl Access {
             return Ok(builder);
         }
         let ca = self.ca.as_deref().context("an https:// reporter needs --ca")?;
-        builder = trusting(builder, ca)?;
+        builder = with_root_ca(builder, ca)?;
         if let Some((cert, key)) = self.cert.as_deref().zip(self.key.as_deref()) {
             let identity = Identity::from_pem(&[read(cert)?, read(key)?].join(&b'\n'));
             builder = builder.identity(identity.context("--cert and --key must be in PEM")?);
@@ -70,22 +70,24 @@ impl Access {
     }
 }
 
-impl Remote {
-    pub fn new(access: Access) -> Result<Remote> {
-        Remote::adapted(access, |builder| builder)
+impl ReporterClient {
+    pub fn new(access: ClientOptions) -> Result<ReporterClient> {
+        ReporterClient::with_builder(access, |builder| builder)
     }
 
-    pub fn adapted(
-        access: Access,
-        adapt: impl Fn(ClientBuilder) -> ClientBuilder + Send + 'static,
-    ) -> Result<Remote> {
-        let client = adapt(access.builder()?).build()?;
-        Ok(Remote { access, adapt: Box::new(adapt), client, ticket: String::new() })
+    pub fn with_builder(
+        access: ClientOptions,
+        customize: impl Fn(ClientBuilder) -> ClientBuilder + Send + 'static,
+    ) -> Result<ReporterClient> {
+        let client = customize(access.builder()?).build()?;
+        Ok(ReporterClient { access, customize: Box::new(customize), client, ticket: String::new() })
     }
 
     /// Drops the connection, and reads the certificates again: they may have been renewed.
-    fn start_afresh(&mut self) {
-        if let Ok(Ok(client)) = self.access.builder().map(|builder| (self.adapt)(builder).build()) {
+    fn reconnect(&mut self) {
+        if let Ok(Ok(client)) =
+            self.access.builder().map(|builder| (self.customize)(builder).build())
+        {
             self.client = client;
         }
     }
@@ -95,14 +97,14 @@ impl Remote {
         self.exchange(|client, _| client.get(url.clone())).await
     }
 
-    pub async fn send(&mut self, mut letter: Letter) -> Result<Reply> {
+    pub async fn send(&mut self, mut request: ReportRequest) -> Result<ReportResponse> {
         let url = self.access.reporter.join(REPORT_ROUTE)?;
-        letter.clip();
+        request.truncate();
         let post = |client: &Client, ticket: &str| {
-            ticket.clone_into(&mut letter.ticket);
-            client.post(url.clone()).json(&letter)
+            ticket.clone_into(&mut request.ticket);
+            client.post(url.clone()).json(&request)
         };
-        let reply: Reply = self.exchange(post).await?;
+        let reply: ReportResponse = self.exchange(post).await?;
         self.ticket.clone_from(&reply.ticket);
         Ok(reply)
     }
@@ -117,12 +119,12 @@ impl Remote {
             if let Some(file) = &self.access.token_file {
                 request = request.bearer_auth(String::from_utf8_lossy(read(file)?.trim_ascii()));
             }
-            let response = request.send().await.inspect_err(|_| self.start_afresh())?;
-            let (status, body) = (response.status(), body_of(response).await?);
+            let response = request.send().await.inspect_err(|_| self.reconnect())?;
+            let (status, body) = (response.status(), read_body(response).await?);
             if status.is_success() {
                 return serde_json::from_slice(&body).context("the answer is not a reporter's");
             }
-            let Refusal { error, ticket } = serde_json::from_slice(&body).unwrap_or_default();
+            let ErrorResponse { error, ticket } = serde_json::from_slice(&body).unwrap_or_default();
             tries += 1;
             match ticket {
                 Some(ticket) if tries < TRIES => self.ticket = ticket,

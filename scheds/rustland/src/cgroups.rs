@@ -8,50 +8,52 @@ use std::time::Duration;
 
 use giveway_api::{CLASS_ATTRIBUTE, Class};
 
-use crate::policy::{TenantId, Terms};
+use crate::policy::{GroupId, GroupParams};
 
 pub const MOUNT: &str = "/sys/fs/cgroup";
 const SCHED_EXT: i32 = 7;
 
 /// Each cgroup that is labelled batch is a tenant, and its `cpu.weight` is its shares.
 #[derive(Default)]
-pub struct Roster {
-    pub tenants: HashMap<TenantId, Terms>,
-    pub threads: HashMap<i32, TenantId>,
+pub struct CgroupIndex {
+    pub groups: HashMap<GroupId, GroupParams>,
+    pub threads: HashMap<i32, GroupId>,
 }
 
-impl Roster {
-    pub fn read(deadlines: &HashMap<TenantId, Duration>) -> Roster {
-        let mut roster = Roster::default();
-        roster.visit(Path::new(MOUNT), None, deadlines);
-        roster
+impl CgroupIndex {
+    pub fn read(deadlines: &HashMap<GroupId, Duration>) -> CgroupIndex {
+        let mut index = CgroupIndex::default();
+        index.visit(Path::new(MOUNT), None, deadlines);
+        index
     }
 
     /// A cgroup can be removed at any moment, and what cannot be read is passed over.
     fn visit(
         &mut self,
         dir: &Path,
-        above: Option<TenantId>,
-        deadlines: &HashMap<TenantId, Duration>,
+        above: Option<GroupId>,
+        deadlines: &HashMap<GroupId, Duration>,
     ) {
         let read = |file| fs::read_to_string(dir.join(file)).unwrap_or_default();
         let label = xattr::get(dir, CLASS_ATTRIBUTE).ok().flatten();
-        let tenant = match label.and_then(|label| String::from_utf8_lossy(&label).parse().ok()) {
+        let group = match label.and_then(|label| String::from_utf8_lossy(&label).parse().ok()) {
             Some(Class::Batch) => fs::metadata(dir).ok().map(|meta| meta.ino()).inspect(|&id| {
-                let shares = read("cpu.weight").trim().parse().unwrap_or(Terms::default().shares);
-                self.tenants.insert(id, Terms { shares, deadline: deadlines.get(&id).copied() });
+                let shares =
+                    read("cpu.weight").trim().parse().unwrap_or(GroupParams::default().shares);
+                self.groups
+                    .insert(id, GroupParams { shares, deadline: deadlines.get(&id).copied() });
             }),
             Some(_) => None,
             None => above,
         };
-        if let Some(id) = tenant {
+        if let Some(id) = group {
             self.threads.extend(
                 read("cgroup.threads").lines().filter_map(|tid| Some((tid.parse().ok()?, id))),
             );
         }
         for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                self.visit(&entry.path(), tenant, deadlines);
+                self.visit(&entry.path(), group, deadlines);
             }
         }
     }
@@ -59,14 +61,14 @@ impl Roster {
 
 /// The threads that have been handed over. They are handed back when this is dropped.
 #[derive(Default)]
-pub struct Custody(HashSet<i32>);
+pub struct ManagedThreads(HashSet<i32>);
 
-impl Custody {
-    pub fn follow(&mut self, roster: &Roster) {
-        for left in self.0.extract_if(|tid| !roster.threads.contains_key(tid)) {
+impl ManagedThreads {
+    pub fn reconcile(&mut self, index: &CgroupIndex) {
+        for left in self.0.extract_if(|tid| !index.threads.contains_key(tid)) {
             change_policy(left, SCHED_EXT, libc::SCHED_OTHER);
         }
-        for &tid in roster.threads.keys() {
+        for &tid in index.threads.keys() {
             if self.0.insert(tid) {
                 change_policy(tid, libc::SCHED_OTHER, SCHED_EXT);
             }
@@ -74,9 +76,9 @@ impl Custody {
     }
 }
 
-impl Drop for Custody {
+impl Drop for ManagedThreads {
     fn drop(&mut self) {
-        self.follow(&Roster::default());
+        self.reconcile(&CgroupIndex::default());
     }
 }
 

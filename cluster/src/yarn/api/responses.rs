@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use super::Masters;
-use crate::yarn::Size;
+use crate::yarn::YarnAmount;
 use crate::yarn::container::ContainerId;
 
 #[derive(Clone, Debug, Default)]
@@ -13,12 +13,12 @@ pub struct NodeManager {
     pub id: String,
     pub host: String,
     pub web_address: String,
-    pub state: State,
+    pub state: NodeManagerState,
     /// When it last checked its health, in milliseconds, on its own clock.
     pub checked_at: i64,
     /// Before 3.3, that of an unhealthy node is unknown.
-    pub total: Option<Size>,
-    pub used: Size,
+    pub total: Option<YarnAmount>,
+    pub used: YarnAmount,
     pub containers: usize,
     /// Such as GPUs.
     pub custom_resources: Vec<String>,
@@ -26,13 +26,13 @@ pub struct NodeManager {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
-pub enum State {
+pub enum NodeManagerState {
     #[default]
     Running,
     Unhealthy,
     /// The ResourceManager sets its size itself.
     #[serde(other)]
-    Leaving,
+    Decommissioning,
 }
 
 #[derive(Deserialize)]
@@ -44,17 +44,17 @@ struct List<T> {
 #[derive(Deserialize)]
 pub struct Nodes {
     #[serde(deserialize_with = "Option::deserialize")]
-    nodes: Option<List<Node>>,
+    nodes: Option<List<RawNode>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Node {
+struct RawNode {
     id: String,
     node_host_name: String,
     #[serde(default, rename = "nodeHTTPAddress")]
     web_address: String,
-    state: State,
+    state: NodeManagerState,
     #[serde(default)]
     last_health_update: i64,
     num_containers: usize,
@@ -75,28 +75,28 @@ struct Resource {
     memory: i64,
     v_cores: i64,
     #[serde(default)]
-    resource_informations: Kinds,
+    resource_informations: ResourceTypes,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Kinds {
-    resource_information: Vec<Kind>,
+struct ResourceTypes {
+    resource_information: Vec<ResourceType>,
 }
 
 #[derive(Deserialize)]
-struct Kind {
+struct ResourceType {
     name: String,
     value: i64,
 }
 
-fn size(mib: i64, vcores: i64) -> Size {
+fn size(mib: i64, vcores: i64) -> YarnAmount {
     let clamp = |number: i64| number.clamp(0, i32::MAX.into()) as u64;
-    Size { mib: clamp(mib), vcores: clamp(vcores) }
+    YarnAmount { mib: clamp(mib), vcores: clamp(vcores) }
 }
 
-impl From<Node> for NodeManager {
-    fn from(node: Node) -> NodeManager {
+impl From<RawNode> for NodeManager {
+    fn from(node: RawNode) -> NodeManager {
         let sum = size(
             node.used_mib.saturating_add(node.available_mib),
             node.used_virtual_cores.saturating_add(node.available_virtual_cores),
@@ -119,7 +119,7 @@ impl From<Node> for NodeManager {
             // The sum is the scheduler's, which hears of a change later.
             total: stated
                 .map(|total| total.max(sum))
-                .or((node.state != State::Unhealthy).then_some(sum)),
+                .or((node.state != NodeManagerState::Unhealthy).then_some(sum)),
             used: size(node.used_mib, node.used_virtual_cores),
             containers: node.num_containers,
             custom_resources: Vec::from_iter(std::collections::BTreeSet::from_iter(

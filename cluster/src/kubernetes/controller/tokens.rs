@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use crate::auth::{Decision, TokenAuthenticator};
-use crate::kubernetes::in_time;
+use crate::kubernetes::with_timeout;
 use crate::lock;
 use giveway_common::fault::FaultLatch;
 
@@ -31,16 +31,16 @@ const AUDIENCE: &str = "giveway";
 const REFRESH_PERIOD: Duration = Duration::from_secs(300);
 const REFRESH_SPACING: Duration = Duration::from_secs(2);
 
-pub struct Tokens {
+pub struct ServiceAccountTokens {
     client: Client,
     subject: String,
-    trust: Mutex<Arc<Trust>>,
+    signing_keys: Mutex<Arc<SigningKeys>>,
     wants_keys: Notify,
-    trouble: FaultLatch,
+    fault: FaultLatch,
 }
 
 #[derive(Default)]
-struct Trust {
+struct SigningKeys {
     issuer: String,
     keys: HashMap<String, DecodingKey>,
 }
@@ -61,25 +61,25 @@ struct Named {
     name: String,
 }
 
-impl Tokens {
-    pub fn follow(client: Client, link_account: &str) -> Arc<Tokens> {
+impl ServiceAccountTokens {
+    pub fn watch(client: Client, link_account: &str) -> Arc<ServiceAccountTokens> {
         let subject =
             format!("system:serviceaccount:{}:{link_account}", client.default_namespace());
-        let trouble = FaultLatch::new("fetch the keys that sign tokens");
-        let tokens = Arc::new(Tokens {
+        let fault = FaultLatch::new("fetch the keys that sign tokens");
+        let tokens = Arc::new(ServiceAccountTokens {
             client,
             subject,
-            trust: Mutex::default(),
+            signing_keys: Mutex::default(),
             wants_keys: Notify::new(),
-            trouble,
+            fault,
         });
-        let follower = Arc::clone(&tokens);
+        let handle = Arc::clone(&tokens);
         tokio::spawn(async move {
             loop {
-                if let Some(trust) = follower.trouble.check(follower.fetch_trust().await) {
-                    *lock(&follower.trust) = Arc::new(trust);
+                if let Some(signing_keys) = handle.fault.check(handle.fetch_keys().await) {
+                    *lock(&handle.signing_keys) = Arc::new(signing_keys);
                     let _ =
-                        tokio::time::timeout(REFRESH_PERIOD, follower.wants_keys.notified()).await;
+                        tokio::time::timeout(REFRESH_PERIOD, handle.wants_keys.notified()).await;
                 }
                 tokio::time::sleep(REFRESH_SPACING).await;
             }
@@ -88,10 +88,10 @@ impl Tokens {
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        in_time(self.client.request(hyper::Request::get(path).body(Vec::new())?)).await
+        with_timeout(self.client.request(hyper::Request::get(path).body(Vec::new())?)).await
     }
 
-    async fn fetch_trust(&self) -> Result<Trust> {
+    async fn fetch_keys(&self) -> Result<SigningKeys> {
         let discovery: Value = self.get("/.well-known/openid-configuration").await?;
         let JwkSet { keys } = self.get("/openid/v1/jwks").await?;
         let keys = keys
@@ -99,7 +99,7 @@ impl Tokens {
             .filter_map(|key| Some((key.common.key_id.clone()?, DecodingKey::from_jwk(key).ok()?)));
         let issuer =
             discovery["issuer"].as_str().context("the cluster names no issuer")?.to_owned();
-        Ok(Trust { issuer, keys: keys.collect() })
+        Ok(SigningKeys { issuer, keys: keys.collect() })
     }
 
     /// Asks the cluster's RBAC, as the API server does for its own non-resource paths.
@@ -110,7 +110,7 @@ impl Tokens {
                 json!({ "spec": { "token": token, "audiences": audiences } }),
             )?;
             let status =
-                in_time(Api::all(self.client.clone()).create(&options, &review)).await?.status;
+                with_timeout(Api::all(self.client.clone()).create(&options, &review)).await?.status;
             let Some(user) = status
                 .filter(|status| status.authenticated == Some(true))
                 .and_then(|status| status.user)
@@ -123,7 +123,7 @@ impl Tokens {
             });
             let review: SubjectAccessReview = serde_json::from_value(json!({ "spec": spec }))?;
             let status =
-                in_time(Api::all(self.client.clone()).create(&options, &review)).await?.status;
+                with_timeout(Api::all(self.client.clone()).create(&options, &review)).await?.status;
             let is_allowed = status.is_some_and(|status| status.allowed);
             return Ok(if is_allowed { Decision::Allowed } else { Decision::Forbidden });
         }
@@ -131,25 +131,25 @@ impl Tokens {
     }
 }
 
-impl TokenAuthenticator for Tokens {
+impl TokenAuthenticator for ServiceAccountTokens {
     fn node_of(&self, token: &str) -> Result<String> {
-        let (header, trust) = (
+        let (header, signing_keys) = (
             jsonwebtoken::decode_header(token).context("this is no token")?,
-            Arc::clone(&lock(&self.trust)),
+            Arc::clone(&lock(&self.signing_keys)),
         );
-        let Some(key) = header.kid.and_then(|id| trust.keys.get(&id)) else {
+        let Some(key) = header.kid.and_then(|id| signing_keys.keys.get(&id)) else {
             self.wants_keys.notify_one();
             return Err(anyhow!(
-                self.trouble.text().unwrap_or_else(|| "this cluster did not sign the token".into())
+                self.fault.text().unwrap_or_else(|| "this cluster did not sign the token".into())
             ));
         };
         // The library refuses an algorithm that is not of the key's own kind.
-        let mut rules = Validation::new(header.alg);
-        rules.set_required_spec_claims(&["exp", "aud", "iss", "sub"]);
-        rules.set_audience(&[AUDIENCE]);
-        rules.set_issuer(&[&trust.issuer]);
-        (rules.sub, rules.validate_nbf) = (Some(self.subject.clone()), true);
-        let token = jsonwebtoken::decode::<Claims>(token, key, &rules).map_err(|error| {
+        let mut validation = Validation::new(header.alg);
+        validation.set_required_spec_claims(&["exp", "aud", "iss", "sub"]);
+        validation.set_audience(&[AUDIENCE]);
+        validation.set_issuer(&[&signing_keys.issuer]);
+        (validation.sub, validation.validate_nbf) = (Some(self.subject.clone()), true);
+        let token = jsonwebtoken::decode::<Claims>(token, key, &validation).map_err(|error| {
             anyhow!(
                 "this is no good token of {} for the audience {AUDIENCE}: {error}",
                 self.subject

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::attributes::{is_batch, unless_gone};
+use crate::attributes::{ignore_if_removed, is_batch};
 use crate::kubernetes::pod::UNLIMITED;
 use crate::scheduler::Amount;
 
@@ -15,7 +15,7 @@ pub const PERIOD_US: u64 = 100_000;
 /// The kernel's bounds.
 const QUOTA_US: std::ops::RangeInclusive<u64> = 1000..=(1 << 44) - 1;
 /// A memory limit of this much or more is none: runtimes and the kernel hold it as a signed number.
-pub const BOUNDLESS_BYTES: u64 = 1 << 62;
+pub const UNLIMITED_BYTES: u64 = 1 << 62;
 /// The kernel rounds a memory limit to pages, of at most this size.
 const PAGE_BYTES_MAX: u64 = 64 << 10;
 
@@ -41,11 +41,11 @@ fn adjust(dir: &Path, file: &str, change: impl Fn(&[u64]) -> Option<String>) -> 
             .open(dir.join(file))?
             .write_all(value.as_bytes())
     });
-    unless_gone(outcome, dir, file)
+    ignore_if_removed(outcome, dir, file)
 }
 
 /// Only before the pod is batch: the agent then sets `cpu.idle`, which locks the weight.
-pub fn weigh(dir: &Path, request_millis: u64) -> Result<()> {
+pub fn set_weight(dir: &Path, request_millis: u64) -> Result<()> {
     if is_batch(dir) || fs::read(dir.join("cpu.idle")).is_ok_and(|idle| idle.starts_with(b"1")) {
         return Ok(());
     }
@@ -62,7 +62,7 @@ pub fn limit(dir: &Path, limits: Amount) -> Result<()> {
     });
     let wanted = limits.memory_bytes;
     let memory = adjust(dir, "memory.max", |present| {
-        (wanted < BOUNDLESS_BYTES && present.first()?.saturating_sub(wanted) >= PAGE_BYTES_MAX)
+        (wanted < UNLIMITED_BYTES && present.first()?.saturating_sub(wanted) >= PAGE_BYTES_MAX)
             .then(|| wanted.to_string())
     });
     cpu.and(memory)

@@ -6,16 +6,16 @@ use std::sync::Mutex;
 use crate::lock;
 
 #[derive(Default)]
-pub struct Tally {
-    pub reports: Outcomes,
-    pub node_writes: Outcomes,
-    pub evictions: Outcomes,
+pub struct Counters {
+    pub reports: OutcomeCounts,
+    pub node_writes: OutcomeCounts,
+    pub evictions: OutcomeCounts,
 }
 
 #[derive(Default)]
-pub struct Outcomes(Mutex<BTreeMap<&'static str, u64>>);
+pub struct OutcomeCounts(Mutex<BTreeMap<&'static str, u64>>);
 
-impl Outcomes {
+impl OutcomeCounts {
     pub fn add(&self, outcome: &'static str) {
         *lock(&self.0).entry(outcome).or_default() += 1;
     }

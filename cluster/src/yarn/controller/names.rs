@@ -10,7 +10,7 @@ struct Group<'a> {
     hosts: Vec<&'a str>,
 }
 
-pub fn plain(name: &str) -> String {
+pub fn normalize(name: &str) -> String {
     name.trim_end_matches('.').to_lowercase()
 }
 
@@ -49,6 +49,6 @@ mod tests {
         let mut pairs = Vec::from_iter(pair(nodes.into_iter(), hosts.into_iter()));
         pairs.sort_unstable();
         assert_eq!(pairs, [("a", "a.x"), ("b.x", "b"), ("f.x", "f.x")]);
-        assert_eq!(plain("Web-1.Example.ORG."), "web-1.example.org");
+        assert_eq!(normalize("Web-1.Example.ORG."), "web-1.example.org");
     }
 }

@@ -7,13 +7,13 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use reqwest::Url;
 
-use super::{Api, Rest, Rmadmin, Site};
+use super::{Rest, Rmadmin, Site, YarnClient};
 use crate::http;
 
 #[derive(Args)]
 #[group(id = "yarn-access")]
 #[command(next_help_heading = "YARN")]
-pub struct Access {
+pub struct YarnOptions {
     /// Offer the capacity to the cluster of this yarn-site.xml
     #[arg(long = "yarn-site", value_name = "FILE")]
     site: Option<PathBuf>,
@@ -37,7 +37,7 @@ pub struct Access {
     command: PathBuf,
 }
 
-impl Access {
+impl YarnOptions {
     /// Has the Kerberos library get and renew its own tickets, and keep them off the disk.
     ///
     /// # Safety
@@ -56,7 +56,7 @@ impl Access {
     }
 
     /// `None` if there is no YARN. Nothing is asked of it yet.
-    pub fn open(self) -> Result<Option<Api>> {
+    pub fn into_client(self) -> Result<Option<YarnClient>> {
         let site = self.site.as_deref().map(Site::read).transpose()?;
         let urls = match &site {
             _ if !self.urls.is_empty() => self.urls,
@@ -68,7 +68,7 @@ impl Access {
                 return Ok(None);
             }
         };
-        let mut builder = http::direct();
+        let mut builder = http::direct_builder();
         for url in &urls {
             ensure!(
                 url.username().is_empty() && url.password().is_none(),
@@ -81,13 +81,13 @@ impl Access {
             ensure!(url.scheme() == "http" || self.ca.is_some(), "{url} needs --yarn-ca");
         }
         if let Some(ca) = &self.ca {
-            builder = http::trusting(builder, ca)?;
+            builder = http::with_root_ca(builder, ca)?;
         }
         let user = self.user.trim().to_owned();
         let principal = self.principal.map(|name| name.trim().to_owned());
         let rmadmin =
             Rmadmin::new(self.command, self.site.as_deref(), &user, self.keytab.is_some());
         let rest = Rest::new(builder, urls, user, principal)?;
-        Ok(Some(Api { rest, site, rmadmin, is_old: AtomicBool::new(false) }))
+        Ok(Some(YarnClient { rest, site, rmadmin, is_legacy: AtomicBool::new(false) }))
     }
 }

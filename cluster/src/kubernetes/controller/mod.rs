@@ -3,9 +3,9 @@
 //! Watches and orders go into the `ledger`. `plan` says what a node needs next, and the `writer`
 //! does the most urgent of that, at a limited rate.
 
-mod facts;
+mod cache;
+mod info;
 mod lease;
-mod ledger;
 mod plan;
 #[cfg(test)]
 pub mod simulated;
@@ -18,35 +18,35 @@ use std::time::Duration;
 use kube::Client;
 use tokio::sync::Notify;
 
-pub use lease::Lease;
-use ledger::Ledger;
+use cache::NodeCache;
+pub use lease::LeaderElector;
 
-pub use tokens::Tokens;
+pub use tokens::ServiceAccountTokens;
 
 use super::{pod, watch};
 use crate::config::SchedulerKind;
 use crate::lock;
-use crate::scheduler::{Environment, Order, Pace, Scheduler, Setting, View};
+use crate::scheduler::{Context, DesiredState, Environment, NodeView, Scheduler, Throttle};
 use giveway_common::fault::FaultLatch;
 
-pub struct Cluster {
+pub struct KubernetesController {
     client: Client,
-    shared: Arc<Environment>,
-    ledger: Mutex<Ledger>,
-    pace: Pace,
+    env: Arc<Environment>,
+    cache: Mutex<NodeCache>,
+    throttle: Throttle,
     has_synced: Notify,
     node_watch_fault: FaultLatch,
     pod_watch_fault: FaultLatch,
     write_fault: FaultLatch,
 }
 
-impl Cluster {
-    pub fn new(client: Client, shared: Arc<Environment>) -> Cluster {
-        Cluster {
+impl KubernetesController {
+    pub fn new(client: Client, env: Arc<Environment>) -> KubernetesController {
+        KubernetesController {
             client,
-            shared,
-            ledger: Mutex::default(),
-            pace: Pace::default(),
+            env,
+            cache: Mutex::default(),
+            throttle: Throttle::default(),
             has_synced: Notify::new(),
             node_watch_fault: FaultLatch::new("watch the nodes"),
             pod_watch_fault: FaultLatch::new("watch the pods"),
@@ -57,25 +57,25 @@ impl Cluster {
     /// Never ends. Dropping it stops every watch and write.
     pub async fn run(&self) {
         let nodes =
-            watch(facts::all_nodes(self.client.clone()), "", &self.node_watch_fault, |event| {
-                self.edit(|ledger, setting| ledger.learn_of_node(event, setting));
+            watch(info::all_nodes(self.client.clone()), "", &self.node_watch_fault, |event| {
+                self.with_cache(|cache, ctx| cache.on_node_event(event, ctx));
             });
 
         let pods = async {
             // Only batch pods are kept, so a change in which are batch takes a fresh list.
             loop {
-                let qos = self.shared.config.get().kubernetes.qos;
+                let qos = self.env.config.get().kubernetes.qos;
                 let unchanged = async {
-                    while self.shared.config.get().kubernetes.qos == qos {
+                    while self.env.config.get().kubernetes.qos == qos {
                         tokio::time::sleep(Duration::from_secs(1)).await;
                     }
                 };
                 let watching = watch(
                     pod::all(self.client.clone()),
-                    pod::LIVING,
+                    pod::NON_TERMINATED,
                     &self.pod_watch_fault,
                     |event| {
-                        self.edit(|ledger, setting| ledger.learn_of_pod(event, setting));
+                        self.with_cache(|cache, ctx| cache.on_pod_event(event, ctx));
                     },
                 );
                 tokio::select! { () = watching => {}, () = unchanged => {} }
@@ -86,40 +86,40 @@ impl Cluster {
 
     /// Until every node and pod is known, nobody can say what is allocated.
     pub async fn synced(&self) {
-        while !lock(&self.ledger).is_synced() {
+        while !lock(&self.cache).is_synced() {
             self.has_synced.notified().await;
         }
     }
 
-    fn edit<T>(&self, change: impl FnOnce(&mut Ledger, &Setting) -> T) -> T {
-        let (config, mut ledger) = (self.shared.config.get(), lock(&self.ledger));
-        let (setting, was_synced) = (self.shared.setting(&config), ledger.is_synced());
-        let outcome = change(&mut ledger, &setting);
-        if ledger.has_work() && !setting.is_lease_in_doubt {
-            self.pace.wake();
+    fn with_cache<T>(&self, change: impl FnOnce(&mut NodeCache, &Context) -> T) -> T {
+        let (config, mut cache) = (self.env.config.get(), lock(&self.cache));
+        let (ctx, was_synced) = (self.env.context(&config), cache.is_synced());
+        let outcome = change(&mut cache, &ctx);
+        if cache.has_work() && !ctx.is_lease_in_doubt {
+            self.throttle.wake();
         }
-        if ledger.is_synced() && !was_synced {
+        if cache.is_synced() && !was_synced {
             self.has_synced.notify_one();
         }
         outcome
     }
 }
 
-impl Scheduler for Cluster {
+impl Scheduler for KubernetesController {
     fn kind(&self) -> SchedulerKind {
         SchedulerKind::Kubernetes
     }
 
     fn nodes(&self) -> Vec<String> {
-        lock(&self.ledger).managed_nodes()
+        lock(&self.cache).managed_nodes()
     }
 
-    fn view(&self, node: &str) -> Option<View> {
-        self.edit(|ledger, setting| ledger.view(node, setting))
+    fn view(&self, node: &str) -> Option<NodeView> {
+        self.with_cache(|cache, ctx| cache.view(node, ctx))
     }
 
-    fn instruct(&self, node: &str, order: Order) {
-        self.edit(|ledger, setting| ledger.instruct(node, order, setting));
+    fn set_desired(&self, node: &str, desired: DesiredState) {
+        self.with_cache(|cache, ctx| cache.set_desired(node, desired, ctx));
     }
 
     fn problems(&self) -> Vec<String> {

@@ -10,15 +10,15 @@ use kube::api::PostParams;
 use kube::{Api, Client};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::kubernetes::{code_of, in_time};
+use crate::kubernetes::{status_code, with_timeout};
 use giveway_common::fault::FaultLatch;
 
 /// Others take a Lease that has not changed for this long. Its holder has given up well before.
-const DURATION: Duration = Duration::from_secs(15);
-const GIVE_UP_AFTER: Duration = Duration::from_secs(10);
+const LEASE_DURATION: Duration = Duration::from_secs(15);
+const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const PERIOD: Duration = Duration::from_secs(2);
 
-pub struct Lease {
+pub struct LeaderElector {
     api: Api<v1::Lease>,
     name: String,
     identity: String,
@@ -26,28 +26,28 @@ pub struct Lease {
     observed_version: Option<String>,
     observed_at: Instant,
     renewed_at: Instant,
-    trouble: FaultLatch,
+    fault: FaultLatch,
 }
 
-impl Lease {
-    pub fn new(client: Client, name: String, identity: String) -> Lease {
+impl LeaderElector {
+    pub fn new(client: Client, name: String, identity: String) -> LeaderElector {
         let (api, now) = (Api::default_namespaced(client), Instant::now());
-        Lease {
+        LeaderElector {
             api,
             name,
             identity,
             observed_version: None,
             observed_at: now,
             renewed_at: now,
-            trouble: FaultLatch::new("use the Lease"),
+            fault: FaultLatch::new("use the Lease"),
         }
     }
 
     /// Meanwhile, says whether another replica is renewing it, if that is known.
-    pub async fn acquire(&mut self, on_news: impl Fn(Option<bool>)) {
+    pub async fn acquire(&mut self, on_observed: impl Fn(Option<bool>)) {
         loop {
-            let outcome = self.try_to_hold().await;
-            on_news(outcome.map(|is_held| !is_held && self.observed_at.elapsed() < 2 * PERIOD));
+            let outcome = self.try_acquire_or_renew().await;
+            on_observed(outcome.map(|is_held| !is_held && self.observed_at.elapsed() < 2 * PERIOD));
             if outcome == Some(true) {
                 return;
             }
@@ -56,12 +56,12 @@ impl Lease {
     }
 
     /// Returns true when another has the Lease, and false when it is in doubt.
-    pub async fn hold(&mut self) -> bool {
+    pub async fn renew_until_lost(&mut self) -> bool {
         loop {
-            let deadline = self.renewed_at + GIVE_UP_AFTER;
+            let deadline = self.renewed_at + RENEW_DEADLINE;
             let renewal = async {
                 sleep(PERIOD).await;
-                self.try_to_hold().await
+                self.try_acquire_or_renew().await
             };
             match timeout_at(deadline, renewal).await {
                 Ok(Some(false)) => return true,
@@ -72,9 +72,9 @@ impl Lease {
     }
 
     /// Waits until the API server says who has it. Returns whether that is this replica.
-    pub async fn regain(&mut self) -> bool {
+    pub async fn reacquire(&mut self) -> bool {
         loop {
-            if let Some(is_held) = self.try_to_hold().await {
+            if let Some(is_held) = self.try_acquire_or_renew().await {
                 return is_held;
             }
             sleep(PERIOD / 2).await;
@@ -95,16 +95,16 @@ impl Lease {
     }
 
     /// `None` if nobody can say.
-    async fn try_to_hold(&mut self) -> Option<bool> {
-        match self.claim().await {
-            Err(error) if code_of(&error) == Some(409) => None,
-            outcome => self.trouble.check(outcome),
+    async fn try_acquire_or_renew(&mut self) -> Option<bool> {
+        match self.write_lease().await {
+            Err(error) if status_code(&error) == Some(409) => None,
+            outcome => self.fault.check(outcome),
         }
     }
 
-    async fn claim(&mut self) -> Result<bool> {
+    async fn write_lease(&mut self) -> Result<bool> {
         let started = Instant::now();
-        let mut lease = in_time(self.api.get_opt(&self.name)).await?.unwrap_or_default();
+        let mut lease = with_timeout(self.api.get_opt(&self.name)).await?.unwrap_or_default();
         if lease.metadata.resource_version != self.observed_version {
             self.observed_version.clone_from(&lease.metadata.resource_version);
             self.observed_at = Instant::now();
@@ -112,7 +112,7 @@ impl Lease {
         let (spec, now) = (lease.spec.get_or_insert_default(), MicroTime(Timestamp::now()));
         let holder = spec.holder_identity.replace(self.identity.clone()).unwrap_or_default();
         if holder != self.identity {
-            if !holder.is_empty() && self.observed_at.elapsed() < DURATION {
+            if !holder.is_empty() && self.observed_at.elapsed() < LEASE_DURATION {
                 return Ok(false);
             }
             spec.acquire_time = Some(now.clone());
@@ -120,11 +120,11 @@ impl Lease {
                 Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
         }
         (spec.renew_time, spec.lease_duration_seconds) =
-            (Some(now), Some(DURATION.as_secs() as i32));
+            (Some(now), Some(LEASE_DURATION.as_secs() as i32));
         let options = PostParams::default();
         match lease.metadata.name.replace(self.name.clone()) {
-            Some(_) => in_time(self.api.replace(&self.name, &options, &lease)).await?,
-            None => in_time(self.api.create(&options, &lease)).await?,
+            Some(_) => with_timeout(self.api.replace(&self.name, &options, &lease)).await?,
+            None => with_timeout(self.api.create(&options, &lease)).await?,
         };
         self.renewed_at = started;
         Ok(true)

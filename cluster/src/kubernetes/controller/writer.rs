@@ -1,0 +1,209 @@
+//! Carries out the ledger's jobs: several at once, and no more each second than the config allows.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::Api;
+use kube::api::{Patch, PatchParams, PostParams};
+use serde_json::{Value, json};
+
+use tracing::{debug, info};
+
+use super::KubernetesController;
+use super::cache::{ActionOutcome, EVICTED, PendingEvent, WorkItem};
+use super::info::{Condition, FIELD_MANAGER, NodeInfo, ObjectRef, all_nodes};
+use super::plan::Action;
+use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY, status_code, with_timeout};
+use crate::lock;
+use crate::scheduler::{Amount, Reason};
+
+const WRITERS: usize = 16;
+const CONFLICT: u16 = 409;
+const NOT_FOUND: u16 = 404;
+const TOO_MANY_REQUESTS: u16 = 429;
+
+impl KubernetesController {
+    pub(super) async fn write(&self) {
+        let writer = |_| async {
+            loop {
+                match self.next_item().await {
+                    (WorkItem::Action { node, info, action }, started) => {
+                        self.apply(&node, &info, action, started).await
+                    }
+                    (WorkItem::PendingEvent(event), _) => self.create_event(event).await,
+                }
+            }
+        };
+        futures::future::join_all((0..WRITERS).map(writer)).await;
+    }
+
+    async fn next_item(&self) -> (WorkItem, Instant) {
+        let take = || {
+            self.with_cache(|cache, ctx| {
+                let item = cache.next_work(ctx)?;
+                if let WorkItem::Action { action: Action::Evict { .. }, .. } = item {
+                    self.env.budget.spend(ctx.now);
+                }
+                Some((item, ctx.now))
+            })
+        };
+        self.throttle.next(|| self.env.config.get().kubernetes.writes_per_second.0, take).await
+    }
+
+    async fn apply(&self, node: &str, info: &NodeInfo, action: Action, started: Instant) {
+        let finish = |outcome| self.with_cache(|cache, ctx| cache.finish(node, outcome, ctx));
+        let (counters, fault) = (&self.env.counters, &self.write_fault);
+        match action {
+            Action::UpdateStatus { amount, condition } => {
+                let (count, outcome) =
+                    match self.update_status(node, info, amount, condition.as_ref()).await {
+                        Err(error) if matches!(status_code(&error), Some(CONFLICT | NOT_FOUND)) => {
+                            ("conflict", None)
+                        }
+                        outcome => {
+                            (if outcome.is_ok() { "done" } else { "failed" }, fault.check(outcome))
+                        }
+                    };
+                counters.node_writes.add(count);
+                let event = condition
+                    .filter(|_| outcome.is_some())
+                    .and_then(|new| condition_event(node, info, new));
+                event.into_iter().for_each(|event| lock(&self.cache).queue_event(event));
+                finish(outcome.map_or(ActionOutcome::Failed, ActionOutcome::StatusUpdated));
+            }
+            Action::Evict { pod, why } => {
+                let (uid, outcome) = (pod.uid.clone(), self.evict(&pod).await);
+                let event = |reason: &str, message| PendingEvent {
+                    kind: "Pod",
+                    object: pod,
+                    is_warning: true,
+                    reason: reason.into(),
+                    message,
+                };
+                let Err(error) = outcome else {
+                    counters.evictions.add("done");
+                    finish(ActionOutcome::Evicted(uid));
+                    return self
+                        .record_eviction(event(EVICTED, format!("Evicted from {node}: {why}")));
+                };
+                // With no answer, it may have been evicted all the same.
+                if status_code(&error).is_some() {
+                    self.env.budget.refund(started);
+                }
+                if matches!(status_code(&error), Some(CONFLICT | NOT_FOUND)) {
+                    counters.evictions.add("gone");
+                    finish(ActionOutcome::NotEvicted(uid));
+                    return;
+                }
+                let message = format!("Not evicted from {node} yet, although {why}. {error:#}");
+                if status_code(&error) == Some(TOO_MANY_REQUESTS) {
+                    counters.evictions.add("refused");
+                } else {
+                    counters.evictions.add("failed");
+                    fault.check(Err::<(), _>(error));
+                }
+                if finish(ActionOutcome::NotEvicted(uid)) {
+                    self.record_eviction(event("GivewayEvictionRefused", message));
+                }
+            }
+        }
+    }
+
+    /// It fails if the Node has changed since it was last seen, so no rival's write is overwritten.
+    async fn update_status(
+        &self,
+        node: &str,
+        info: &NodeInfo,
+        amount: Option<Amount>,
+        condition: Option<&Condition>,
+    ) -> Result<NodeInfo> {
+        let mut status = json!({});
+        if let Some(Amount { cpu_millis, memory_bytes }) = amount {
+            let resources = json!({ BATCH_CPU: cpu_millis.to_string(), BATCH_MEMORY: memory_bytes.to_string() });
+            status = json!({ "capacity": resources, "allocatable": resources });
+        }
+        if let Some(new) = condition {
+            let (mut entry, now) = (json!(new), json!(Time(Timestamp::now())));
+            if info.condition.as_ref().is_none_or(|old| old.status != new.status) {
+                entry["lastTransitionTime"] = now.clone();
+            }
+            entry["lastHeartbeatTime"] = now;
+            status["conditions"] = json!([entry]);
+        }
+        let patch = Patch::Strategic(
+            json!({ "metadata": { "resourceVersion": info.resource_version }, "status": status }),
+        );
+        let options =
+            PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() };
+        debug!(node, ?amount, ?condition, "publishing");
+        Ok(with_timeout(all_nodes(self.client.clone()).patch_status(node, &options, &patch))
+            .await?
+            .into())
+    }
+
+    /// By UID, so that a new pod of the same name is safe. kube's own `evict` does not send that.
+    async fn evict(&self, pod: &ObjectRef) -> Result<()> {
+        let eviction = json!({
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": { "name": pod.name },
+            "deleteOptions": { "preconditions": { "uid": pod.uid } },
+        });
+        let pods = Api::<v1::Pod>::namespaced(self.client.clone(), &pod.namespace);
+        with_timeout(pods.create_subresource::<_, Value>(
+            "eviction",
+            &pod.name,
+            &PostParams::default(),
+            &eviction,
+        ))
+        .await
+        .map(drop)
+    }
+
+    fn record_eviction(&self, event: PendingEvent) {
+        info!(namespace = event.object.namespace, pod = event.object.name, "{:?}", event.message);
+        self.with_cache(|cache, _| cache.queue_event(event));
+    }
+
+    async fn create_event(
+        &self,
+        PendingEvent { kind, object, is_warning, reason, message }: PendingEvent,
+    ) {
+        let namespace = if object.namespace.is_empty() { "default" } else { &object.namespace };
+        let now = Time(Timestamp::now());
+        let event = json!({
+            "metadata": { "generateName": "giveway-" },
+            "involvedObject": { "apiVersion": "v1", "kind": kind, "namespace": object.namespace, "name": object.name, "uid": object.uid },
+            "type": if is_warning { "Warning" } else { "Normal" },
+            "reason": reason,
+            "message": giveway_common::text::printable(message),
+            "source": { "component": FIELD_MANAGER },
+            "count": 1,
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+        });
+        let events = Api::<v1::Event>::namespaced(self.client.clone(), namespace);
+        let create = async {
+            with_timeout(events.create(&PostParams::default(), &serde_json::from_value(event)?))
+                .await
+        };
+        self.write_fault.check(create.await);
+    }
+}
+
+fn condition_event(node: &str, info: &NodeInfo, new: Condition) -> Option<PendingEvent> {
+    info.condition.as_ref().is_none_or(|old| old.reason != new.reason).then(|| PendingEvent {
+        kind: "Node",
+        object: ObjectRef {
+            namespace: String::new(),
+            name: node.to_owned(),
+            uid: info.uid.clone(),
+        },
+        is_warning: new.reason.parse().is_ok_and(|reason: Reason| !reason.is_routine()),
+        reason: format!("Giveway{}", new.reason),
+        message: new.message,
+    })
+}

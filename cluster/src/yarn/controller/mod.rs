@@ -1,0 +1,234 @@
+//! In the reporter: keeps each NodeManager's size at its order, and preempts.
+//!
+//! The ResourceManager's list and the orders go into the `ledger`, and `plan` says what a
+//! NodeManager needs next. Nothing that was sent is trusted until a list shows it.
+
+mod cache;
+mod names;
+mod plan;
+#[cfg(test)]
+pub mod simulated;
+mod units;
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use giveway_common::backoff::Backoff;
+use giveway_common::fault::FaultLatch;
+use giveway_common::text::printable;
+use tracing::{debug, info};
+
+use cache::{Listing, NodeManagerCache};
+use plan::{Preemption, Resize, ResizeOutcome};
+
+use super::api::{OvercommitTimeout, SchedulerSettings, YarnClient};
+use crate::config::SchedulerKind;
+use crate::lock;
+use crate::protocol::ReportRequest;
+use crate::scheduler::{Context, DesiredState, Environment, NodeView, Scheduler, Throttle};
+
+const WRITERS: usize = 8;
+const PERIOD: Duration = Duration::from_secs(1);
+/// A ResourceManager that is slow to list gets a rest of this many times as long.
+const PAUSE_FACTOR: u32 = 4;
+const PAUSE_MAX: Duration = Duration::from_secs(8);
+const SETTINGS_TTL: Duration = Duration::from_secs(60);
+
+pub struct YarnController {
+    api: Arc<YarnClient>,
+    env: Arc<Environment>,
+    cache: Mutex<NodeManagerCache>,
+    throttle: Throttle,
+    list_fault: FaultLatch,
+    resize_fault: FaultLatch,
+    preempt_fault: FaultLatch,
+    ignored_preemption_fault: FaultLatch,
+    largest_container_fault: FaultLatch,
+}
+
+struct CachedSettings {
+    settings: SchedulerSettings,
+    fetched_at: Instant,
+}
+
+impl YarnController {
+    pub fn new(api: Arc<YarnClient>, env: Arc<Environment>) -> YarnController {
+        YarnController {
+            api,
+            env,
+            cache: NodeManagerCache::new(Instant::now()).into(),
+            throttle: Throttle::default(),
+            list_fault: FaultLatch::new("list YARN's nodes"),
+            resize_fault: FaultLatch::new("resize a NodeManager"),
+            preempt_fault: FaultLatch::new("preempt containers"),
+            ignored_preemption_fault: FaultLatch::new("have containers ended"),
+            largest_container_fault: FaultLatch::new("keep room for the largest container"),
+        }
+    }
+
+    /// Never ends. Dropping it stops every request.
+    pub async fn run(&self) {
+        let writers = futures::future::join_all((0..WRITERS).map(|_| self.write()));
+        tokio::join!(self.poll(), writers);
+    }
+
+    fn with_cache<T>(&self, change: impl FnOnce(&mut NodeManagerCache, &Context) -> T) -> T {
+        let (config, mut cache) = (self.env.config.get(), lock(&self.cache));
+        let outcome = change(&mut cache, &self.env.context(&config));
+        if cache.has_work() {
+            self.throttle.wake();
+        }
+        outcome
+    }
+
+    async fn poll(&self) {
+        let (mut cached, mut pause) = (None, PERIOD);
+        let mut backoff = Backoff::new(PERIOD / 2, PAUSE_MAX);
+        loop {
+            let Some(listing) = self.list_fault.check(self.list(&mut cached, &mut pause).await)
+            else {
+                cached = None;
+                lock(&self.cache).invalidate();
+                tokio::time::sleep(backoff.next_delay().mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+                continue;
+            };
+            self.with_cache(|cache, ctx| {
+                cache.update(listing, ctx);
+                self.largest_container_fault.check(cache.check_largest(ctx));
+            });
+            backoff.reset();
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// The masters are asked for after the nodes, so none that is counted there can be missing.
+    async fn list(
+        &self,
+        cached: &mut Option<CachedSettings>,
+        pause: &mut Duration,
+    ) -> Result<Listing> {
+        let settings = match *cached {
+            Some(CachedSettings { settings, fetched_at })
+                if fetched_at.elapsed() < SETTINGS_TTL =>
+            {
+                settings
+            }
+            _ => {
+                let settings = self.api.connect().await?;
+                *cached = Some(CachedSettings { settings, fetched_at: Instant::now() });
+                settings
+            }
+        };
+        let asked_at = Instant::now();
+        let managers = self.api.nodes().await?;
+        *pause = (asked_at.elapsed() * PAUSE_FACTOR).clamp(PERIOD, PAUSE_MAX);
+        let has_pending_work = self.api.has_pending_work().await.unwrap_or(false);
+        let masters = match self.with_cache(|cache, ctx| cache.needs_masters(ctx)) {
+            true if settings.can_preempt => self.api.masters(&settings).await.map(Some),
+            true => Err(anyhow!("that takes Hadoop 3.3")),
+            false => Ok(None),
+        };
+        let masters = self.preempt_fault.check(masters).flatten();
+        self.ignored_preemption_fault.check(lock(&self.cache).check_preemption());
+        Ok(Listing { asked_at, settings, managers, masters, has_pending_work })
+    }
+
+    async fn write(&self) {
+        let take = || {
+            self.with_cache(|cache, ctx| {
+                let (id, resize) = cache.next_work(ctx)?;
+                // So that the warning is out before the shrinking that causes it.
+                if self.largest_container_fault.text().is_none() {
+                    self.largest_container_fault.check(cache.check_largest(ctx));
+                }
+                resize.preemption.iter().for_each(|_| self.env.budget.spend(ctx.now));
+                Some((id, resize, ctx.now))
+            })
+        };
+        loop {
+            let rate = || self.env.config.get().yarn.writes_per_second.0;
+            let (id, Resize { size, overcommit, preemption }, started) =
+                self.throttle.next(rate, take).await;
+            let done = if preemption.is_some() {
+                ResizeOutcome::Preempted
+            } else {
+                ResizeOutcome::Resized(overcommit)
+            };
+            let outcome = async {
+                if let Some(preemption) = preemption
+                    && let Some(ended) = self.preempt(&id, preemption, started).await?
+                {
+                    return Ok(ended);
+                }
+                debug!(node = id, %size, "resizing");
+                let written = self.api.resize(&id, size, overcommit).await;
+                self.env.counters.node_writes.add(if written.is_ok() { "done" } else { "failed" });
+                written.map(|()| done)
+            };
+            let outcome = self.resize_fault.check(outcome.await).unwrap_or(ResizeOutcome::Failed);
+            self.with_cache(|cache, ctx| cache.finish(&id, outcome, ctx));
+        }
+    }
+
+    /// Returns an outcome if there was nothing to do. Otherwise the node has room, and must be
+    /// closed again at once.
+    async fn preempt(
+        &self,
+        id: &str,
+        preemption: Preemption,
+        started: Instant,
+    ) -> Result<Option<ResizeOutcome>> {
+        let (Preemption { size, victim, why }, Environment { counters, budget, .. }) =
+            (preemption, &*self.env);
+        // The node's word is seconds old, and counts only for a container that is there.
+        if let Some(victim) = victim {
+            let is_running = self.api.is_running_on(&victim, id).await;
+            if !matches!(is_running, Ok(true)) {
+                budget.refund(started);
+                counters.evictions.add(if is_running.is_ok() { "gone" } else { "failed" });
+                return is_running.map(|_| Some(ResizeOutcome::Ended(victim)));
+            }
+        }
+        let outcome = self.api.resize(id, size, OvercommitTimeout::Immediate).await;
+        counters.evictions.add(if outcome.is_ok() { "done" } else { "failed" });
+        outcome?;
+        info!(node = id, "preempted the newest container: {}", printable(why));
+        Ok(None)
+    }
+}
+
+impl Scheduler for YarnController {
+    fn kind(&self) -> SchedulerKind {
+        SchedulerKind::Yarn
+    }
+
+    fn nodes(&self) -> Vec<String> {
+        lock(&self.cache).nodes()
+    }
+
+    fn on_report(&self, request: &ReportRequest) {
+        lock(&self.cache).on_report(&request.node, request.yarn.as_ref(), Instant::now());
+    }
+
+    fn view(&self, node: &str) -> Option<NodeView> {
+        self.with_cache(|cache, ctx| cache.view(node, ctx))
+    }
+
+    fn set_desired(&self, node: &str, desired: DesiredState) {
+        self.with_cache(|cache, ctx| cache.set_desired(node, desired, ctx));
+    }
+
+    fn problems(&self) -> Vec<String> {
+        [
+            &self.list_fault,
+            &self.resize_fault,
+            &self.preempt_fault,
+            &self.ignored_preemption_fault,
+            &self.largest_container_fault,
+        ]
+        .into_iter()
+        .filter_map(FaultLatch::text)
+        .collect()
+    }
+}
