@@ -1,4 +1,5 @@
-//! What the link tells the agent of a cgroup, through its attributes. Only what differs is written.
+//! Sets the extended attributes through which the link describes a cgroup to the agent. An
+//! attribute is written only if its value differs.
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -6,10 +7,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use giveway_api::{CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SPARE_ATTRIBUTE};
 
-/// The class is the link's own, so it may take it away again.
+/// Marks a class that the link set, and may therefore remove.
 const OWNED_ATTRIBUTE: &str = "trusted.giveway.link.class";
 
-/// A cgroup that has gone needs nothing.
+/// Adds context to an error, or ignores it if the cgroup has been removed.
 pub fn ignore_if_removed(outcome: io::Result<()>, dir: &Path, what: &str) -> Result<()> {
     match outcome {
         Err(_) if !dir.exists() => Ok(()),
@@ -36,7 +37,8 @@ pub fn is_batch(dir: &Path) -> bool {
     xattr::get(dir, CLASS_ATTRIBUTE).is_ok_and(|class| class.as_deref() == Some(b"batch"))
 }
 
-/// The priority goes first, or the agent could see each container as a job of its own.
+/// Sets the name, class and priority. The priority is written before the class, because the agent
+/// could otherwise treat each container as a separate job.
 pub fn label(dir: &Path, name: &str, class: Option<Class>, priority: i32) -> Result<()> {
     if class.is_some() || xattr::get(dir, OWNED_ATTRIBUTE).is_ok_and(|mark| mark.is_some()) {
         let priority = (class == Some(Class::Batch)).then(|| priority.to_string());
@@ -48,7 +50,8 @@ pub fn label(dir: &Path, name: &str, class: Option<Class>, priority: i32) -> Res
     set_attribute(dir, NAME_ATTRIBUTE, Some(name))
 }
 
-/// Only its scheduler can end the work without breaking a disruption budget, or failing a job.
+/// Asks the agent to leave eviction to the cluster's scheduler, which can evict without breaking a
+/// disruption budget or failing a job.
 pub fn set_spared(dir: &Path, is_spared: bool) -> Result<()> {
     set_attribute(dir, SPARE_ATTRIBUTE, is_spared.then_some("1"))
 }

@@ -1,4 +1,4 @@
-//! The reporter, as its clients reach it.
+//! The HTTP client with which links and the `status` command call the reporter.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::http::{direct_builder, read, read_body, with_root_ca};
 use crate::protocol::{ErrorResponse, REPORT_ROUTE, ReportRequest, ReportResponse};
 
-/// Replicas share one address, and a standby hangs up, so each try may reach another.
+/// Replicas share one address, and a standby closes the connection, so each try may reach another.
 const TRIES: u32 = 12;
 const TRY_PAUSE: Duration = Duration::from_millis(40);
 const TIMEOUT: Duration = Duration::from_secs(8);

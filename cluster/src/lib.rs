@@ -1,9 +1,10 @@
-//! Offers what giveway's nodes lend to a cluster's scheduler. This library is the inside of the
-//! program `giveway-cluster`, and promises nothing.
+//! Offers the capacity that giveway's nodes lend to a cluster's scheduler. This library is internal
+//! to the program `giveway-cluster`, and has no stable API.
 //!
-//! On each node, `link` carries the agent's reports to the `reporter`, which turns each into an
-//! order for every `scheduler`. `kubernetes` and `yarn` are those. Each has a `control` part in the
-//! reporter, and a `host` part in the link that gives its work a class.
+//! On each node, the `link` sends the agent's reports to the `reporter`, which turns each into a
+//! desired state for every scheduler. `kubernetes` and `yarn` each implement two traits:
+//! `plugin::NodePlugin` in the link, and `scheduler::Scheduler` in the reporter. Only `cli` imports
+//! them, and neither imports the other.
 #![allow(missing_docs)]
 
 mod attributes;
@@ -24,8 +25,8 @@ mod yarn;
 
 use giveway_common::lock;
 
-/// To be called first. The default key exchange, P-384, would take most of the time in which a
-/// fleet must shake hands with a new leader.
+/// Call this before any use of TLS. The default key exchange, P-384, is too slow for a whole fleet
+/// to reconnect to a new leader in time.
 #[allow(
     deprecated,
     reason = "the post-quantum provider needs a C library that nothing else here does"

@@ -23,8 +23,8 @@ const MEMORY_BYTES_MAX: u64 = 1 << 50;
 pub struct ReportRequest {
     pub version: u32,
     pub node: String,
-    /// From the last answer. Each is good for one letter, so none can be replayed, and no clocks
-    /// need agree.
+    /// The ticket from the last response. Each is valid for one request, which prevents replays
+    /// without synchronised clocks.
     pub ticket: String,
     pub report: NodeReport,
     /// The id of the policy that the link keeps, for an agent that restarts.
@@ -33,18 +33,18 @@ pub struct ReportRequest {
     /// Why the agent would not take the policy that it was last sent.
     #[serde(default)]
     pub policy_error: Option<String>,
-    /// What the link cannot do.
+    /// The link's current faults.
     #[serde(default)]
     pub problems: Vec<String>,
-    /// The link has never heard the agent, which may be in a dry run.
+    /// The agent has never responded to the link, so it may be in a dry run.
     #[serde(default)]
     pub is_agent_unheard: bool,
-    /// Present if the node's NodeManager is giveway's to size.
+    /// This is present if giveway manages the size of the node's NodeManager.
     #[serde(default)]
     pub yarn: Option<Confinement>,
 }
 
-/// How a link fares in making YARN's containers batch.
+/// Whether the link is succeeding in making YARN's containers batch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Confinement {
@@ -55,23 +55,23 @@ pub struct Confinement {
 #[serde(default)]
 pub struct ReportResponse {
     pub ticket: String,
-    /// Present unless both the link and the agent have it.
+    /// This is present unless both the link and the agent already have it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
 }
 
-/// The body of every answer that is not a success.
+/// The body of every error response.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ErrorResponse {
     pub error: String,
-    /// With 409, the ticket to use.
+    /// With status 409, this is the ticket to retry with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ticket: Option<String>,
 }
 
 impl ReportRequest {
-    /// Cuts it to what the reporter takes.
+    /// Truncates lists and strings to the limits that the reporter accepts.
     pub fn truncate(&mut self) {
         self.report.removals.truncate(LIST_MAX);
         self.problems.truncate(LIST_MAX);

@@ -1,4 +1,5 @@
-//! The fleet and both schedulers' ledgers together, on one node. Amounts are in pieces of work.
+//! Tests the fleet together with both schedulers' caches, on one node. Amounts are in pieces of
+//! work.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -195,8 +196,8 @@ fn events() -> impl Strategy<Value = Vec<(usize, Event)>> {
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
-    /// At every moment, whatever lags or is lost. A fall takes time to reach the schedulers, so
-    /// until they have settled the bound is the old one.
+    /// This holds at every moment, whatever is delayed or lost. A decrease takes time to reach the
+    /// schedulers, so the old bound applies until they have converged.
     #[test]
     fn new_admissions_by_both_together_never_exceed_what_the_node_lends(share in 0..=100u32, events in events()) {
         let mut fixture = Fixture::new(&format!("yarn = '{share}%'"), 20);

@@ -28,7 +28,7 @@ impl Time {
     }
 }
 
-/// Takes numbers too, so that leaving out the quotes or the unit gets a useful answer.
+/// A raw config value. Numbers are accepted too, so that a missing unit gets a useful error.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "this must be an amount in quotes, with its unit")]
 pub enum Written {

@@ -1,4 +1,4 @@
-//! A fault that may last. It is logged when it starts and ends, and not each time.
+//! A latch for a recurring fault. It logs when the fault starts and ends, and not at each failure.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -8,7 +8,7 @@ use crate::text::printable;
 
 #[derive(Clone)]
 pub struct FaultLatch {
-    /// Completes "cannot ...".
+    /// The task that can fail, worded to follow "cannot" in a message.
     task: &'static str,
     cause: Arc<Mutex<Option<String>>>,
 }

@@ -1,4 +1,4 @@
-//! What `giveway` and `giveway-cluster` share. It is internal to them, and promises nothing.
+//! Code that `giveway` and `giveway-cluster` share. It is internal to them, and has no stable API.
 #![doc(hidden)]
 #![allow(missing_docs)]
 
@@ -13,7 +13,7 @@ pub mod text;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// Even after a thread has panicked with it.
+/// Locks a mutex, even if it is poisoned.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -52,8 +52,9 @@ impl Page {
         }
     }
 
-    /// In Prometheus's text format, which more tools read than the OpenMetrics that the encoder writes.
-    /// They differ in the last line, and in the name by which a counter is described.
+    /// Renders Prometheus's text format, which more tools read than the OpenMetrics that the
+    /// encoder writes. They differ in the last line, and in the name by which a counter is
+    /// described.
     pub fn render(self, prefix: &str) -> String {
         let counters =
             self.0.iter().filter(|family| matches!(family.samples[0].1, Value::Counter(_)));
@@ -73,7 +74,7 @@ impl Page {
     }
 }
 
-/// The encoder writes label values as they are.
+/// Escapes a label value, which the encoder does not do.
 fn escape(value: &str) -> String {
     without_controls(value).replace('\\', r"\\").replace('"', "\\\"")
 }
@@ -111,7 +112,7 @@ impl Collector for Page {
     }
 }
 
-/// The names with this prefix that some queries use, and that a page has no series of.
+/// Returns the metric names with this prefix that the queries use and the page does not have.
 pub fn unserved<'a>(queries: &'a str, prefix: &str, page: &str) -> Vec<&'a str> {
     let is_served =
         |name: &str| page.lines().any(|line| line.split(['{', ' ']).next() == Some(name));

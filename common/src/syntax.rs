@@ -1,4 +1,5 @@
-//! TOML as people really save it: any line ending, a BOM, UTF-16, and keys in any case.
+//! Reads config files leniently: with any line ending, in UTF-8 or UTF-16, and with keys in any
+//! case.
 
 use std::fs::File;
 use std::io::Read;

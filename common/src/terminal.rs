@@ -24,7 +24,7 @@ pub fn print(text: &str) -> Result<()> {
     unless_reader_left(writeln!(io::stdout(), "{text}"))
 }
 
-/// A reader that stops early, as `head` does, is no error.
+/// Ignores a broken pipe, which a reader such as `head` causes by stopping early.
 pub fn unless_reader_left(outcome: io::Result<()>) -> Result<()> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),

@@ -1,4 +1,5 @@
-//! Names chosen by workloads are shown as text, never run as terminal codes.
+//! Formats values for people. Names chosen by workloads are escaped, so that they cannot control a
+//! terminal.
 
 use std::ffi::OsStr;
 use std::fmt::Write;
@@ -95,7 +96,7 @@ pub fn bytes(count: u64) -> String {
     }
 }
 
-/// Bytes a second, as bits.
+/// Formats bytes per second as a bit rate.
 pub fn rate(bytes: u64) -> String {
     match bytes as f64 * 8e-6 {
         megabits @ ..1e3 => format!("{megabits:.1} Mbit/s"),

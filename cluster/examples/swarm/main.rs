@@ -109,7 +109,7 @@ impl Meter {
 async fn until(mut condition: impl FnMut() -> bool) -> Result<()> {
     let start = Instant::now();
     while !condition() {
-        ensure!(start.elapsed() < Duration::from_secs(900), "the nodes did not settle");
+        ensure!(start.elapsed() < Duration::from_secs(900), "the nodes did not converge");
         sleep(Duration::from_millis(50)).await;
     }
     Ok(())

@@ -34,13 +34,13 @@ const BATCH_CPU: &str = "kubernetes.io/batch-cpu";
 
 pub struct Swarm {
     offers: Vec<watch::Sender<u64>>,
-    /// As a watch on the API sees them.
+    /// Each node's advertised CPU, as a watch on the API sees it.
     advertised: Vec<AtomicU64>,
     pub reports: AtomicU64,
     pub failures: AtomicU64,
 }
 
-/// With the labels, conditions and images of a Node in use.
+/// Returns a Node and its pod. The Node has as many labels, conditions and images as a real one.
 fn objects(index: usize) -> [(&'static str, Value); 2] {
     let name = format!("node-{index}");
     let label = |key: &str| (format!("example.org/{key}"), json!(format!("{key}-{}", index % 7)));
@@ -145,7 +145,7 @@ impl Swarm {
         Ok(())
     }
 
-    /// As a link does: each period, and at once when the offer has fallen.
+    /// Reports as a link does: once each period, and at once when the offer has fallen.
     async fn report(self: Arc<Self>, index: usize, mut client: ReporterClient) {
         let (mut offer, mut noise) =
             (self.offers[index].subscribe(), fastrand::Rng::with_seed(index as u64));

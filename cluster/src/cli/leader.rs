@@ -1,4 +1,4 @@
-//! A term as the leader. Each starts from nothing.
+//! Leader election. Each term as the leader starts with new controllers and empty caches.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,13 +23,14 @@ pub async fn run_election(
 ) {
     let env = &reporter.env;
     loop {
-        // With YARN, the last leader goes on while nobody can say, and the links must be sent to it.
+        // With YARN, the previous leader continues while the Lease is unreadable, so links are sent
+        // on to it.
         let on_observed = |is_held: Option<bool>| {
             reporter.set_leader_elsewhere(is_held.unwrap_or(yarn.is_some()))
         };
         lease.acquire(on_observed).await;
         env.set_lease_in_doubt(false);
-        // The API server may only just have come up, and the config with it.
+        // The API server may have only just started, so wait briefly for the ConfigMap to be read.
         for _ in (0..5).take_while(|_| env.config.get().is_fallback) {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
@@ -45,8 +46,8 @@ pub async fn run_election(
     }
 }
 
-/// An API server that is down must not stop YARN's capacity from following the nodes. So with YARN,
-/// a term lasts until another replica is seen to hold the Lease.
+/// Returns when the term ends. YARN must still be resized while the API server is down, so with
+/// YARN a term lasts until another replica is seen to hold the Lease.
 async fn keep_lease(lease: &mut LeaderElector, has_yarn: bool, env: &Environment) {
     loop {
         let is_lost = lease.renew_until_lost().await;

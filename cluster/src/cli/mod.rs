@@ -1,4 +1,5 @@
-//! The command line.
+//! The command line. This is the only module that connects the link and the reporter to Kubernetes
+//! and YARN.
 
 mod leader;
 mod link;
@@ -46,10 +47,10 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<()> {
-    // Each failure that kube would log comes back to its caller, which logs it once.
+    // kube's own logs are off, because each failure is returned to its caller, which logs it once.
     terminal::start_logging("info,kube_client=off,kube_runtime=off", std::io::stderr);
     crate::set_up_tls();
-    // A task or thread that has died would leave the rest looking well.
+    // Exit on any panic, or the process would look healthy with one of its tasks dead.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
@@ -77,7 +78,7 @@ fn run(command: Command) -> Result<()> {
     outcome
 }
 
-/// As a container's first process, the program would otherwise ignore these.
+/// Waits for SIGTERM or SIGINT. As PID 1 of a container, the program would otherwise ignore them.
 async fn stop_signal() -> Result<()> {
     use tokio::signal::unix::{SignalKind, signal};
     let (mut term, mut interrupt) =

@@ -13,7 +13,7 @@ const NODES_SHOWN: usize = 20;
 
 pub async fn run(access: ClientOptions, json: bool, all: bool) -> Result<()> {
     let address = access.reporter.clone();
-    // As it came, so that an older client leaves out nothing.
+    // Keep the raw JSON, so that an older client prints the fields that it does not know.
     let response: serde_json::Value = (ReporterClient::new(access)?.get(STATUS_ROUTE).await)
         .with_context(|| format!("cannot ask the reporter at {address}"))?;
     if json {

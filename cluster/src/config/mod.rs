@@ -37,7 +37,7 @@ pub struct Config {
 #[serde(default, deny_unknown_fields)]
 pub struct FleetConfig {
     pub stale_after: Time,
-    /// From any change to a node's advertised capacity until it may grow.
+    /// How long after a change to its advertised capacity a node must wait before it may grow.
     pub growth_interval: Time,
     pub evictions_per_minute: Count,
     pub degrade_at: Percent,
@@ -61,7 +61,7 @@ impl Default for FleetConfig {
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct KubernetesConfig {
-    /// With no list, any may.
+    /// The namespaces whose pods may have the latency class. Without a list, all may.
     pub latency_namespaces: Option<Vec<Pattern>>,
     pub qos: Qos,
     pub writes_per_second: Count,
@@ -105,7 +105,7 @@ impl TryFrom<Written> for Count {
     }
 }
 
-/// A name in any case, in which `*` stands for anything.
+/// A case-insensitive glob pattern.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Pattern(GlobMatcher);
@@ -125,7 +125,8 @@ impl TryFrom<String> for Pattern {
 }
 
 impl Config {
-    /// For a start with a bad config. Under it no node lends, and no new pod is latency.
+    /// The config used when the real one is bad at startup. Under it no node lends, and no new pod
+    /// gets the latency class.
     pub fn fallback() -> Config {
         let kubernetes = KubernetesConfig {
             latency_namespaces: Some(Vec::new()),

@@ -10,9 +10,9 @@ use serde::Deserialize;
 
 use super::{Pattern, Sharing};
 
-/// The agent checks what is in them.
+/// The tables that a policy may set. The agent validates their contents.
 const POLICY_TABLES: [&str; 5] = ["controller", "lending", "scheduler", "service", "windows"];
-/// Well inside the agent's limit on a request.
+/// This is well below the agent's limit on the size of a request.
 const POLICY_BYTES_MAX: usize = 16 << 10;
 
 #[derive(Debug, Deserialize)]

@@ -8,12 +8,12 @@ use super::{Count, Pattern};
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct YarnConfig {
-    /// The hosts whose NodeManagers are giveway's to size, even before their links have said so.
+    /// The hosts whose NodeManagers giveway resizes even before their links have reported.
     pub nodes: Vec<Pattern>,
-    /// By default, as far as Hadoop's own config shows.
+    /// Whether YARN schedules by vcores. The default is detected from Hadoop's config.
     pub counts_vcores: Option<bool>,
     pub memory_per_vcore: Mebibytes,
-    /// By default, YARN's maximum allocation.
+    /// The default is YARN's maximum allocation.
     pub largest_container_memory: Option<Mebibytes>,
     pub largest_container_vcores: Option<Count>,
     pub reclaim_after: Time,

@@ -9,7 +9,7 @@ use super::pod::{Pod, mirror_uid};
 use crate::config::KubernetesConfig;
 
 const OWN_MARKER: &str = "giveway/class";
-/// Koordinator's, Katalyst's, Volcano's and Caelus's. The first that is set decides.
+/// The class markers of Koordinator, Katalyst, Volcano and Caelus. The first that is set decides.
 const MARKERS: [(&str, &[(&str, Class)]); 4] = [
     (
         "koordinator.sh/qosClass",
@@ -38,7 +38,7 @@ const MARKERS: [(&str, &[(&str, Class)]); 4] = [
     ),
     ("mixer.kubernetes.io/app-class", &[("greedy", Batch)]),
 ];
-/// That of `system-cluster-critical`.
+/// The priority of `system-cluster-critical`.
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 /// The kernel's smallest quota.
 const MILLIS_MIN: u64 = 10;
@@ -47,9 +47,9 @@ type Map = BTreeMap<String, String>;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Classification {
-    /// With none, the agent's own rules apply.
+    /// If this is `None`, the agent's own rules apply.
     pub class: Option<Class>,
-    /// Where the pod does not get what its author meant.
+    /// Explains why the pod does not get what its author intended.
     pub warning: Option<String>,
 }
 
@@ -58,7 +58,7 @@ impl Classification {
         let meta = &pod.metadata;
         let maps: Vec<&Map> = meta.labels.iter().chain(&meta.annotations).collect();
         let mut classification = Classification::from_markers(&maps);
-        // Or it would take lent capacity, and never give it back.
+        // A pod that requests batch resources must be batch, or it would never give them back.
         if pod.spec.uses_batch_resources() {
             if let Some(other) = classification.class.replace(Batch).filter(|&class| class != Batch)
             {
@@ -88,7 +88,7 @@ impl Classification {
         classification.restricted_to(meta.namespace.as_deref().unwrap_or_default(), config)
     }
 
-    /// From labels and annotations alone. Either will do, for any marker.
+    /// Classifies by markers alone. Each marker may be either a label or an annotation.
     pub fn from_markers(maps: &[&Map]) -> Classification {
         let marker = |key: &str| {
             let mut entries = maps.iter().copied().flatten();

@@ -1,4 +1,5 @@
-//! Kubernetes: `host` runs in the link, and `control` in the reporter. Both class pods alike.
+//! The Kubernetes integration. `host` runs in the link, and `controller` runs in the reporter. Both
+//! classify pods with `class`.
 
 mod class;
 pub mod config_map;
@@ -26,15 +27,16 @@ const WATCH_PAUSE: Duration = Duration::from_secs(2);
 
 pub async fn connect() -> Result<Client> {
     let mut config = kube::Config::infer().await.context("cannot find a Kubernetes cluster")?;
-    // Its retries would escape the limit on writes, and sit on a refused eviction.
+    // kube's own retries would bypass the limit on writes, and would keep repeating a refused
+    // eviction.
     config.default_retry = false;
     config.connect_timeout = Some(TIMEOUT);
-    // Or a list could wait for ever on a server that has vanished.
+    // Without this, a list could wait forever on a server that has vanished.
     config.read_timeout = Some(Duration::from_secs(WATCH_SECONDS.into()) + 2 * TIMEOUT);
     Ok(config.try_into()?)
 }
 
-/// An API call, with a time limit, and an error that holds the API's own words.
+/// Awaits an API call with a timeout. An error includes the API server's message.
 async fn with_timeout<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
     match tokio::time::timeout(TIMEOUT, call).await.context("the API server did not answer")? {
         Err(kube::Error::Api(status)) => Err(anyhow!(ApiError(*status))),
@@ -58,7 +60,7 @@ fn status_code(error: &anyhow::Error) -> Option<u16> {
     error.downcast_ref().map(|ApiError(status)| status.code)
 }
 
-/// Hands over each change, for ever.
+/// Passes each watch event to `on_event`, and retries forever.
 async fn watch<K>(api: Api<K>, fields: &str, fault: &FaultLatch, mut on_event: impl FnMut(Event<K>))
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
@@ -67,7 +69,7 @@ where
     let mut events = watcher::watcher(api, config).boxed();
     let mut has_failed = false;
     loop {
-        // A watch that has resumed says nothing until something changes.
+        // A resumed watch is silent until something changes, so silence clears the fault.
         let event = match tokio::time::timeout(2 * TIMEOUT, events.next()).await {
             Ok(Some(event)) => event,
             Ok(None) => return,
@@ -79,7 +81,7 @@ where
             }
         };
         match event {
-            // This one comes before any request has been made.
+            // `Init` comes before any request is made, so it does not prove that the watch works.
             Ok(Event::Init) => on_event(Event::Init),
             event => match fault.check(event) {
                 Some(event) => on_event(event),

@@ -1,4 +1,4 @@
-//! The little that giveway reads of a pod, and the sums over its containers.
+//! The fields of a pod that giveway reads, and the sums over its containers.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use crate::scheduler::Amount;
 pub type Pod = Object<PodSpec, PodStatus>;
 pub type Quantities = BTreeMap<String, String>;
 
-/// On a static pod's copy in the API, with the id that the kubelet knows it by.
+/// The annotation on a mirror pod that holds the UID by which the kubelet knows the static pod.
 const MIRROR: &str = "kubernetes.io/config.mirror";
 /// As a limit, this means that there is none.
 pub const UNLIMITED: u64 = u64::MAX;
@@ -72,7 +72,8 @@ pub fn mirror_uid(pod: &Pod) -> Option<&str> {
     pod.metadata.annotations.as_ref()?.get(MIRROR).map(String::as_str)
 }
 
-/// Rounded up, as Kubernetes does. What is too large to read counts as the most that there is.
+/// Parses a quantity and rounds it up, as Kubernetes does. One that is too large becomes
+/// `u64::MAX`.
 fn quantity(of: &Quantities, name: &str, scale: f64) -> Option<u64> {
     let parsed = ParsedQuantity::try_from(of.get(name)?.as_str()).ok();
     // The small step undoes the error of writing 0.07 in binary.
@@ -125,20 +126,20 @@ impl PodSpec {
         self.all_containers().any(|c| c.requests() != none || c.batch_limits() != none)
     }
 
-    /// What the scheduler counts.
+    /// The pod's batch requests, as kube-scheduler counts them.
     pub fn requests(&self) -> Amount {
         [self.peak(Container::requests), batch_amount(&self.overhead).unwrap_or_default()]
             .into_iter()
             .sum()
     }
 
-    /// One container without a limit leaves the pod without it.
+    /// If any container has no limit, the pod has none.
     pub fn limits(&self) -> Amount {
         [self.peak(Container::limits), native_amount(&self.overhead)].into_iter().sum()
     }
 
-    /// The most at any time. Each init container runs beside the sidecars before it, and the
-    /// others beside them all.
+    /// The peak over the pod's life. Each init container runs beside the sidecars declared before
+    /// it, and the main containers run beside all sidecars.
     fn peak(&self, amount: impl Fn(&Container) -> Amount) -> Amount {
         let (mut sidecars, mut peak) = (Amount::default(), Amount::default());
         for container in &self.init_containers {

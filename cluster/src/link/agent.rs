@@ -1,4 +1,4 @@
-//! Listens to the agent, and hands it the cluster's policy. Only the latest of each is kept.
+//! Polls the agent for reports, and gives it the cluster's policy. Only the latest of each is kept.
 
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -25,7 +25,7 @@ pub struct AgentState {
 
 pub struct AgentWatcher {
     pub state: watch::Receiver<AgentState>,
-    /// Unknown until the reporter has answered.
+    /// This is `None` until the reporter has sent a policy.
     pub policy: Arc<Mutex<Option<Policy>>>,
 }
 
@@ -38,7 +38,8 @@ impl AgentWatcher {
     ) -> Result<AgentWatcher> {
         let (sender, state) = watch::channel(AgentState::default());
         let watcher = AgentWatcher { state, policy: Arc::default() };
-        let (policy, fault) = (Arc::clone(&watcher.policy), FaultLatch::new("hear the agent"));
+        let (policy, fault) =
+            (Arc::clone(&watcher.policy), FaultLatch::new("read the agent's report"));
         thread::Builder::new().name("agent".into()).spawn(move || {
             while !sender.is_closed() {
                 let mut state = fault.check(poll(&agent, &policy)).unwrap_or_else(|| {

@@ -1,4 +1,4 @@
-//! Sends the latest report: at once if it is bad news, and otherwise every few seconds.
+//! Sends the latest report every few seconds, and at once if the node's state has worsened.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -62,7 +62,7 @@ impl Forwarder {
                 yarn: yarn.clone(),
             };
             let Some(reply) = fault.check(self.reporter.send(request).await) else {
-                // At random, so that a fleet does not come back all at once.
+                // Jitter keeps the whole fleet from retrying at the same moment.
                 sleep(backoff.next_delay().mul_f64(0.5 + fastrand::f64() / 2.0)).await;
                 continue;
             };

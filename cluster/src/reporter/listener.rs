@@ -1,4 +1,4 @@
-//! Takes connections, within limits, and tells the routes who is at the other end.
+//! Accepts connections within limits, and tells the routes who the peer is.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -22,13 +22,14 @@ use super::tls::{Acceptor, client_names};
 use giveway_common::fault::FaultLatch;
 
 const CONNECTIONS_MAX: u64 = 50_000;
-/// Kept for talking to schedulers, however many clients there are.
+/// File descriptors reserved for calls to the schedulers, however many clients there are.
 const FILES_RESERVED: u64 = 256;
 const NEW_FROM_EACH_ADDRESS: Quota = quota(20, 100);
-/// For a handshake, and for the head of each request.
+/// The timeout for a TLS handshake, and for the headers of each request.
 const TIMEOUT: Duration = Duration::from_secs(15);
 const HEAD_BYTES_MAX: usize = 32 << 10;
-/// On average. A certificate is checked only when a connection starts.
+/// The average lifetime of a connection. It is limited because certificates are checked only in the
+/// handshake.
 const LIFETIME: Duration = Duration::from_secs(3600);
 
 pub const fn quota(each_second: u32, burst: u32) -> Quota {
@@ -38,13 +39,13 @@ pub const fn quota(each_second: u32, burst: u32) -> Quota {
 
 #[derive(Clone)]
 pub enum Peer {
-    /// On the listener that only loopback can reach.
+    /// A client of the loopback listener.
     Local,
-    /// With the names in its certificate, if it has shown one.
+    /// A TLS client, with the DNS names in its certificate if it presented one.
     Remote { address: IpAddr, names: Option<Arc<[String]>> },
 }
 
-/// With room for a whole fleet to connect at once.
+/// Listens with a backlog large enough for a whole fleet to connect at once.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
@@ -60,7 +61,7 @@ pub async fn serve(listener: TcpListener, tls: Option<Acceptor>, router: Router)
         if tls.is_some() { files.saturating_sub(FILES_RESERVED).min(CONNECTIONS_MAX) } else { 64 };
     let permits = Arc::new(Semaphore::new(permits as usize));
     let rate_limiter = DefaultKeyedRateLimiter::keyed(NEW_FROM_EACH_ADDRESS);
-    let fault = FaultLatch::new("take connections");
+    let fault = FaultLatch::new("accept connections");
     for count in 0u64.. {
         let Some((stream, from)) = fault.check(listener.accept().await) else {
             sleep(Duration::from_millis(100)).await;

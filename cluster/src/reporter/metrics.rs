@@ -10,11 +10,20 @@ pub fn render(env: &Environment, overview: Option<&Overview>) -> String {
     let mut page = Page::default();
     page.add("leader", "Whether this replica leads.", &[], flag(overview.is_some()));
     let reloaded = flag(env.config.fault.text().is_none());
-    page.add("config_last_reload_successful", "Whether the config is good.", &[], reloaded);
+    page.add(
+        "config_last_reload_successful",
+        "Whether the last config reload succeeded.",
+        &[],
+        reloaded,
+    );
     for (name, help, outcomes) in [
-        ("reports", "Reports from nodes.", &env.counters.reports),
-        ("node_writes", "Changes to what nodes advertise.", &env.counters.node_writes),
-        ("evictions", "Attempts to evict.", &env.counters.evictions),
+        ("reports", "Reports received from nodes, by outcome.", &env.counters.reports),
+        (
+            "node_writes",
+            "Writes of nodes' advertised capacity, by outcome.",
+            &env.counters.node_writes,
+        ),
+        ("evictions", "Eviction attempts, by outcome.", &env.counters.evictions),
     ] {
         for (outcome, times) in outcomes.counts() {
             page.add(name, help, &[("outcome", outcome)], count(times));
@@ -28,7 +37,12 @@ pub fn render(env: &Environment, overview: Option<&Overview>) -> String {
             flag(overview.draining),
         );
         let problems = Value::Gauge(overview.problems.len() as f64);
-        page.add("problems", "The reporter's own problems, which the status names.", &[], problems);
+        page.add(
+            "problems",
+            "Number of faults in the reporter. The status lists them.",
+            &[],
+            problems,
+        );
         let degraded = flag(overview.degraded.is_some());
         page.add("degraded", "Whether too many nodes have suffered at once.", &[], degraded);
         for (name, totals) in &overview.pools {
@@ -56,7 +70,7 @@ fn add_pool(page: &mut Page, pool: Label, totals: &Totals) {
         };
     add_amount(
         ["reclaimable_cpus", "reclaimable_memory_bytes"],
-        "What nodes lend.",
+        "Spare capacity that nodes report.",
         &[pool],
         totals.reclaimable,
     );
@@ -64,20 +78,28 @@ fn add_pool(page: &mut Page, pool: Label, totals: &Totals) {
         let labels = [pool, ("scheduler", scheduler)];
         add_amount(
             ["advertised_cpus", "advertised_memory_bytes"],
-            "What a scheduler may give out.",
+            "Capacity advertised to a scheduler.",
             &labels,
             held.advertised,
         );
         add_amount(
             ["allocated_cpus", "allocated_memory_bytes"],
-            "What it has given out.",
+            "Capacity that a scheduler has allocated to batch work.",
             &labels,
             held.allocated,
         );
     }
     for (name, help, percentiles) in [
-        ("runq_p99_seconds", "The worst service's waits for a CPU.", totals.runq_p99_ns),
-        ("io_p99_seconds", "The worst service's disk latency.", totals.io_p99_ns),
+        (
+            "runq_p99_seconds",
+            "p99 run-queue delay of each node's worst service, ranked across nodes.",
+            totals.runq_p99_ns,
+        ),
+        (
+            "io_p99_seconds",
+            "p99 disk latency of each node's worst service, ranked across nodes.",
+            totals.io_p99_ns,
+        ),
     ] {
         let ranks = percentiles.map(|s| [("median", s.median), ("p99", s.p99), ("worst", s.worst)]);
         for (rank, ns) in ranks.into_iter().flatten() {

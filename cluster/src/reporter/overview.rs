@@ -45,7 +45,7 @@ pub struct Allocation {
     pub allocated: Amount,
 }
 
-/// Over the nodes that have the figure.
+/// Percentiles over the nodes that report the figure.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Percentiles {
     pub median: u64,

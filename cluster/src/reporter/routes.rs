@@ -1,4 +1,5 @@
-//! Who may do what. Nothing of a request's body is read until its sender is known.
+//! The HTTP routes, with their authentication and rate limits. A request's body is not read until
+//! its sender is authenticated.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -41,7 +42,7 @@ pub struct AppState {
 
 struct Rejection {
     status: StatusCode,
-    /// For the metrics.
+    /// The value of the `outcome` label in the metrics.
     outcome: &'static str,
     body: ErrorResponse,
 }
@@ -64,8 +65,9 @@ impl IntoResponse for Rejection {
     }
 }
 
-/// So a stranger pays a handshake for each try, and a standby's client goes to find the leader.
-/// With no leader to find it stays, or a whole fleet would shake hands over and over.
+/// Closes the connection after most errors. An unauthenticated client then pays for a handshake on
+/// each try, and a standby's client reconnects to find the leader. While there is no leader the
+/// connection stays open, or the whole fleet would keep reconnecting.
 async fn close_on_error(mut response: Response) -> Response {
     if !matches!(
         response.status(),
@@ -213,7 +215,7 @@ async fn report(
         .counters
         .reports
         .add(outcome.as_ref().map_or_else(|rejection| rejection.outcome, |_| "taken"));
-    // If another replica has the Lease by now, the links drift over to it, and stay there.
+    // Close some connections, so that links move to any replica that has taken the Lease.
     let should_close = app.reporter.env.is_lease_in_doubt() && fastrand::u8(..4) == 0;
     outcome.map(|reply| (should_close.then_some([(CONNECTION, "close")]), Json(reply)))
 }

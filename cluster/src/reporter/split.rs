@@ -1,18 +1,19 @@
-//! One node's offer, divided between two schedulers.
+//! Divides one node's offer between two schedulers.
 //!
-//! Each is offered only what the other can no longer give out. So capacity moves in two steps, and
-//! a scheduler that is down keeps what it had and holds up nothing else.
+//! Each is offered only what the other can no longer allocate. Capacity therefore moves in two
+//! steps, and a scheduler that is down keeps what it had without blocking the other.
 
 use crate::scheduler::{Amount, Demand, NodeView};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Portion {
     pub offer: Amount,
-    /// What it may go on holding. A loan comes back as work ends, and no work is lost for it.
+    /// How much it may keep allocated. Borrowed capacity is returned as work ends, without
+    /// evictions.
     pub keep: Amount,
 }
 
-/// `share` is the part of `lent` that is its own, from 0 to 1. The rest is the other's.
+/// `share` is this scheduler's fraction of `lent`, from 0 to 1. The rest belongs to the other.
 pub fn portion(
     lent: Amount,
     share: f64,

@@ -1,4 +1,4 @@
-//! The reporter's certificate, and those of its clients. Renewed files are taken up while it runs.
+//! The reporter's TLS certificate, and the verification of its clients. Renewed files are reloaded.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};

@@ -23,7 +23,7 @@ impl Amount {
         self.zip(other, u64::max)
     }
 
-    /// In both resources.
+    /// Whether this is at least `other` in both resources.
     pub fn covers(self, other: Amount) -> bool {
         self.max(other) == self
     }

@@ -8,7 +8,7 @@ use crate::lock;
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// When each of the last minute's evictions was made. A token bucket would allow twice the cap.
+/// The times of the last minute's evictions. A token bucket would allow bursts of twice the cap.
 #[derive(Default)]
 pub struct EvictionBudget(Mutex<VecDeque<Instant>>);
 
@@ -25,7 +25,7 @@ impl EvictionBudget {
         lock(&self.0).push_back(now);
     }
 
-    /// For an eviction that was refused.
+    /// Gives back the budget of an eviction that did not happen.
     pub fn refund(&self, spent_at: Instant) {
         let mut times = lock(&self.0);
         if let Some(index) = times.iter().rposition(|&time| time == spent_at) {

@@ -1,4 +1,4 @@
-//! The one thing that the reporter knows of Kubernetes and of YARN, and what those two share.
+//! The reporter's interface to Kubernetes and YARN, and the code that their controllers share.
 
 mod amount;
 mod blocker;
@@ -25,24 +25,24 @@ pub use retry::RetryTimer;
 use crate::config::{Config, SchedulerKind};
 use crate::protocol::ReportRequest;
 
-/// No method may wait: a scheduler catches up with its orders at its own pace, so that one that is
-/// down holds up nothing else.
+/// A cluster scheduler, as the reporter sees it. No method may block: each scheduler reconciles in
+/// the background, so that one that is down does not delay the other.
 pub trait Scheduler: Send + Sync {
     fn kind(&self) -> SchedulerKind;
 
     /// The nodes on which it has ever advertised capacity, so that silent ones can be found.
     fn nodes(&self) -> Vec<String>;
 
-    /// Each report passes here first.
+    /// Receives each report before the node's desired state is computed.
     fn on_report(&self, _letter: &ReportRequest) {}
 
-    /// `None` if it has no such node.
+    /// Returns `None` if the scheduler has no such node.
     fn view(&self, node: &str) -> Option<NodeView>;
 
-    /// Replaces the last order for this node. It comes with each report, and each second.
+    /// Replaces the node's desired state. It is called for each report and at each resync.
     fn set_desired(&self, node: &str, desired: DesiredState);
 
-    /// What it cannot do at present.
+    /// Returns the scheduler's current faults.
     fn problems(&self) -> Vec<String>;
 }
 
@@ -52,30 +52,30 @@ pub struct NodeView {
     pub labels: Arc<BTreeMap<String, String>>,
     pub advertised: Amount,
     pub allocated: Amount,
-    /// The most that it can come to hold there without a new order: it counts the standing order,
-    /// and writes whose fate is unknown. `None` if it has yet to find out.
+    /// The most that the scheduler could allocate on the node without a new desired state, counting
+    /// writes whose outcome is unknown. It is `None` until the scheduler knows.
     pub ceiling: Option<Amount>,
     pub demand: Demand,
-    /// What it does not lend out of its share, even while it is idle.
+    /// The part of its share that the other scheduler may not borrow, even while this one is idle.
     pub reserve: Amount,
-    /// A reason of its own for which it places no batch work there.
+    /// The scheduler's own reason for placing no batch work on the node.
     pub blocker: Option<Blocker>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Demand {
-    /// It is about to answer for the first time, and may turn out to have borrowed.
+    /// The scheduler has not responded yet, and may turn out to have borrowed capacity.
     Unknown,
-    /// It can place nothing on this node.
+    /// The scheduler cannot place work on this node.
     Blocked,
     #[default]
     Idle,
-    /// Batch work has lately waited for room, somewhere in its cluster.
+    /// Batch work has recently been pending somewhere in the scheduler's cluster.
     Pending,
 }
 
 impl Demand {
-    /// Hunger lasts a while, or each job that comes and goes would resize every node twice.
+    /// Demand stays `Pending` for a while, or each short job would resize every node twice.
     pub fn since(last_pending_at: Option<Instant>, ctx: &Context) -> Demand {
         let lasts = ctx.config.fleet.growth_interval.duration();
         match last_pending_at.filter(|&time| ctx.now <= time + lasts) {
@@ -85,7 +85,7 @@ impl Demand {
     }
 }
 
-/// What a scheduler's next step depends on, beside its own knowledge.
+/// The inputs of a reconcile, other than the scheduler's own cache.
 pub struct Context<'a> {
     pub config: &'a Config,
     pub now: Instant,
@@ -95,8 +95,9 @@ pub struct Context<'a> {
     pub is_lease_in_doubt: bool,
 }
 
-/// What to advertise of one resource. It is set 5% under the offer, so that a small fall needs no
-/// write, and it grows only by a tenth or more, and by `step`. Without a `step` it does not grow.
+/// Returns how much of one resource to advertise. The target is 5% under the offer, so that a small
+/// decrease needs no write. Growth must be at least a tenth and at least `step`. Without a `step`,
+/// there is no growth.
 pub fn with_hysteresis(advertised: u64, floor: u64, offer: u64, step: Option<u64>) -> u64 {
     let target = (offer - offer / 20).max(floor);
     let is_worth_it = |step: u64| target >= advertised.saturating_add(step.max(advertised / 10));
@@ -109,9 +110,10 @@ pub fn with_hysteresis(advertised: u64, floor: u64, offer: u64, step: Option<u64
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DesiredState {
-    /// What batch may hold in all, or why no more may come.
+    /// The total that batch work may be allocated, or the reason why no more may start.
     pub offer: Result<Amount, Blocker>,
-    /// What it may go on holding, if the node has said. Beyond that, batch lives on what services need.
+    /// How much may stay allocated, if the node has reported it. Anything more is capacity that
+    /// services need.
     pub keep: Option<Amount>,
     pub removals: Vec<Removal>,
     /// Remove all batch work.
@@ -119,7 +121,7 @@ pub struct DesiredState {
 }
 
 impl DesiredState {
-    /// One that asks for no removal.
+    /// Returns a desired state that evicts nothing.
     pub fn of(offer: Result<Amount, Blocker>) -> DesiredState {
         DesiredState {
             keep: offer.as_ref().ok().copied(),

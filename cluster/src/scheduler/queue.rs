@@ -5,23 +5,23 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{Mutex, Notify};
 
-/// After a rest, this much of the rate may be used at once.
+/// After an idle period, this much time's worth of writes may be made at once.
 const BURST: Duration = Duration::from_millis(200);
 
-/// The most urgent first.
+/// The most urgent variant comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
-    /// The node is waiting, with a deadline.
+    /// An eviction that the node has requested, and is waiting for with a deadline.
     Request,
     Withdrawal,
     FleetWithdrawal,
     Drain,
     Growth,
-    /// Of an eviction that was refused.
+    /// Another attempt at an eviction that was refused.
     Retry,
 }
 
-/// Equals are served in turn.
+/// A priority queue of node names. Nodes of equal urgency are served first in, first out.
 #[derive(Default)]
 pub struct WorkQueue {
     by_urgency: BTreeMap<(Urgency, u64), String>,
@@ -66,7 +66,8 @@ impl Throttle {
         self.has_work.notify_one();
     }
 
-    /// The job is chosen only when its turn has come, so that it is the most urgent then.
+    /// Waits for the rate limit before it calls `take`, so that the job is the most urgent at that
+    /// time.
     pub async fn next<T>(&self, per_second: impl Fn() -> usize, take: impl Fn() -> Option<T>) -> T {
         let mut next = self.next.lock().await;
         let due = *next.get_or_insert_with(Instant::now);

@@ -1,4 +1,5 @@
-//! A scheduler's real ledger against a model of its cluster, whose writes can lag, fail and land late.
+//! Runs a scheduler's real cache against a model of its cluster, in which writes can be delayed or
+//! fail.
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -14,13 +15,13 @@ pub trait Model: Send {
     fn on_report(&mut self, _letter: &ReportRequest, _setting: &Context) {}
     fn view(&self, ctx: &Context) -> Option<NodeView>;
     fn set_desired(&mut self, desired: DesiredState, ctx: &Context);
-    /// Starts the ledger's next write, if it has one.
+    /// Starts the cache's next write, if it has one.
     fn send(&mut self, ctx: &Context);
     /// The cluster carries out the oldest write that was sent.
     fn land(&mut self, ctx: &Context);
     /// The write under way gets no answer, and may still land.
     fn time_out(&mut self, ctx: &Context);
-    /// The ledger learns how things stand.
+    /// Updates the cache with the cluster's current state.
     fn observe(&mut self, has_pending_work: bool, ctx: &Context);
     /// Starts a piece of work, or ends one.
     fn set_running(&mut self, pieces: u64, ctx: &Context);

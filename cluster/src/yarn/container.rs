@@ -32,7 +32,7 @@ impl ContainerId {
         })
     }
 
-    /// The first that is a part of a path or a URL.
+    /// Returns the first container id among the components of a path or a URL.
     pub fn in_path(path: &str) -> Option<ContainerId> {
         path.split('/').find_map(ContainerId::parse)
     }

@@ -1,4 +1,5 @@
-//! Hadoop YARN: `host` runs in the link, and `control` in the reporter, which calls `api`.
+//! The Hadoop YARN integration. `host` runs in the link. `controller` runs in the reporter, and
+//! calls the ResourceManager through `api`.
 
 pub mod api;
 mod container;
@@ -23,7 +24,7 @@ impl YarnAmount {
         YarnAmount { mib: self.mib.min(other.mib), vcores: self.vcores.min(other.vcores) }
     }
 
-    /// In both resources.
+    /// Whether this is at least `other` in both resources.
     fn covers(self, other: YarnAmount) -> bool {
         self.max(other) == self
     }

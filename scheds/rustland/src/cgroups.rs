@@ -13,7 +13,7 @@ use crate::policy::{GroupId, GroupParams};
 pub const MOUNT: &str = "/sys/fs/cgroup";
 const SCHED_EXT: i32 = 7;
 
-/// Each cgroup that is labelled batch is a tenant, and its `cpu.weight` is its shares.
+/// The batch cgroups and their threads. Each cgroup is a group, whose shares are its `cpu.weight`.
 #[derive(Default)]
 pub struct CgroupIndex {
     pub groups: HashMap<GroupId, GroupParams>,
@@ -59,7 +59,7 @@ impl CgroupIndex {
     }
 }
 
-/// The threads that have been handed over. They are handed back when this is dropped.
+/// The threads that were switched to SCHED_EXT. They are switched back when this is dropped.
 #[derive(Default)]
 pub struct ManagedThreads(HashSet<i32>);
 
@@ -90,7 +90,8 @@ pub fn requeue(tid: i32) {
     }
 }
 
-/// A thread with any other policy chose it, and keeps it. Returns whether it changed.
+/// Changes a thread's policy only if it is `from`, since any other was chosen deliberately. Returns
+/// whether it changed.
 fn change_policy(tid: i32, from: i32, to: i32) -> bool {
     // SAFETY: the parameter outlives the call, and a thread that has gone is only an error.
     unsafe {

@@ -34,7 +34,7 @@ use policy::{GroupId, Policy};
 const SLICE: Duration = Duration::from_millis(4);
 const SCAN_PERIOD: Duration = Duration::from_millis(100);
 
-/// Set by each turn of the scheduler, and cleared by `keep_running`.
+/// Each round of the scheduler sets this, and `watchdog` clears it.
 static HAS_RUN: AtomicBool = AtomicBool::new(false);
 
 /// Orders the cgroups that are labelled batch, by deadline and by cpu.weight, in user space.
@@ -76,7 +76,8 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// It allocates nothing, since the scheduler may be stranded while it holds the allocator's lock.
+/// Requeues the scheduler's thread if it has stalled. This must not allocate, because that thread
+/// may hold the allocator's lock.
 fn watchdog() {
     loop {
         thread::sleep(SCAN_PERIOD);
@@ -86,7 +87,7 @@ fn watchdog() {
     }
 }
 
-/// Ends when the scheduler does.
+/// Scans the cgroups periodically, until the scheduler exits.
 fn scan(deadlines: &HashMap<GroupId, Duration>, indexes: &SyncSender<CgroupIndex>) {
     let mut managed = ManagedThreads::default();
     loop {
@@ -130,7 +131,7 @@ fn schedule(indexes: Receiver<CgroupIndex>) -> Result<()> {
             policy.retain(|id| index.groups.contains_key(&id));
         }
         while let Ok(Some(task)) = kernel.dequeue_task() {
-            // Threads that are newer than the roster share a tenant of their own.
+            // Threads that are newer than the index share a default group.
             let id = index.threads.get(&task.pid).copied().unwrap_or_default();
             let ran = Duration::from_nanos(task.stop_ts.saturating_sub(task.start_ts));
             policy.add(

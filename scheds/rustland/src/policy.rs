@@ -1,7 +1,8 @@
 //! The policy: which batch task runs next. This is the file to change to try another.
 //!
-//! A tenant whose deadline is still ahead goes first, the earliest first. The others share what
-//! is left in proportion to their shares. Within a tenant, tasks take turns.
+//! A group is a batch cgroup. Groups whose deadline is still ahead run first, earliest deadline
+//! first. The others divide the remaining time in proportion to their shares. Within a group, tasks
+//! run round-robin.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -9,7 +10,7 @@ use std::time::Duration;
 /// The kernel ejects the scheduler if a task waits for 5 s, so one that has waited this long goes
 /// before all others.
 const WAIT_MAX: Duration = Duration::from_secs(1);
-/// The most that a tenant saves up by not running, at 100 shares.
+/// The most credit that a group gains by not running, at 100 shares.
 const CREDIT_MAX: Duration = Duration::from_millis(20);
 
 pub type GroupId = u64;
@@ -17,7 +18,7 @@ pub type GroupId = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GroupParams {
     pub shares: u32,
-    /// Like every time here, since the scheduler started.
+    /// Like every time in this file, this is measured from the scheduler's start.
     pub deadline: Option<Duration>,
 }
 
@@ -41,7 +42,7 @@ struct Queued<T> {
 
 pub struct Policy<T> {
     groups: BTreeMap<GroupId, Group<T>>,
-    /// The use of the last tenant that was chosen for its shares.
+    /// The virtual runtime of the last group that was chosen by its shares.
     min_vruntime: Duration,
 }
 
@@ -50,7 +51,7 @@ impl<T> Policy<T> {
         Policy { groups: BTreeMap::new(), min_vruntime: Duration::ZERO }
     }
 
-    /// Takes a task that wants a CPU, and charges its tenant for its last run.
+    /// Enqueues a runnable task, and charges its group for the task's last run.
     pub fn add(&mut self, id: GroupId, params: GroupParams, task: T, ran: Duration, now: Duration) {
         let new = || Group { params, vruntime: Duration::ZERO, waiting: VecDeque::new() };
         let group = self.groups.entry(id).or_insert_with(new);
@@ -58,7 +59,7 @@ impl<T> Policy<T> {
         if group.waiting.is_empty() {
             group.vruntime = group.vruntime.max(self.min_vruntime.saturating_sub(CREDIT_MAX));
         }
-        // What a deadline gains must not be held against the tenant afterwards.
+        // Time used before a deadline is not charged, so the group is not penalised afterwards.
         if params.deadline.is_none_or(|deadline| deadline <= now) {
             group.vruntime += ran * 100 / params.shares.max(1);
         }
@@ -91,7 +92,7 @@ impl<T> Policy<T> {
         self.groups.values().map(|group| group.waiting.len()).sum()
     }
 
-    /// Forgets the tenants that no longer exist, once their tasks have run.
+    /// Forgets the groups that no longer exist, once their tasks have run.
     pub fn retain(&mut self, exists: impl Fn(GroupId) -> bool) {
         self.groups.retain(|&id, group| exists(id) || !group.waiting.is_empty());
     }
@@ -107,7 +108,7 @@ mod tests {
         GroupParams { shares, deadline: deadline_ms.map(Duration::from_millis) }
     }
 
-    /// Runs tenants of (terms, threads) on one CPU, and counts each one's slices from `from_ms` on.
+    /// Runs groups of (params, threads) on one CPU, and counts each one's slices from `from_ms` on.
     fn slices<const N: usize>(
         groups: [(GroupParams, usize); N],
         from_ms: u32,

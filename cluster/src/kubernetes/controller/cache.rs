@@ -1,4 +1,4 @@
-//! Every node's account, and the queue of those that need a step.
+//! The cached state of every node, and the work queue of those that need an action.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use crate::kubernetes::class::Classification;
 use crate::kubernetes::pod::Pod;
 use crate::scheduler::{Amount, Context, Demand, DesiredState, NodeView, WorkQueue};
 
-/// Notices beyond this are dropped, oldest first. The conditions still say the same.
+/// Events beyond this number are dropped, oldest first. The Node's condition still shows its state.
 const EVENTS_MAX: usize = 500;
 pub const EVICTED: &str = "GivewayEvicted";
 const RETRY_MIN: Duration = Duration::from_millis(200);
@@ -23,10 +23,10 @@ const RETRY_MAX: Duration = Duration::from_millis(3200);
 #[derive(Default)]
 struct Entry {
     state: NodeState,
-    /// A step is under way, and no other starts until it ends.
+    /// An action is in progress, and no other starts until it ends.
     is_processing: bool,
     retry_at: Option<Instant>,
-    /// This is present after a write has failed, until a step has any other outcome.
+    /// This is present after a status update has failed, until an action has any other outcome.
     backoff: Option<Backoff>,
 }
 
@@ -55,16 +55,16 @@ pub enum ActionOutcome {
 pub struct NodeCache {
     entries: HashMap<String, Entry>,
     queue: WorkQueue,
-    /// Those of evictions go before all else, and the rest after.
+    /// Events about evictions are written before all other work, and other Events after it.
     eviction_events: VecDeque<PendingEvent>,
     events: VecDeque<PendingEvent>,
-    /// What a fresh list has held so far. All else is dropped when it ends.
+    /// The objects seen so far in a relist. All others are dropped when it ends.
     listed_nodes: HashSet<String>,
     listed_pods: HashSet<String>,
     has_listed_nodes: bool,
     has_listed_pods: bool,
     warned_pods: HashSet<String>,
-    /// Those that ask for batch resources and have no node yet, and when the last such left.
+    /// The unscheduled pods that request batch resources, and when one last left this set.
     pending_pods: HashSet<String>,
     last_pending_at: Option<Instant>,
 }
@@ -131,7 +131,7 @@ impl NodeCache {
         let entry = self.entries.entry(name.clone()).or_default();
         match (&entry.state.node, &info) {
             (Some(old), Some(new)) if old.uid == new.uid => {
-                // The answer to a write can arrive before the news of what came before it.
+                // The response to a write can arrive before the watch events that preceded it.
                 if is_older(new, old) && self.listed_nodes.is_empty() {
                     return;
                 } else if old.advertised.is_some()
@@ -154,7 +154,7 @@ impl NodeCache {
 
     pub fn on_pod_event(&mut self, event: Event<Pod>, ctx: &Context) {
         let (pod, exists) = match event {
-            // Until the list is whole, pods may be missing from the sums.
+            // Until the relist is complete, pods may be missing from the sums.
             Event::Init => {
                 self.has_listed_pods = false;
                 return self.listed_pods.clear();
@@ -191,7 +191,7 @@ impl NodeCache {
             state.pods.remove(&id.uid);
             state.refusals.remove(&id.uid);
         }
-        // A new leader does not say again what the last one said.
+        // Warnings found in a list are skipped, so a new leader does not repeat the last one's.
         match warning.filter(|_| exists) {
             Some(message) if self.warned_pods.insert(id.uid.clone()) && self.has_listed_pods => {
                 self.queue_event(PendingEvent {
@@ -208,7 +208,8 @@ impl NodeCache {
         self.requeue(node, ctx);
     }
 
-    /// The step is worked out afresh, as it may have waited long in the queue.
+    /// Pops the most urgent work. It is planned again here, because it may have been queued for
+    /// long.
     pub fn next_work(&mut self, ctx: &Context) -> Option<WorkItem> {
         if !self.is_synced() || ctx.is_lease_in_doubt {
             return None;
@@ -253,7 +254,8 @@ impl NodeCache {
                 is_first_refusal = state.record_refusal(uid, ctx.now) == 1;
             }
             ActionOutcome::NotEvicted(_) => {}
-            // The first retry is at once: most failures are a clash with the kubelet's own write.
+            // The first retry is immediate, because most failures are conflicts with the kubelet's
+            // writes.
             ActionOutcome::Failed => {
                 state.failures = failures.saturating_add(1);
                 entry.retry_at = backoff.as_mut().map(|backoff| ctx.now + backoff.next_delay());

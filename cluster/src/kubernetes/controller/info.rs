@@ -1,4 +1,4 @@
-//! The little that is kept of each Node and batch pod.
+//! The fields that are cached for each Node and batch pod.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -47,17 +47,17 @@ pub struct NodeInfo {
     pub uid: String,
     pub resource_version: String,
     pub labels: Arc<BTreeMap<String, String>>,
-    /// `None` if it has neither resource.
+    /// This is `None` if the Node has neither batch resource.
     pub advertised: Option<Amount>,
     pub condition: Option<Condition>,
-    /// Those other than giveway that last wrote the resources.
+    /// The field managers other than giveway that own the batch resources.
     pub other_managers: Vec<String>,
 }
 
 impl From<Node> for NodeInfo {
     fn from(Node { metadata, status, .. }: Node) -> NodeInfo {
         let status = status.unwrap_or_default();
-        // The kubelet copies capacity to allocatable, so it may own the copy without being a rival.
+        // Only capacity is checked. The kubelet copies it to allocatable, which is not a conflict.
         let other_managers = metadata.managed_fields.into_iter().flatten().filter_map(|entry| {
             let owned = &entry.fields_v1.as_ref()?.0["f:status"]["f:capacity"];
             let is_writer = [BATCH_CPU, BATCH_MEMORY]
@@ -88,12 +88,12 @@ pub struct PodInfo {
     pub id: ObjectRef,
     pub priority: i32,
     pub requests: Amount,
-    /// By the kubelet.
+    /// Whether the kubelet has admitted the pod.
     pub is_admitted: bool,
     pub is_terminating: bool,
-    /// Evicting its copy in the API would do nothing.
+    /// A static pod cannot be evicted: deleting its mirror pod does nothing.
     pub is_static: bool,
-    /// It would be back at once, so a drain leaves it.
+    /// A drain skips a DaemonSet's pods, because they would be recreated at once.
     pub is_daemon: bool,
 }
 

@@ -1,4 +1,5 @@
-//! Which replica leads. Each times the Lease on its own clock, so no two clocks need agree.
+//! Leader election through a Lease. Each replica times the Lease on its own clock, so clocks need
+//! not agree.
 
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use crate::kubernetes::{status_code, with_timeout};
 use giveway_common::fault::FaultLatch;
 
-/// Others take a Lease that has not changed for this long. Its holder has given up well before.
+/// Another replica takes over a Lease that has not changed for this long.
 const LEASE_DURATION: Duration = Duration::from_secs(15);
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const PERIOD: Duration = Duration::from_secs(2);
@@ -43,7 +44,8 @@ impl LeaderElector {
         }
     }
 
-    /// Meanwhile, says whether another replica is renewing it, if that is known.
+    /// Waits until this replica holds the Lease. After each attempt, `on_observed` is told whether
+    /// another replica is renewing it, or `None` if that is unknown.
     pub async fn acquire(&mut self, on_observed: impl Fn(Option<bool>)) {
         loop {
             let outcome = self.try_acquire_or_renew().await;
@@ -55,7 +57,8 @@ impl LeaderElector {
         }
     }
 
-    /// Returns true when another has the Lease, and false when it is in doubt.
+    /// Keeps renewing the Lease. Returns true when another replica has taken it, and false when the
+    /// deadline for renewal has passed.
     pub async fn renew_until_lost(&mut self) -> bool {
         loop {
             let deadline = self.renewed_at + RENEW_DEADLINE;
@@ -71,7 +74,7 @@ impl LeaderElector {
         }
     }
 
-    /// Waits until the API server says who has it. Returns whether that is this replica.
+    /// Waits until the API server says who holds the Lease. Returns whether this replica does.
     pub async fn reacquire(&mut self) -> bool {
         loop {
             if let Some(is_held) = self.try_acquire_or_renew().await {
@@ -81,7 +84,7 @@ impl LeaderElector {
         }
     }
 
-    /// So that another need not wait for it to run out.
+    /// Gives up the Lease, so that another replica need not wait for it to expire.
     pub async fn release(&self) {
         let release = async {
             let mut lease = self.api.get(&self.name).await?;
@@ -94,7 +97,7 @@ impl LeaderElector {
         let _ = timeout(2 * PERIOD, release).await;
     }
 
-    /// `None` if nobody can say.
+    /// Returns whether this replica holds the Lease, or `None` if the attempt failed.
     async fn try_acquire_or_renew(&mut self) -> Option<bool> {
         match self.write_lease().await {
             Err(error) if status_code(&error) == Some(409) => None,

@@ -1,7 +1,8 @@
-//! In the reporter: keeps each Node's batch resources at its order, and evicts.
+//! The Kubernetes controller, which runs in the reporter. It reconciles each Node's batch resources
+//! with their desired state, and evicts pods.
 //!
-//! Watches and orders go into the `ledger`. `plan` says what a node needs next, and the `writer`
-//! does the most urgent of that, at a limited rate.
+//! Watch events and desired states go into the `cache`. `plan` decides what a node needs next, and
+//! the `writer` applies the most urgent actions at a limited rate.
 
 mod cache;
 mod info;
@@ -54,7 +55,7 @@ impl KubernetesController {
         }
     }
 
-    /// Never ends. Dropping it stops every watch and write.
+    /// Runs until it is dropped, which stops every watch and write.
     pub async fn run(&self) {
         let nodes =
             watch(info::all_nodes(self.client.clone()), "", &self.node_watch_fault, |event| {
@@ -62,7 +63,7 @@ impl KubernetesController {
             });
 
         let pods = async {
-            // Only batch pods are kept, so a change in which are batch takes a fresh list.
+            // Only batch pods are cached, so a change to the QoS mapping needs a relist.
             loop {
                 let qos = self.env.config.get().kubernetes.qos;
                 let unchanged = async {
@@ -84,7 +85,7 @@ impl KubernetesController {
         tokio::join!(nodes, pods, self.write());
     }
 
-    /// Until every node and pod is known, nobody can say what is allocated.
+    /// Waits until all nodes and pods have been listed. Before that, allocations are unknown.
     pub async fn synced(&self) {
         while !lock(&self.cache).is_synced() {
             self.has_synced.notified().await;

@@ -1,8 +1,8 @@
 //! Who a Kubernetes token belongs to.
 //!
-//! A link's token is checked against the API server's public keys. Asking the server would cost a
-//! request for each node at each change of leader, and let a stranger spend its time. The price is
-//! that a token is good until it expires, even if its pod has gone.
+//! A link's token is checked against the API server's public keys. A TokenReview would cost a
+//! request for each node at each change of leader, and would let unauthenticated clients load the
+//! API server. In exchange, a token stays valid until it expires, even if its pod is gone.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};

@@ -1,4 +1,4 @@
-//! Carries out the ledger's jobs: several at once, and no more each second than the config allows.
+//! Applies the cache's work items concurrently, within the configured rate of writes.
 
 use std::time::Instant;
 
@@ -89,7 +89,8 @@ impl KubernetesController {
                     return self
                         .record_eviction(event(EVICTED, format!("Evicted from {node}: {why}")));
                 };
-                // With no answer, it may have been evicted all the same.
+                // Without a response the pod may have been evicted anyway, so the budget stays
+                // spent.
                 if status_code(&error).is_some() {
                     self.env.budget.refund(started);
                 }
@@ -112,7 +113,8 @@ impl KubernetesController {
         }
     }
 
-    /// It fails if the Node has changed since it was last seen, so no rival's write is overwritten.
+    /// Fails if the Node has changed since it was cached, so no other writer's change is
+    /// overwritten.
     async fn update_status(
         &self,
         node: &str,
@@ -144,7 +146,8 @@ impl KubernetesController {
             .into())
     }
 
-    /// By UID, so that a new pod of the same name is safe. kube's own `evict` does not send that.
+    /// Evicts by UID, so that a new pod of the same name is safe. kube's `evict` does not send the
+    /// UID.
     async fn evict(&self, pod: &ObjectRef) -> Result<()> {
         let eviction = json!({
             "apiVersion": "policy/v1",

@@ -1,5 +1,5 @@
-//! A pod's weight and limits. It writes only what differs, and only ever lowers a limit: the agent
-//! throttles through the same files, and must not be undone.
+//! Sets a pod's CPU weight and limits. A limit is only ever lowered, because the agent throttles
+//! through the same files, and that must not be undone.
 
 use std::fs;
 use std::io::Write;
@@ -14,7 +14,8 @@ use crate::scheduler::Amount;
 pub const PERIOD_US: u64 = 100_000;
 /// The kernel's bounds.
 const QUOTA_US: std::ops::RangeInclusive<u64> = 1000..=(1 << 44) - 1;
-/// A memory limit of this much or more is none: runtimes and the kernel hold it as a signed number.
+/// A memory limit this large counts as no limit, because runtimes and the kernel store it as a
+/// signed number.
 pub const UNLIMITED_BYTES: u64 = 1 << 62;
 /// The kernel rounds a memory limit to pages, of at most this size.
 const PAGE_BYTES_MAX: u64 = 64 << 10;
@@ -24,7 +25,7 @@ pub fn quota_us(millis: u64) -> Option<u64> {
     QUOTA_US.contains(&quota).then_some(quota)
 }
 
-/// As the kubelet works them out from a request.
+/// Converts a CPU request to shares, as the kubelet does.
 pub fn shares(millis: u64) -> u64 {
     (millis.saturating_mul(1024) / 1000).clamp(2, 262_144)
 }
@@ -44,7 +45,8 @@ fn adjust(dir: &Path, file: &str, change: impl Fn(&[u64]) -> Option<String>) -> 
     ignore_if_removed(outcome, dir, file)
 }
 
-/// Only before the pod is batch: the agent then sets `cpu.idle`, which locks the weight.
+/// This works only before the pod is labelled batch. The agent then sets `cpu.idle`, which locks
+/// the weight.
 pub fn set_weight(dir: &Path, request_millis: u64) -> Result<()> {
     if is_batch(dir) || fs::read(dir.join("cpu.idle")).is_ok_and(|idle| idle.starts_with(b"1")) {
         return Ok(());

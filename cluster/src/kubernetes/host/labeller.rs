@@ -22,10 +22,11 @@ use crate::{attributes, lock};
 use giveway_common::fault::FaultLatch;
 
 const PERIOD: Duration = Duration::from_secs(2);
-/// While a new pod's cgroup is yet to be made. Without NRI, this is the race against its program.
+/// The period while a new pod has no cgroup yet. Without NRI, labelling races with its program.
 const FAST_PERIOD: Duration = Duration::from_millis(100);
 const FAST_FOR: Duration = Duration::from_secs(5);
-/// For the pod's spec, and again for the agent. The runtime drops a plugin that takes 2 s.
+/// How long to wait for the pod's spec, and again for the agent. The runtime drops a plugin that
+/// takes 2 s.
 const HOOK_TIMEOUT: Duration = Duration::from_millis(600);
 /// The kubelet sets this itself, over whatever the pod's author wrote.
 const SOURCE: &str = "kubernetes.io/config.source";
@@ -45,7 +46,7 @@ pub struct Labeller {
 #[derive(Default)]
 struct PodCache {
     pods: Pods,
-    /// A fresh list, until it is whole.
+    /// The pods of a relist that is still in progress.
     listing: Pods,
     is_dirty: bool,
 }
@@ -118,7 +119,7 @@ impl Labeller {
 
     fn reconcile_pod(&self, pod: &Pod, dir: &Path) -> Result<()> {
         let config = self.config.get();
-        // What it was given under a good config stands.
+        // Keep the labels that the pod was given under a valid config.
         if config.is_fallback
             && !pod.spec.uses_batch_resources()
             && attributes::name_of(dir).is_some()
@@ -136,7 +137,8 @@ impl Labeller {
         attributes::label(dir, &full_name(pod), class, pod.spec.priority).and(spared).and(limited)
     }
 
-    /// The runtime has the labels that the pod started with, so they never replace the API's.
+    /// Labels a pod that the API has not listed yet. The runtime knows only the labels that the pod
+    /// started with, so they never replace those from the API.
     fn reconcile_sandbox(&self, sandbox: &Sandbox, dir: &Path) -> Result<()> {
         if attributes::name_of(dir).is_some() {
             return Ok(());
@@ -222,7 +224,7 @@ impl NriHandler for Labeller {
         }
     }
 
-    /// Only a batch container is ever held up. The kubelet tries it again.
+    /// Only a batch container is ever refused. The kubelet then retries it.
     fn create_container(
         &self,
         sandbox: &Sandbox,
@@ -252,7 +254,7 @@ impl NriHandler for Labeller {
                 bail!("giveway starts no new batch pod on this node for now: {why}");
             }
         }
-        // An agent that is stalled or away reads the label when it is back.
+        // If the agent is stalled or down, it reads the label when it recovers.
         let _ = self.agent.sync();
         let spec = pod.as_ref().map(|pod| &pod.spec).filter(|spec| spec.uses_batch_resources());
         let found =

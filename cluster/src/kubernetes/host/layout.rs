@@ -13,7 +13,7 @@ const SEARCH_PERIOD: Duration = Duration::from_secs(10);
 
 pub struct Layout {
     root: PathBuf,
-    /// The `kubepods` cgroups, and when they were searched for.
+    /// The `kubepods` cgroups that the last search found.
     kubepods_dirs: Vec<PathBuf>,
     searched_at: Option<Instant>,
 }
@@ -22,7 +22,7 @@ fn is_kubepods(name: &str) -> bool {
     matches!(name, "kubepods" | "kubepods.slice") || name.ends_with("-kubepods.slice")
 }
 
-/// From `pod<uid>`, or from `…-pod<u_id>.slice`.
+/// Parses the UID from `pod<uid>`, or from `…-pod<u_id>.slice`.
 fn uid_of(name: &str) -> Option<String> {
     let uid = match name.strip_suffix(".slice") {
         Some(slice) => slice.rsplit_once('-')?.1.strip_prefix("pod")?.replace('_', "-"),
@@ -31,12 +31,14 @@ fn uid_of(name: &str) -> Option<String> {
     (!uid.is_empty()).then_some(uid)
 }
 
-/// The pod that a cgroup is, or is in. Whatever a pod has named its own cgroups does not count.
+/// Returns the UID of the pod that contains a cgroup. Cgroups that a pod created itself are
+/// ignored.
 pub fn pod_uid_in(path: &str) -> Option<String> {
     path.split('/').skip_while(|name| !is_kubepods(name)).skip(1).take(2).find_map(uid_of)
 }
 
-/// Those with the same owner. Anyone could name a cgroup after a pod in a subtree of their own.
+/// Lists the child cgroups that have the same owner. In a delegated subtree, anyone could name a
+/// cgroup after a pod.
 fn children(dir: &Path) -> Vec<(String, PathBuf)> {
     let owner = fs::metadata(dir).map(|meta| meta.uid()).ok();
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
@@ -63,7 +65,7 @@ impl Layout {
     /// Each pod's cgroup, by its UID.
     pub fn pods(&mut self) -> HashMap<String, PathBuf> {
         let mut pods = HashMap::new();
-        // The deepest first, so that one in a container cannot stand in for the host's.
+        // The deepest come first, so that the host's cgroup replaces one inside a container.
         for (name, dir) in self.kubepods_dirs.iter().flat_map(|kubepods| children(kubepods)) {
             let members = if uid_of(&name).is_some() { vec![(name, dir)] } else { children(&dir) };
             pods.extend(members.into_iter().filter_map(|(name, dir)| Some((uid_of(&name)?, dir))));
@@ -71,7 +73,8 @@ impl Layout {
         pods
     }
 
-    /// As `pods`. The whole tree is costly to search, so that is done only for a pod that is missing.
+    /// Like `pods`, but searches the whole tree again if a wanted pod is missing. That search is
+    /// costly.
     pub fn pods_with<'a>(
         &mut self,
         mut wanted: impl Iterator<Item = &'a str>,

@@ -1,8 +1,8 @@
-//! On the node: gives each pod's cgroup its class, its name and its batch limits.
+//! The Kubernetes node plugin, which gives each pod's cgroup its class, name and batch limits.
 //!
-//! The runtime asks before it creates each container (NRI), which is what puts those in force
-//! before the program starts. A watch on the API supplies the pods' specs, and is followed on its
-//! own too, for runtimes without NRI and for labels that change.
+//! The runtime calls the plugin through NRI before it creates each container, so these are in force
+//! before the program starts. A watch on the API supplies the pods' specs. It also drives a
+//! reconcile loop, which covers runtimes without NRI and labels that change.
 
 mod cgroup;
 mod labeller;

@@ -1,4 +1,4 @@
-//! From each node's last report, and the state of all the rest, to an order.
+//! Computes each node's desired state from its last report and from the state of the whole fleet.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
@@ -38,23 +38,23 @@ struct Degradation {
 
 struct Member {
     ticket: String,
-    /// Or when the silence began.
+    /// If the node has never reported, this is when the reporter began to wait for it.
     last_report_at: Instant,
     request: Option<ReportRequest>,
 }
 
-/// The ticket that the letter should have had.
+/// Holds the ticket that the request should have had.
 #[derive(Debug)]
 pub struct WrongTicket(pub String);
 
-/// All that bears on one node.
+/// The config, pool and scheduler views that apply to one node.
 struct NodeContext<'a> {
     config: &'a Config,
     views: Vec<(&'a Arc<dyn Scheduler>, NodeView)>,
     pool: Option<&'a Pool>,
 }
 
-/// It need only be new. The letter that bears it has been authenticated.
+/// A ticket must be unique but need not be secret, because every request is authenticated.
 fn new_ticket() -> String {
     format!("{:016x}", fastrand::u64(..))
 }
@@ -96,7 +96,8 @@ impl Fleet {
         Ok(ReportResponse { ticket: member.ticket.clone(), policy })
     }
 
-    /// Finds what no report announces: silence, a suffering fleet, and a new config.
+    /// Applies the changes that no report announces: stale nodes, a degraded fleet and a new
+    /// config.
     pub fn resync(&self, now: Instant) {
         let config = self.config.get();
         let known: Vec<_> =
@@ -109,7 +110,7 @@ impl Fleet {
             state.update_degradation(&config, now);
             state.members.keys().cloned().collect()
         };
-        // A node at a time, so that no report waits for the whole round.
+        // Lock for one node at a time, so that no report waits for the whole resync.
         for node in names {
             let FleetState { members, degraded } = &mut *lock(&self.state);
             let (context, Some(member)) = (self.context(&config, &node), members.get(&node)) else {
@@ -142,7 +143,8 @@ impl Fleet {
             let blocker = offer
                 .err()
                 .or_else(|| blockers.first().copied().filter(|_| is_fully_blocked).cloned());
-            // With two schedulers, the state does not tell of both.
+            // With two schedulers, one state cannot describe both, so other blockers become
+            // problems.
             let unreported = blockers.iter().filter(|own| {
                 own.reason != Reason::NoSpareCapacity
                     && blocker.as_ref().is_none_or(|reported| reported.reason != own.reason)
@@ -191,7 +193,8 @@ fn reclaimable(request: &ReportRequest) -> Amount {
 }
 
 impl FleetState {
-    /// Nodes that have not been heard yet count as well, or a new leader's first few would decide.
+    /// Nodes that have yet to report count towards the total. Otherwise the first few reports to a
+    /// new leader would decide.
     fn update_degradation(&mut self, config: &Config, now: Instant) {
         let fresh = || self.members.values().filter(|member| !member.is_stale(config, now));
         let reports = fresh().filter_map(|member| Some(&member.request.as_ref()?.report));
@@ -204,7 +207,7 @@ impl FleetState {
             if self.degraded.is_none() {
                 warn!("no node takes new batch work: {why}");
             }
-            // The first words stay, or each change in the count would rewrite every node.
+            // Keep the first message, or each change in the count would rewrite every Node.
             self.degraded.get_or_insert(Degradation { until: now, why }).until =
                 now + fleet.degrade_for.duration();
         } else if self.degraded.take_if(|degraded| now >= degraded.until).is_some() {
@@ -234,7 +237,8 @@ impl NodeContext<'_> {
         }
     }
 
-    /// `None` while a new leader has yet to hear from the node, which is then left as it is.
+    /// Returns `None` until a new leader has a report from the node, which is left unchanged
+    /// meanwhile.
     fn desired(
         &self,
         member: &Member,
@@ -254,7 +258,8 @@ impl NodeContext<'_> {
         }
         let request = member.request.as_ref()?;
         let report = &request.report;
-        // Its policy may be a dry run. Under an older one it goes on, or each edit would close the pool.
+        // A node with no policy waits, because its pool's policy may be a dry run. One with an
+        // older policy keeps lending, or each edit would stop the whole pool.
         if report.policy_id.is_empty()
             && self.pool.is_some()
             && request.policy_error.is_none()

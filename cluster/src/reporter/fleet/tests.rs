@@ -3,7 +3,7 @@ use giveway_api::{NodeReport, Removal, wire};
 use super::*;
 use crate::config::SchedulerKind;
 
-/// Has advertised on n0 to n39, and keeps each one's last order.
+/// A scheduler that manages n0 to n39, and records the last desired state of each.
 #[derive(Default)]
 struct Recorder(Mutex<HashMap<String, DesiredState>>);
 

@@ -12,7 +12,7 @@ use libgssapi::oid::{
 
 /// An Authorization header that is good for one request to `host`. It may wait for the KDC.
 pub fn authorization(host: &str, principal: Option<&str>) -> Result<String> {
-    // SPNEGO hides why Kerberos failed, so Kerberos is asked for its own words.
+    // SPNEGO hides why Kerberos failed, so try Kerberos directly to get its error.
     let token = token(host, principal, GSS_MECH_SPNEGO)
         .map_err(|vague| token(host, principal, GSS_MECH_KRB5).err().unwrap_or(vague));
     let token = token.map_err(|error| {
@@ -32,7 +32,7 @@ fn token(host: &str, principal: Option<&str>, mechanism: Oid<'static>) -> Result
     Ok(context.step(None, None)?.context("it made no token")?.to_vec())
 }
 
-/// The library gives it in brackets, after words that are the same for most failures.
+/// Extracts the specific cause, which the library puts in brackets after a generic message.
 fn cause(error: &anyhow::Error) -> String {
     let text = error.to_string();
     let detail = text.trim().strip_suffix(')').and_then(|rest| rest.split_once('('));

@@ -1,4 +1,4 @@
-//! What the reporter asks of a ResourceManager.
+//! The client of the ResourceManager's API.
 
 mod kerberos;
 mod options;
@@ -32,30 +32,31 @@ pub struct YarnClient {
     rest: Rest,
     site: Option<Site>,
     rmadmin: Rmadmin,
-    /// Before 3.3, REST cannot resize a node, and nothing acts on an overcommit.
+    /// Hadoop is older than 3.3, so REST cannot resize a node, and overcommit does not preempt.
     is_legacy: AtomicBool,
 }
 
-/// What the active ResourceManager goes by.
+/// The scheduling settings of the active ResourceManager.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SchedulerSettings {
     /// A NodeManager that registers with less is told to shut down.
     pub minimum: YarnAmount,
     pub maximum: YarnAmount,
-    /// It is known to place containers by their vcores as well as by their memory.
+    /// YARN is known to place containers by vcores as well as by memory.
     pub counts_vcores: bool,
     pub can_preempt: bool,
     /// Its list of applications leaves out those that the caller may not see.
     pub filters_applications: bool,
 }
 
-/// What becomes of the containers that do not fit in a new size, as a timeout in milliseconds.
+/// YARN's `overCommitTimeout` in milliseconds: when to preempt containers that do not fit a new
+/// size.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OvercommitTimeout {
     /// The node's last deadline stands, and YARN never clears one that has passed.
     Unchanged = -1,
     Immediate = 0,
-    /// For 24 days. Its masters get a notice of that.
+    /// The containers stay for 24 days. Their application masters get a preemption notice.
     Distant = 0x7fff_ffff,
 }
 
@@ -97,7 +98,8 @@ impl YarnClient {
         })
     }
 
-    /// The ResourceManager's own value comes first. It does not show capacity-scheduler.xml.
+    /// Reads a property from the ResourceManager, or else from the site files. The ResourceManager
+    /// does not serve capacity-scheduler.xml.
     async fn property(&self, name: &str) -> Result<Option<String>> {
         let written = || self.site.as_ref().map_or(Ok(None), |site| site.get(name));
         match self.rest.get::<Value>(&format!("conf?name={name}")).await {
@@ -106,7 +108,7 @@ impl YarnClient {
                 Ok(Some(value.context("/conf gave no value")?.to_owned()))
             }
             Err(error) if status_of(&error).is_some_and(|status| status.is_client_error()) => {
-                // A guess at the minimum could end every NodeManager.
+                // A wrong guess at the minimum could shut down every NodeManager.
                 let (value, may_guess) = (written()?, !name.contains("minimum-allocation"));
                 let unknown =
                     || error.context(format!("{name} is unknown, and --yarn-site must set it"));
@@ -131,13 +133,14 @@ impl YarnClient {
     }
 
     async fn applications(&self, filter: &str) -> Result<Vec<responses::App>> {
-        // The list may be cached, by its query.
+        // The server may cache the list by its query, so make each query unique.
         let limit = fastrand::u32(1 << 30..1 << 31);
         let route = format!("{CLUSTER}/apps?{filter}&deSelects=resourceRequests&limit={limit}");
         Ok(self.rest.get::<responses::Apps>(&route).await?.into())
     }
 
-    /// One that has finished counts until it exits: YARN would end a newer master before it.
+    /// A finished master counts until it exits, because YARN would preempt a newer master before
+    /// it.
     pub async fn masters(&self, settings: &SchedulerSettings) -> Result<Masters> {
         let mut apps = self.applications("states=ACCEPTED,RUNNING").await?;
         if settings.filters_applications {
@@ -170,7 +173,7 @@ impl YarnClient {
         }
     }
 
-    /// The answer says only that the change is queued.
+    /// A successful response means only that the change is queued.
     pub async fn resize(
         &self,
         node: &str,

@@ -55,7 +55,7 @@ impl YarnOptions {
         Ok(())
     }
 
-    /// `None` if there is no YARN. Nothing is asked of it yet.
+    /// Returns `None` if YARN is not configured. No request is made yet.
     pub fn into_client(self) -> Result<Option<YarnClient>> {
         let site = self.site.as_deref().map(Site::read).transpose()?;
         let urls = match &site {

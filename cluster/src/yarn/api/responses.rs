@@ -1,4 +1,4 @@
-//! The ResourceManager's lists. An empty one may be `{}`, `null` or `[]`.
+//! The ResourceManager's JSON responses. An empty list may be `{}`, `null` or `[]`.
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -16,11 +16,11 @@ pub struct NodeManager {
     pub state: NodeManagerState,
     /// When it last checked its health, in milliseconds, on its own clock.
     pub checked_at: i64,
-    /// Before 3.3, that of an unhealthy node is unknown.
+    /// Before Hadoop 3.3, the size of an unhealthy node is unknown.
     pub total: Option<YarnAmount>,
     pub used: YarnAmount,
     pub containers: usize,
-    /// Such as GPUs.
+    /// Resource types other than memory and vcores, such as GPUs.
     pub custom_resources: Vec<String>,
 }
 
@@ -116,7 +116,7 @@ impl From<RawNode> for NodeManager {
             web_address: node.web_address,
             state: node.state,
             checked_at: node.last_health_update,
-            // The sum is the scheduler's, which hears of a change later.
+            // The sum comes from YARN's scheduler, which sees a resize later.
             total: stated
                 .map(|total| total.max(sum))
                 .or((node.state != NodeManagerState::Unhealthy).then_some(sum)),
@@ -161,7 +161,8 @@ impl From<Apps> for Vec<App> {
     }
 }
 
-/// A master that was left out could be preempted. An application may be listed twice.
+/// Fails if a running application hides its master, which could then be preempted. An application
+/// may be listed twice.
 pub fn masters(apps: Vec<App>) -> Result<Masters> {
     let mut masters = Masters::new();
     for app in apps.into_iter().filter(|app| app.state != "FINISHED" || app.running_containers > 0)

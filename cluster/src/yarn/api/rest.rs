@@ -33,7 +33,7 @@ pub struct Rest {
 
 struct Server {
     url: Url,
-    /// What it gave in return for a Kerberos ticket.
+    /// The session cookie that the server returned for a Kerberos ticket.
     cookie: Mutex<Option<String>>,
     /// A KDC that hangs must not tie up a thread for each retry.
     kdc_lock: std::sync::Arc<tokio::sync::Mutex<()>>,
@@ -77,7 +77,8 @@ impl Rest {
         Ok(Rest { client, servers, active: AtomicUsize::new(0), user, principal })
     }
 
-    /// Asks all at once, so that a dead one holds up nothing. Returns the active one's version.
+    /// Probes all servers concurrently, so that a dead one causes no delay. Returns the active
+    /// one's version.
     pub async fn find_active(&self) -> Result<String> {
         let probe = async |index: usize| {
             let server = &self.servers[index];
@@ -126,7 +127,7 @@ impl Rest {
         self.call(server, route, None).await.and_then(parse).context(server.url.clone())
     }
 
-    /// The server says whether it wants Kerberos.
+    /// Makes a request, and repeats it with a Kerberos ticket if the server asks for one.
     async fn call(&self, server: &Server, route: &str, body: Option<&Value>) -> Result<Vec<u8>> {
         let mut url = server.url.join(route)?;
         url.query_pairs_mut().append_pair("user.name", &self.user);
@@ -140,7 +141,7 @@ impl Rest {
             let request = credential
                 .into_iter()
                 .fold(request, |request, (name, value)| request.header(name, value));
-            // /conf hangs up after its answer and does not say so.
+            // /conf closes the connection after its response, without announcing that.
             let request = if route.starts_with("conf") {
                 request.header(CONNECTION, "close")
             } else {
@@ -183,7 +184,7 @@ fn headers(response: &Response, name: HeaderName) -> impl Iterator<Item = &str> 
     response.headers().get_all(name).into_iter().filter_map(|value| value.to_str().ok())
 }
 
-/// The server's own words, from YARN's JSON or from Jetty's.
+/// Extracts the server's error message from YARN's JSON or from Jetty's.
 fn message(body: &[u8]) -> String {
     let response: Value = serde_json::from_slice(body).unwrap_or_default();
     let message = response["RemoteException"]["message"].as_str().or(response["message"].as_str());

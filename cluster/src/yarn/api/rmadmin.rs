@@ -10,9 +10,9 @@ use tokio::sync::Semaphore;
 
 use crate::yarn::YarnAmount;
 
-/// Left alone, it would try a dead ResourceManager for a quarter of an hour.
+/// Without a timeout, the command would retry a dead ResourceManager for 15 minutes.
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// Each is a JVM.
+/// Each command starts a JVM.
 const CONCURRENCY: usize = 2;
 
 pub struct Rmadmin {
@@ -37,7 +37,7 @@ impl Rmadmin {
         }
     }
 
-    /// Its timeout of -1 kills nothing.
+    /// The overcommit timeout of -1 preempts nothing.
     pub async fn resize(&self, node: &str, size: YarnAmount) -> Result<()> {
         let mut command = Command::new(&self.program);
         command.args(["rmadmin", "-updateNodeResource", node]);

@@ -29,7 +29,8 @@ struct Property {
 }
 
 impl Site {
-    /// With core-site.xml and capacity-scheduler.xml, if they are beside it.
+    /// Reads yarn-site.xml, and also core-site.xml and capacity-scheduler.xml if they are beside
+    /// it.
     pub fn read(path: &Path) -> Result<Site> {
         let beside = |name| Some(path.with_file_name(name)).filter(|file| file.exists());
         let mut site = Site::default();
@@ -37,7 +38,8 @@ impl Site {
             site.load(file)?;
         }
         if let Some(file) = beside("capacity-scheduler.xml") {
-            // Nothing but that scheduler reads it.
+            // Only the capacity scheduler reads this file, so other properties in it have no
+            // effect.
             let mut own = Site::default();
             own.load(&file)?;
             own.properties.retain(|name, _| name.starts_with("yarn.scheduler.capacity."));
@@ -62,7 +64,7 @@ impl Site {
             "{} has no <configuration>",
             printable(path)
         );
-        // A stack, since nesting may be deep.
+        // Use a stack and not recursion, because nesting may be deep.
         let mut waiting = vec![root];
         while let Some(node) = waiting.pop() {
             let target = node.attribute("href").filter(|_| has_tag(node, "include"));
@@ -96,7 +98,7 @@ impl Site {
         }
     }
 
-    /// With each `${NAME}` and `${env.NAME}` filled in.
+    /// Returns a property with each `${NAME}` and `${env.NAME}` expanded.
     pub fn get(&self, name: &str) -> Result<Option<String>> {
         let raw = |name: &str| self.properties.get(name).map(|property| property.value.clone());
         let Some(mut value) = raw(name) else { return Ok(None) };
@@ -146,7 +148,7 @@ impl Site {
                 .ok()
                 .filter(|url| url.path() == "/")
                 .with_context(|| format!("{address:?} is not a host and a port"))?;
-            // That is where it listens, and not how it is reached.
+            // 0.0.0.0 is a bind address, and cannot be connected to.
             if url.host_str() == Some("0.0.0.0") {
                 let host = host.filter(|host| host != "0.0.0.0");
                 url.set_host(Some(

@@ -1,7 +1,8 @@
-//! In the reporter: keeps each NodeManager's size at its order, and preempts.
+//! The YARN controller, which runs in the reporter. It reconciles each NodeManager's size with its
+//! desired state, and preempts containers.
 //!
-//! The ResourceManager's list and the orders go into the `ledger`, and `plan` says what a
-//! NodeManager needs next. Nothing that was sent is trusted until a list shows it.
+//! The ResourceManager's node list and the desired states go into the `cache`, and `plan` decides
+//! the next resize. A write is not trusted until a later list shows it.
 
 mod cache;
 mod names;
@@ -30,7 +31,7 @@ use crate::scheduler::{Context, DesiredState, Environment, NodeView, Scheduler, 
 
 const WRITERS: usize = 8;
 const PERIOD: Duration = Duration::from_secs(1);
-/// A ResourceManager that is slow to list gets a rest of this many times as long.
+/// The pause between lists is this many times as long as the last list took.
 const PAUSE_FACTOR: u32 = 4;
 const PAUSE_MAX: Duration = Duration::from_secs(8);
 const SETTINGS_TTL: Duration = Duration::from_secs(60);
@@ -62,12 +63,12 @@ impl YarnController {
             list_fault: FaultLatch::new("list YARN's nodes"),
             resize_fault: FaultLatch::new("resize a NodeManager"),
             preempt_fault: FaultLatch::new("preempt containers"),
-            ignored_preemption_fault: FaultLatch::new("have containers ended"),
+            ignored_preemption_fault: FaultLatch::new("reclaim capacity by preemption"),
             largest_container_fault: FaultLatch::new("keep room for the largest container"),
         }
     }
 
-    /// Never ends. Dropping it stops every request.
+    /// Runs until it is dropped, which stops every request.
     pub async fn run(&self) {
         let writers = futures::future::join_all((0..WRITERS).map(|_| self.write()));
         tokio::join!(self.poll(), writers);
@@ -102,7 +103,7 @@ impl YarnController {
         }
     }
 
-    /// The masters are asked for after the nodes, so none that is counted there can be missing.
+    /// Masters are listed after nodes, so that no master counted on a node can be missing.
     async fn list(
         &self,
         cached: &mut Option<CachedSettings>,
@@ -138,7 +139,7 @@ impl YarnController {
         let take = || {
             self.with_cache(|cache, ctx| {
                 let (id, resize) = cache.next_work(ctx)?;
-                // So that the warning is out before the shrinking that causes it.
+                // Log the warning before the resize that causes it.
                 if self.largest_container_fault.text().is_none() {
                     self.largest_container_fault.check(cache.check_largest(ctx));
                 }
@@ -171,8 +172,8 @@ impl YarnController {
         }
     }
 
-    /// Returns an outcome if there was nothing to do. Otherwise the node has room, and must be
-    /// closed again at once.
+    /// Returns an outcome if there was nothing to preempt. Otherwise the node now has free room,
+    /// and the caller must shrink it again at once.
     async fn preempt(
         &self,
         id: &str,
@@ -181,7 +182,7 @@ impl YarnController {
     ) -> Result<Option<ResizeOutcome>> {
         let (Preemption { size, victim, why }, Environment { counters, budget, .. }) =
             (preemption, &*self.env);
-        // The node's word is seconds old, and counts only for a container that is there.
+        // The node's request is seconds old, so check that the container is still running.
         if let Some(victim) = victim {
             let is_running = self.api.is_running_on(&victim, id).await;
             if !matches!(is_running, Ok(true)) {

@@ -18,8 +18,8 @@ pub fn short(name: &str) -> &str {
     if name.parse::<IpAddr>().is_ok() { name } else { name.split('.').next().unwrap_or(name) }
 }
 
-/// For each node, the name under which YARN has it. All names must be `plain`. A short name stands
-/// for a full one only if nothing else on either side could be meant.
+/// Maps each node to its host name in YARN. All names must be normalized. A short name matches a
+/// full one only if the match is unambiguous on both sides.
 pub fn pair<'a>(
     nodes: impl Iterator<Item = &'a str>,
     hosts: impl Iterator<Item = &'a str>,

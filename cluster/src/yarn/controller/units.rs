@@ -1,4 +1,4 @@
-//! Between what a node lends and what YARN counts.
+//! Converts between the amounts that a node lends and YARN's MiB and vcores.
 
 use crate::config;
 use crate::scheduler::{Amount, with_hysteresis};
@@ -8,7 +8,7 @@ use crate::yarn::api::SchedulerSettings;
 #[derive(Clone, Copy)]
 pub struct Units {
     pub floor: YarnAmount,
-    /// Where vcores limit nothing, memory must stand for the CPU too.
+    /// This is set if YARN ignores vcores, so that memory must limit CPU use too.
     mib_per_vcore: Option<u64>,
 }
 
@@ -49,7 +49,7 @@ impl Units {
         };
         let mib = unit * with_hysteresis(present.mib.div_ceil(unit), 1, offered.mib / unit, step);
         match self.mib_per_vcore {
-            // In case vcores count after all.
+            // Set vcores too, in case YARN counts them after all.
             Some(ratio) => YarnAmount { mib, vcores: mib / ratio }.max(self.floor),
             None if !offered.covers(self.floor) => self.floor,
             None => YarnAmount {

@@ -12,7 +12,7 @@ use super::processes::{self, Role};
 use crate::attributes::{self, ignore_if_removed, set_attribute};
 use crate::yarn::container::ContainerId;
 
-/// The link made this cgroup, so it is the one to remove it.
+/// Marks a cgroup that the link created, and must therefore remove.
 const CREATED_ATTRIBUTE: &str = "trusted.giveway.link.made";
 /// What the link last wrote to the hierarchy's `pids.max`. Any other limit there is an operator's.
 const PIDS_ATTRIBUTE: &str = "trusted.giveway.link.pids";
@@ -30,14 +30,14 @@ pub struct NodeManagerCgroup {
 struct WatchedCgroup {
     dir: PathBuf,
     is_in_pod: bool,
-    /// Its processes, when they were last looked at.
+    /// Its processes at the last check.
     pids: Option<Vec<i32>>,
 }
 
 pub struct Confiner {
     hierarchy: PathBuf,
     watched: Vec<WatchedCgroup>,
-    /// The one that containers are under until they are moved.
+    /// The NodeManager's `pids.max`, which applies to containers until they are moved.
     pids_limit: Option<u64>,
     /// Whether each container is a master, once that is known.
     roles: HashMap<PathBuf, bool>,
@@ -74,7 +74,7 @@ impl Confiner {
         Confiner { hierarchy, watched: Vec::new(), pids_limit: None, roles: HashMap::new() }
     }
 
-    /// Labels all that there is. It fails if containers could run and not be batch.
+    /// Labels every container. Fails if containers could run without being batch.
     pub fn resync(&mut self, cgroups: &[NodeManagerCgroup]) -> Result<()> {
         self.watched.clear();
         let mut hierarchies = BTreeSet::from([self.hierarchy.clone()]);
@@ -120,7 +120,7 @@ impl Confiner {
         }
     }
 
-    /// The kernel removes no cgroup that has processes.
+    /// Labels a container's cgroup, or removes it if the link created it and it is now empty.
     fn reconcile_container(&mut self, dir: &Path) -> Result<()> {
         let Some(id) = container_of(dir) else { return Ok(()) };
         if xattr::get(dir, CREATED_ATTRIBUTE).is_ok_and(|mark| mark.is_some())
@@ -133,8 +133,9 @@ impl Confiner {
         label(dir, &id, role.unwrap_or(id.is_first()))
     }
 
-    /// Containers that are moved would otherwise be free to use up the host's process ids.
-    /// Those that YARN starts in the hierarchy were never under the limit, so it comes with a move.
+    /// Copies the NodeManager's `pids.max` to the hierarchy, so that moved containers cannot use up
+    /// the host's process ids. Containers that YARN starts in the hierarchy never had that limit,
+    /// so it is first set when a container is moved.
     fn inherit_pids_limit(&self, is_moving: bool) -> Result<()> {
         let Some(present) = pids_max(&self.hierarchy) else { return Ok(()) };
         let written = xattr::get(&self.hierarchy, PIDS_ATTRIBUTE).ok().flatten();
@@ -151,8 +152,8 @@ impl Confiner {
         set_attribute(&self.hierarchy, PIDS_ATTRIBUTE, Some(&wanted))
     }
 
-    /// Moves new containers out of the NodeManager's cgroup. One that fails holds up no other.
-    /// Returns whether it has seen the NodeManager, which it looks for only where there is a change.
+    /// Moves new containers out of the NodeManager's cgroup, and continues past failures. Returns
+    /// whether it saw the NodeManager. Only cgroups whose processes have changed are examined.
     pub fn move_containers(&mut self) -> Result<bool> {
         let (mut has_node_manager, mut outcome) = (false, Ok(()));
         for index in 0..self.watched.len() {
@@ -210,7 +211,7 @@ impl Confiner {
     }
 }
 
-/// A label of its own overrides a batch slice, pod or rule.
+/// Labels the cgroup as normal, which overrides a batch slice, pod or rule.
 fn keep_out_of_batch(dir: &Path) -> Result<()> {
     let label = xattr::get(dir, CLASS_ATTRIBUTE).ok().flatten();
     match label.and_then(|text| String::from_utf8(text).ok()?.parse().ok()) {

@@ -1,7 +1,7 @@
-//! On the node: makes YARN's containers batch.
+//! The YARN node plugin, which makes YARN's containers batch.
 //!
-//! LinuxContainerExecutor with cgroups starts them in its hierarchy, which is labelled. Otherwise
-//! they start in the NodeManager's cgroup, and are moved to that same hierarchy.
+//! LinuxContainerExecutor with cgroups starts them in its hierarchy, which the plugin labels.
+//! Otherwise they start in the NodeManager's cgroup, and the plugin moves them to that hierarchy.
 
 mod confiner;
 mod processes;
@@ -66,7 +66,7 @@ pub struct PluginOptions {
     hierarchy: PathBuf,
 }
 
-/// From a directory, or the form in /proc/PID/cgroup, to a path below the root.
+/// Converts a directory, or a line of /proc/PID/cgroup, to a path relative to the cgroup root.
 fn cgroup_path(text: &str) -> Result<PathBuf> {
     let path = Path::new(text.trim().trim_start_matches("0::"));
     let path =
@@ -124,7 +124,7 @@ pub fn start(
     let status = Arc::clone(&plugin);
     let resync = move |moved: Result<()>, confiner: &mut Confiner| {
         let cgroups = cgroups();
-        // A service's cgroup goes each time that it stops.
+        // A systemd service's cgroup is removed each time that the service stops.
         let is_here =
             cgroups.iter().any(|cgroup| cgroup.dir.exists() || status.confinement().is_some());
         if is_here {
@@ -133,7 +133,7 @@ pub fn start(
         *lock(&status.last_resync) =
             is_here.then(|| Resync { problem: fault.text(), finished_at: Instant::now() });
     };
-    // Before the first report, which would otherwise disown the NodeManager.
+    // Resync before the first report, which would otherwise say that there is no NodeManager.
     resync(Ok(()), &mut confiner);
     thread::Builder::new().name("yarn".into()).spawn(move || {
         loop {

@@ -41,7 +41,7 @@ pub fn classify(pids: &[i32]) -> Vec<(i32, Role)> {
     });
     let mut living = Vec::from_iter(living);
     living.sort_by_key(|(stat, _)| (stat.starttime, stat.pid));
-    // What each one's children are.
+    // The role that each process passes on to its children.
     let mut inherited: HashMap<i32, Role> = HashMap::new();
     let mut roles = Vec::new();
     for (stat, process) in living {
@@ -66,8 +66,9 @@ pub fn classify(pids: &[i32]) -> Vec<(i32, Role)> {
     roles
 }
 
-/// Under either executor. The NodeManager also runs container-executor to signal a container and
-/// to delete its files, and those must not be held back.
+/// Returns the container that a command line launches, under either executor. The NodeManager also
+/// runs container-executor to signal containers and delete their files, and those commands must not
+/// be throttled.
 fn launched_by(args: &[String]) -> Option<ContainerId> {
     const LAUNCH: &str = "1";
     match args {
@@ -83,7 +84,7 @@ fn launched_by(args: &[String]) -> Option<ContainerId> {
     }
 }
 
-/// The cgroup v2 directory that a launcher was given, as it sees that.
+/// The cgroup v2 directory that a launcher was given, as a path in its own mount namespace.
 fn own_cgroup(pid: i32, args: &[String]) -> Option<PathBuf> {
     let files = args.iter().find_map(|arg| arg.strip_prefix("cgroups="))?.split(',');
     let is_v2 = |dir: &&Path| {
@@ -92,7 +93,7 @@ fn own_cgroup(pid: i32, args: &[String]) -> Option<PathBuf> {
     files.filter_map(|file| Path::new(file).parent()).find(is_v2).map(Path::to_owned)
 }
 
-/// For a process whose parent has been moved, or has ended.
+/// Finds the container of a process whose parent has been moved or has exited.
 fn container_of_orphan(stat: &Stat, process: &Process) -> Option<ContainerId> {
     let claimed = || ContainerId::parse(&env_var(process, "CONTAINER_ID")?);
     [stat.ppid, stat.session].into_iter().find_map(container_of_pid).or_else(claimed)
@@ -115,7 +116,8 @@ pub fn is_master(dir: &Path) -> Option<bool> {
     Some(env_var(&started, "APPLICATION_WEB_PROXY_BASE").is_some())
 }
 
-/// Outside its pod's cgroup, nothing would keep such a process from the host's disks.
+/// Whether the process may create device files. Outside its pod's cgroup, nothing would then keep
+/// it from the host's disks.
 pub fn may_make_devices(pid: i32) -> bool {
     let status = Process::new(pid).and_then(|process| process.status());
     status.is_ok_and(|status| status.capbnd.is_none_or(|set| set & CAP_MKNOD != 0))

@@ -1,4 +1,5 @@
-//! What one node needs next. It is pure: the same facts, order and time give the same step.
+//! Decides the next action for one node. It does no I/O, so the same state and time always give the
+//! same action.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -11,21 +12,21 @@ use crate::scheduler::{
     with_hysteresis,
 };
 
-/// Growth by less is not worth a write, and an offer of less is none.
+/// Smaller growth is not worth a write, and a smaller offer counts as no offer.
 const STEP_MIN: Amount = Amount { cpu_millis: 50, memory_bytes: 32 << 20 };
-/// After so many, an eviction no longer waits for the capacity to be withdrawn.
+/// After this many failed updates, an eviction no longer waits for the capacity to be withdrawn.
 const FAILURES_BEFORE_EVICTING: u32 = 3;
 const EVICTION_RETRY_MIN: Duration = Duration::from_secs(5);
 const EVICTION_RETRY_MAX: Duration = Duration::from_secs(40);
-/// A system that removes the resources leaves no name behind, nor does any on a Node that has lost
-/// its `managedFields`. It is known by its persistence.
+/// A conflicting writer leaves no field manager if it removes the resources, or if the Node has
+/// lost its `managedFields`. It is then detected by this many overwrites within the window.
 const OVERWRITES_FOR_CONFLICT: usize = 3;
 const OVERWRITE_WINDOW: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct NodeState {
     pub node: Option<NodeInfo>,
-    /// Its batch pods, by UID.
+    /// The node's batch pods, by UID.
     pub pods: HashMap<String, PodInfo>,
     pub desired: Option<DesiredState>,
     pub written_at: Option<Instant>,
@@ -40,7 +41,7 @@ pub struct NodeState {
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    /// `amount` is absent if it stays as it is.
+    /// Patches the Node's status. A field that is `None` is left unchanged.
     UpdateStatus {
         amount: Option<Amount>,
         condition: Option<Condition>,
@@ -57,7 +58,7 @@ impl NodeState {
         let eviction = self.eviction(ctx).filter(|_| ctx.may_evict);
         match (status_update, eviction) {
             (_, Some(eviction)) if self.failures >= FAILURES_BEFORE_EVICTING => Some(eviction),
-            // Capacity goes first, or a new pod would take the place of the one evicted.
+            // Withdraw capacity first, or a new pod would take the place of the evicted one.
             (Some((first, action)), Some((second, _))) if first != Urgency::Growth => {
                 Some((first.min(second), action))
             }
@@ -67,7 +68,7 @@ impl NodeState {
         }
     }
 
-    /// Someone else has changed what is advertised.
+    /// Records that another writer has changed the advertised resources.
     pub fn note_overwrite(&mut self, now: Instant) {
         self.overwritten_at.insert(0, now);
         self.overwritten_at.truncate(OVERWRITES_FOR_CONFLICT);
@@ -102,8 +103,9 @@ impl NodeState {
         self.pods.values().filter(|pod| counts(pod)).map(|pod| pod.requests).sum()
     }
 
-    /// A kubelet that restarts kills the pods for which there is no room. But a pod that it has
-    /// not admitted earns no new room, or anyone could make some by binding a pod themselves.
+    /// The least that may be advertised. It covers the pods, because a restarting kubelet kills
+    /// those that do not fit. Pods that the kubelet has not admitted cannot raise it, or anyone
+    /// could create capacity by binding a pod themselves.
     fn floor(&self, advertised: Amount) -> Amount {
         self.allocated(|_| true)
             .zip(advertised, u64::min)
@@ -182,7 +184,8 @@ impl NodeState {
             .then_some((urgency, Action::UpdateStatus { amount, condition }))
     }
 
-    /// The node's word only picks among the batch pods that the API has on that node.
+    /// The pods that the node has asked to evict. It can name only batch pods that the API has on
+    /// it.
     fn requested(&self) -> impl Iterator<Item = (&str, &PodInfo)> {
         self.desired.iter().flat_map(|desired| &desired.removals).filter_map(|removal| {
             let pod = self.pods.get(&pod_uid_in(&removal.cgroup)?)?;

@@ -80,7 +80,7 @@ impl Fixture {
                 }
             }
         }
-        panic!("the node never settles");
+        panic!("the node never converges");
     }
 
     fn reason(&mut self) -> String {

@@ -21,14 +21,14 @@ use wire::{Multiplexer, PLUGIN, RUNTIME, Received};
 use giveway_common::fault::FaultLatch;
 
 const RETRY: Duration = Duration::from_millis(500);
-/// The bit of the one event that is wanted.
+/// The mask of the only event to which the plugin subscribes.
 const CREATE_CONTAINER: i32 = 1 << 3;
 /// gRPC's codes.
 const UNAVAILABLE: i32 = 14;
 const UNIMPLEMENTED: i32 = 12;
 
 pub trait NriHandler {
-    /// The pods that were there before the plugin.
+    /// Receives the pods that existed before the plugin connected.
     fn synchronize(&self, sandboxes: &[Sandbox]);
 
     /// An error keeps the container from being created.
@@ -61,7 +61,8 @@ fn serve_connection(
     };
     mux.send(RUNTIME, 1, &register.encode_to_vec())?;
     loop {
-        let Received { channel, call, message } = mux.receive().context("the runtime hung up")?;
+        let Received { channel, call, message } =
+            mux.receive().context("the runtime closed the connection")?;
         if channel == PLUGIN {
             let request = Request::decode(&message[..])?;
             mux.send(PLUGIN, call, &dispatch(&request, handler)?.encode_to_vec())?;

@@ -4,11 +4,12 @@ use std::io::{Read, Write};
 
 use anyhow::{Result, ensure};
 
-/// On this the runtime calls the plugin, and on the other the plugin calls the runtime.
+/// The runtime calls the plugin on the first channel, and the plugin calls the runtime on the
+/// second.
 pub const PLUGIN: u32 = 1;
 pub const RUNTIME: u32 = 2;
 
-/// The length, the call's number, the kind of message and its flags.
+/// A header holds the length, the call's number, the kind of message and its flags.
 const HEAD_BYTES: usize = 10;
 /// ttrpc's own limit.
 const MESSAGE_BYTES_MAX: usize = 4 << 20;

@@ -1,4 +1,5 @@
-//! Every NodeManager's account, the node that it is on, and the queue of those that need a step.
+//! The cached state of every NodeManager, the node that each runs on, and the work queue of those
+//! that need a resize.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -34,19 +35,19 @@ struct LinkedNode {
     confinement: Confinement,
     last_report_at: Instant,
     desired: Option<DesiredState>,
-    /// Whether any list has been searched for it.
+    /// Whether the node has been looked up in any list from the ResourceManager.
     was_looked_up: bool,
     /// The id of its NodeManager.
     manager: Option<String>,
-    /// How large the one that was last there may have been, and until when that counts.
+    /// The size that its last NodeManager may return with, after vanishing from the list.
     missing: Option<SizeBound>,
 }
 
 pub struct NodeManagerCache {
     started: Instant,
-    /// From the last list.
+    /// The settings that came with the last list.
     settings: Option<SchedulerSettings>,
-    /// Nothing is written while no list can be had.
+    /// Whether the last list succeeded. Nothing is written while lists fail.
     is_current: bool,
     entries: HashMap<String, NodeManagerEntry>,
     hosts: HashMap<String, LinkedNode>,
@@ -88,7 +89,9 @@ impl NodeManagerCache {
     pub fn check_preemption(&self) -> Result<()> {
         match self.entries.iter().find(|(_, entry)| entry.ignores_preemption()) {
             Some((id, _)) => {
-                bail!("YARN ends none on {id}, as under lazy preemption or the FIFO scheduler")
+                bail!(
+                    "YARN preempts no container on {id}, as under lazy preemption or the FIFO scheduler"
+                )
             }
             None => Ok(()),
         }
@@ -108,7 +111,7 @@ impl NodeManagerCache {
         (host.confinement, host.last_report_at) = (confinement, now);
     }
 
-    /// What was lent is taken back before the NodeManager is left to its operator.
+    /// Stops managing a node's NodeManager, once the capacity lent to it has been taken back.
     fn release(&mut self, node: &str, now: Instant) {
         let Some(host) = self.hosts.get_mut(node) else { return };
         host.confinement.problem = Some("no longer makes YARN's containers batch".into());
@@ -162,7 +165,7 @@ impl NodeManagerCache {
             advertised: units.amount(total.unwrap_or_default()),
             allocated: units.amount(used),
             ceiling: Some(units.amount(entry.max_size().max(units.floor)).max(offered)),
-            // A job that is rejected never waits, so YARN could not ask for its share back.
+            // A rejected job is never pending, so YARN would show no demand to get its share back.
             reserve: if self.has_large_node {
                 Amount::default()
             } else {
@@ -234,8 +237,9 @@ impl NodeManagerCache {
         }
     }
 
-    /// A NodeManager that restarts on a new port stays listed under the old one too, for minutes.
-    /// The node's order goes to the one that was last healthy, and the others go to the floor.
+    /// Matches NodeManagers to nodes. One that restarts on a new port stays listed under the old
+    /// port for minutes. The most recently healthy entry gets the node's desired state, and the
+    /// others shrink to the floor.
     fn assign(&mut self, ctx: &Context) {
         let mut by_host: HashMap<String, Vec<(&String, &mut NodeManagerEntry)>> = HashMap::new();
         for (id, entry) in &mut self.entries {
@@ -245,10 +249,14 @@ impl NodeManagerCache {
             (Vec::from_iter(by_host.keys().cloned()), Vec::from_iter(self.hosts.keys().cloned()));
         let pairs =
             names::pair(nodes.iter().map(String::as_str), listed.iter().map(String::as_str));
-        let orphaned =
-            || Some(DesiredState::of(Err(Blocker::new(Reason::Stale, "no link speaks for it"))));
+        let orphaned = || {
+            Some(DesiredState::of(Err(Blocker::new(
+                Reason::Stale,
+                "no link reports for this NodeManager",
+            ))))
+        };
         for (node, host) in &mut self.hosts {
-            // A newcomer with the same short name does not part a node from its NodeManager.
+            // Keep an earlier match even if a new host has the same short name.
             let earlier =
                 host.manager.as_ref().and_then(|id| id.split(':').next()).map(names::normalize);
             let name = pairs.get(node.as_str()).copied().or(earlier.as_deref());
@@ -274,7 +282,8 @@ impl NodeManagerCache {
         }
     }
 
-    /// The step is worked out afresh, as it may have waited long in the queue.
+    /// Pops the most urgent work. It is planned again here, because it may have been queued for
+    /// long.
     pub fn next_work(&mut self, ctx: &Context) -> Option<(String, Resize)> {
         let settings = self.settings.filter(|_| self.is_current)?;
         while let Some(id) = self.queue.pop() {
@@ -294,8 +303,8 @@ impl NodeManagerCache {
         }
     }
 
-    /// YARN does not queue a container that is larger than every node. It refuses it, and a job
-    /// that is refused one fails. Steps that are under way count as done.
+    /// Fails if no NodeManager can fit the largest container. YARN rejects such a container instead
+    /// of queueing it, and its job fails. Resizes in progress count as done.
     pub fn check_largest(&self, ctx: &Context) -> Result<()> {
         let Some(settings) =
             self.settings.filter(|_| self.entries.values().any(|entry| entry.desired.is_some()))

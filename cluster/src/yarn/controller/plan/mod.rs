@@ -1,8 +1,10 @@
-//! What one NodeManager needs next. It is pure: the same facts, order and time give the same step.
+//! Decides the next resize for one NodeManager. It does no I/O, so the same state and time always
+//! give the same resize.
 //!
-//! YARN counts a container as preempted only if it was killed for not fitting in its node, and it
-//! picks the container itself: the newest, and a master only when no other is left. So a node is
-//! first closed, and then set 1 MiB under what it holds, once for each container that must go.
+//! YARN counts a container as preempted only if it was killed for not fitting in its node. YARN
+//! picks the container itself: the newest, and a master only when no other is left. A node is
+//! therefore first shrunk until nothing new fits, and then set 1 MiB under its usage, once for each
+//! container that must go.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -17,7 +19,7 @@ use crate::yarn::container::ContainerId;
 const PROPAGATION_DELAY: Duration = Duration::from_millis(500);
 /// A request that got no answer may still be carried out.
 const IN_FLIGHT_TIMEOUT: Duration = Duration::from_secs(30);
-/// A deadline that giveway has set is surely far off for this long.
+/// For this long, an overcommit deadline that giveway has set is certain to be distant.
 const DEFERRAL: Duration = Duration::from_secs(24 * 3600);
 /// The pause between preemptions doubles each time that one of them frees nothing.
 const PREEMPTION_RETRY_MIN: Duration = Duration::from_secs(2);
@@ -28,27 +30,27 @@ const RETRY_MAX: Duration = Duration::from_secs(8);
 #[derive(Default)]
 pub struct NodeManagerEntry {
     pub manager: NodeManager,
-    /// `None` if it is not giveway's to size.
+    /// This is `None` if giveway does not manage its size.
     pub desired: Option<DesiredState>,
-    /// The step under way asks for this size.
+    /// The size that the resize in progress asks for.
     pub writing: Option<YarnAmount>,
     /// The masters on it, if they have been listed since its last change.
     masters: Option<Vec<ContainerId>>,
     written_at: Option<Instant>,
-    /// The largest size that it may have until then, whatever a list says.
+    /// Covers recent writes that a list may not show yet.
     in_flight: Option<SizeBound>,
-    /// Since when it has held more than it may keep.
+    /// Since when it has used more than it may keep.
     excess_since: Option<Instant>,
-    /// Containers that the node still names, and that have ended or are masters.
+    /// Containers that the node still asks to remove, but that have ended or are masters.
     exempt: BTreeSet<ContainerId>,
-    /// What it held when it was last found to have only masters.
+    /// Its usage when it was last found to run only masters.
     used_by_masters: Option<YarnAmount>,
     preemptions: Option<PreemptionAttempts>,
-    /// When its deadline was set far off, if nobody can have changed that since.
+    /// When its overcommit deadline was made distant, if nobody can have changed it since.
     deferred_at: Option<Instant>,
     /// This is present if the last write failed.
     failures: Option<RetryTimer>,
-    /// It has been seen at the floor since its node fell silent.
+    /// It has been seen at the minimum size since its node stopped reporting.
     was_floored: bool,
 }
 
@@ -74,7 +76,7 @@ struct PreemptionAttempts {
 
 #[derive(Debug, PartialEq)]
 pub struct Resize {
-    /// Where it is left.
+    /// The size at which the NodeManager is left.
     pub size: YarnAmount,
     pub overcommit: OvercommitTimeout,
     pub preemption: Option<Preemption>,
@@ -82,9 +84,9 @@ pub struct Resize {
 
 #[derive(Debug, PartialEq)]
 pub struct Preemption {
-    /// One container does not fit in this.
+    /// A temporary size that is too small by one container.
     pub size: YarnAmount,
-    /// The one that the node wants gone. Those that are newer go first.
+    /// The container that the node wants removed. YARN preempts any newer ones first.
     pub victim: Option<ContainerId>,
     pub why: String,
 }
@@ -92,7 +94,7 @@ pub struct Preemption {
 pub enum ResizeOutcome {
     Resized(OvercommitTimeout),
     Preempted,
-    /// The culprit had gone already, so nothing was done.
+    /// The victim had already ended, so nothing was done.
     Ended(ContainerId),
     Failed,
 }
@@ -124,7 +126,7 @@ impl NodeManagerEntry {
         }
     }
 
-    /// Notes how long things have lasted. It is called whenever the facts or the order change.
+    /// Updates the timers. Call it whenever the observed or the desired state changes.
     pub fn observe(&mut self, units: &Units, now: Instant) {
         let used = units.amount(self.manager.used);
         let is_over = self
@@ -146,7 +148,7 @@ impl NodeManagerEntry {
         sizes.into_iter().flatten().fold(self.manager.used, YarnAmount::max)
     }
 
-    /// Why it is left as it is, or at the floor, whatever the node lends.
+    /// Why it cannot be lent to, whatever the node offers.
     pub fn blocker(&self) -> Option<Blocker> {
         let NodeManager { id, state, custom_resources, .. } = &self.manager;
         match state {
@@ -169,7 +171,7 @@ impl NodeManagerEntry {
         }
     }
 
-    /// It is over the floor, and giveway would set it there if YARN took its writes.
+    /// Whether it is managed and still larger than the minimum size.
     pub fn needs_shrinking(&self, settings: &SchedulerSettings) -> bool {
         !self.is_unmanaged()
             && self.manager.total.is_some_and(|total| !settings.minimum.covers(total))
@@ -269,7 +271,8 @@ impl NodeManagerEntry {
         self.writing.is_some()
             || self.failures.as_ref().is_some_and(|retry| !retry.is_due(ctx.now))
             || self.is_unmanaged()
-            // The node may be silent because it has found a new leader, which must not be fought.
+            // The node may be silent because it reports to a new leader, whose writes must not be
+            // undone.
             || ctx.is_lease_in_doubt && self.was_floored
     }
 
@@ -303,7 +306,8 @@ impl NodeManagerEntry {
         settings: &SchedulerSettings,
         ctx: &Context,
     ) -> Option<Reclaim<'_>> {
-        // Under the floor, a heartbeat could carry the size to the NodeManager, and so end it.
+        // Never go under the minimum: a heartbeat could pass that size to the NodeManager, which
+        // would then shut down.
         if self.manager.used.mib <= settings.minimum.mib + 1 {
             return None;
         }
