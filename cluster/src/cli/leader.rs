@@ -8,9 +8,7 @@ use kube::Client;
 use tracing::{info, warn};
 
 use crate::kubernetes::controller::{KubernetesController, LeaderElector};
-
 use crate::reporter::Reporter;
-
 use crate::scheduler::{Environment, Scheduler};
 use crate::yarn::api::YarnClient;
 use crate::yarn::controller::YarnController;

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use giveway_api::{Client, ClientError, NodeReport, Policy, VERSION, wire};
+use giveway_common::fault::FaultLatch;
 use tokio::sync::watch;
 
 use crate::config::LiveConfig;
 use crate::lock;
 use crate::plugin::NodePlugin;
-use giveway_common::fault::FaultLatch;
 
 const RETRY: Duration = Duration::from_millis(500);
 

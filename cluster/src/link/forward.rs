@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use giveway_common::backoff::Backoff;
+use giveway_common::fault::FaultLatch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::agent::{AgentState, AgentWatcher};
@@ -13,7 +14,6 @@ use crate::config::LiveConfig;
 use crate::lock;
 use crate::plugin::NodePlugin;
 use crate::protocol::{Confinement, PERIOD, ReportRequest, VERSION};
-use giveway_common::fault::FaultLatch;
 
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_MIN: Duration = Duration::from_millis(250);

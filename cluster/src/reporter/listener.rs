@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use giveway_common::fault::FaultLatch;
 use governor::{DefaultKeyedRateLimiter, Quota};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -19,7 +20,6 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::tls::{Acceptor, client_names};
-use giveway_common::fault::FaultLatch;
 
 const CONNECTIONS_MAX: u64 = 50_000;
 /// File descriptors reserved for calls to the schedulers, however many clients there are.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use giveway_common::fault::FaultLatch;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -15,7 +16,6 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::http::read;
 use crate::lock;
-use giveway_common::fault::FaultLatch;
 
 const RELOAD_PERIOD: Duration = Duration::from_secs(10);
 

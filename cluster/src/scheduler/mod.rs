@@ -34,7 +34,7 @@ pub trait Scheduler: Send + Sync {
     fn nodes(&self) -> Vec<String>;
 
     /// Receives each report before the node's desired state is computed.
-    fn on_report(&self, _letter: &ReportRequest) {}
+    fn on_report(&self, _request: &ReportRequest) {}
 
     /// Returns `None` if the scheduler has no such node.
     fn view(&self, node: &str) -> Option<NodeView>;

@@ -12,7 +12,7 @@ use crate::protocol::ReportRequest;
 pub const NODE: &str = "node";
 
 pub trait Model: Send {
-    fn on_report(&mut self, _letter: &ReportRequest, _setting: &Context) {}
+    fn on_report(&mut self, _request: &ReportRequest, _ctx: &Context) {}
     fn view(&self, ctx: &Context) -> Option<NodeView>;
     fn set_desired(&mut self, desired: DesiredState, ctx: &Context);
     /// Starts the cache's next write, if it has one.

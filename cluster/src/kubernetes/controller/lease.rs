@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use giveway_common::fault::FaultLatch;
 use k8s_openapi::api::coordination::v1;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
@@ -12,7 +13,6 @@ use kube::{Api, Client};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::kubernetes::{status_code, with_timeout};
-use giveway_common::fault::FaultLatch;
 
 /// Another replica takes over a Lease that has not changed for this long.
 const LEASE_DURATION: Duration = Duration::from_secs(15);

@@ -16,6 +16,7 @@ mod writer;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use giveway_common::fault::FaultLatch;
 use kube::Client;
 use tokio::sync::Notify;
 
@@ -28,7 +29,6 @@ use super::{pod, watch};
 use crate::config::SchedulerKind;
 use crate::lock;
 use crate::scheduler::{Context, DesiredState, Environment, NodeView, Scheduler, Throttle};
-use giveway_common::fault::FaultLatch;
 
 pub struct KubernetesController {
     client: Client,

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use futures::future::BoxFuture;
+use giveway_common::fault::FaultLatch;
 use jsonwebtoken::jwk::JwkSet;
 use jsonwebtoken::{DecodingKey, Validation};
 use k8s_openapi::api::authentication::v1::TokenReview;
@@ -24,7 +25,6 @@ use tokio::sync::Notify;
 use crate::auth::{Decision, TokenAuthenticator};
 use crate::kubernetes::with_timeout;
 use crate::lock;
-use giveway_common::fault::FaultLatch;
 
 /// A token for this audience is of no use against the API server.
 const AUDIENCE: &str = "giveway";

@@ -9,7 +9,6 @@ use k8s_openapi::jiff::Timestamp;
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
 use serde_json::{Value, json};
-
 use tracing::{debug, info};
 
 use super::KubernetesController;

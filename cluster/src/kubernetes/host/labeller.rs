@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use giveway_api::{Class, Client};
+use giveway_common::fault::FaultLatch;
 use kube::ResourceExt;
 use kube::runtime::watcher::Event;
 use tracing::warn;
@@ -19,7 +20,6 @@ use crate::kubernetes::class::Classification;
 use crate::kubernetes::pod::{Pod, mirror_uid};
 use crate::plugin::PodLocator;
 use crate::{attributes, lock};
-use giveway_common::fault::FaultLatch;
 
 const PERIOD: Duration = Duration::from_secs(2);
 /// The period while a new pod has no cgroup yet. Without NRI, labelling races with its program.

@@ -14,13 +14,13 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::Result;
+use giveway_common::fault::FaultLatch;
 
 pub use labeller::Labeller;
 pub use layout::pod_uid_in;
 
 use super::{pod, watch};
 use crate::plugin::NodePlugin;
-use giveway_common::fault::FaultLatch;
 
 struct KubernetesPlugin {
     labeller: Arc<Labeller>,

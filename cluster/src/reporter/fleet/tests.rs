@@ -32,15 +32,15 @@ impl Scheduler for Recorder {
 
 struct Fixture {
     fleet: Fleet,
-    orders: Arc<Recorder>,
+    recorder: Arc<Recorder>,
     now: Instant,
 }
 
 impl Fixture {
     fn new(config: &str) -> Fixture {
-        let (orders, now) = (Arc::new(Recorder::default()), Instant::now());
+        let (recorder, now) = (Arc::new(Recorder::default()), Instant::now());
         let config = LiveConfig::new(Config::parse(config).unwrap());
-        Fixture { fleet: Fleet::new(config, vec![Arc::clone(&orders) as _], now), orders, now }
+        Fixture { fleet: Fleet::new(config, vec![Arc::clone(&recorder) as _], now), recorder, now }
     }
 
     fn report(&self, node: usize, report: NodeReport) -> ReportResponse {
@@ -59,7 +59,7 @@ impl Fixture {
     }
 
     fn desired(&self, node: usize) -> Option<DesiredState> {
-        lock(&self.orders.0).get(&format!("n{node}")).cloned()
+        lock(&self.recorder.0).get(&format!("n{node}")).cloned()
     }
 
     fn state(&self, node: usize) -> &'static str {
@@ -140,7 +140,7 @@ fn without_a_good_config_no_node_lends_or_loses_its_policy() {
 }
 
 #[test]
-fn a_node_whose_agent_was_never_heard_is_closed_and_not_drained() {
+fn a_node_whose_agent_was_never_reached_is_blocked_and_not_drained() {
     let fixture = Fixture::new("drain = true");
     let report = wire!(NodeReport { not_admitting_because: Some("no agent".into()) });
     fixture.post(ReportRequest {

@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::info::{CONDITION, Condition, NodeInfo, ObjectRef, PodInfo};
-
 use crate::kubernetes::host::pod_uid_in;
 use crate::scheduler::{
     Amount, Blocker, Context, Demand, DesiredState, LENDING, NodeView, Reason, RetryTimer, Urgency,

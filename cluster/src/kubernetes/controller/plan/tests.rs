@@ -97,7 +97,7 @@ fn capacity_falls_at_once_and_grows_in_rare_large_steps() {
 }
 
 #[test]
-fn a_closed_node_advertises_just_what_its_pods_hold_even_while_they_leave() {
+fn a_blocked_node_advertises_just_what_its_pods_hold_even_while_they_leave() {
     let mut fixture = Fixture::new();
     fixture.after(0, lending(1000));
     fixture.place("a", 300);
@@ -118,7 +118,7 @@ fn only_a_pod_that_the_kubelet_has_admitted_raises_the_floor() {
 }
 
 #[test]
-fn a_rivals_figures_and_pods_are_left_alone() {
+fn another_writers_figures_and_pods_are_left_alone() {
     let mut fixture = Fixture::new();
     (fixture.node().advertised, fixture.node().other_managers) =
         (Some(amount(7000)), vec!["koord-manager".into()]);

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use giveway_common::fault::FaultLatch;
 use prost::Message;
 
 use messages::{
@@ -17,8 +18,6 @@ use messages::{
 };
 pub use messages::{LinuxResources, Sandbox};
 use wire::{Multiplexer, PLUGIN, RUNTIME, Received};
-
-use giveway_common::fault::FaultLatch;
 
 const RETRY: Duration = Duration::from_millis(500);
 /// The mask of the only event to which the plugin subscribes.

@@ -205,15 +205,15 @@ proptest! {
 
     /// The trial itself checks the floor.
     #[test]
-    fn no_order_takes_a_master_or_goes_under_the_floor_or_over_the_offer(
+    fn no_desired_state_takes_a_master_or_goes_under_the_floor_or_over_the_offer(
         containers in prop::collection::vec((any::<bool>(), 1024..4000u64), 0..8),
-        orders in prop::collection::vec((0..9000u64, 0..20_000u64, any::<bool>(), 1..90u64), 1..6),
+        rounds in prop::collection::vec((0..9000u64, 0..20_000u64, any::<bool>(), 1..90u64), 1..6),
         counts_vcores: bool,
     ) {
         let containers = Vec::from_iter((0..).zip(containers).map(|(n, (is_master, mib))| (n + 100 * u64::from(is_master), mib)));
         let mut fixture = Fixture::new(&containers);
         fixture.settings.counts_vcores = counts_vcores;
-        for (cpu_millis, mib, drain, seconds) in orders {
+        for (cpu_millis, mib, drain, seconds) in rounds {
             let size = fixture.run(DesiredState { drain, ..lending(cpu_millis, mib) }, seconds);
             prop_assert!(size.0 <= mib.max(GIB) && size.1 <= (cpu_millis / 1000).max(1));
             prop_assert!(containers.iter().all(|c| c.0 < 100 || fixture.containers.contains(c)));
