@@ -144,12 +144,12 @@ impl PodSpec {
         let (mut sidecars, mut peak) = (Amount::default(), Amount::default());
         for container in &self.init_containers {
             let together = sidecars.zip(amount(container), u64::saturating_add);
-            peak = peak.zip(together, u64::max);
+            peak = peak.max(together);
             if container.restart_policy == "Always" {
                 sidecars = together;
             }
         }
-        peak.zip(self.containers.iter().map(amount).chain([sidecars]).sum(), u64::max)
+        peak.max(self.containers.iter().map(amount).chain([sidecars]).sum())
     }
 }
 

@@ -23,7 +23,7 @@ pub fn portion(
 ) -> Portion {
     let less = |held: Amount| lent.zip(held, u64::saturating_sub);
     let owned = lent.zip(lent, |whole, _| (whole as f64 * share) as u64);
-    let needs = |idle: &NodeView, owned| idle.allocated.max(idle.reserve).zip(owned, u64::min);
+    let needs = |idle: &NodeView, owned| idle.allocated.max(idle.reserve).min(owned);
     let target = match (own.demand, other.demand) {
         (Demand::Blocked, _) => Amount::default(),
         (_, Demand::Blocked | Demand::Unknown) if may_borrow => lent,
@@ -36,5 +36,5 @@ pub fn portion(
         None if other.demand == Demand::Unknown => own.advertised,
         None => owned,
     };
-    Portion { offer: target.zip(free, u64::min), keep: owned.zip(less(other.allocated), u64::max) }
+    Portion { offer: target.min(free), keep: owned.max(less(other.allocated)) }
 }

@@ -23,6 +23,10 @@ impl Amount {
         self.zip(other, u64::max)
     }
 
+    pub fn min(self, other: Amount) -> Amount {
+        self.zip(other, u64::min)
+    }
+
     /// Whether this is at least `other` in both resources.
     pub fn covers(self, other: Amount) -> bool {
         self.max(other) == self

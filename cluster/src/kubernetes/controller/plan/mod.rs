@@ -106,13 +106,11 @@ impl NodeState {
     /// those that do not fit. Pods that the kubelet has not admitted cannot raise it, or anyone
     /// could create capacity by binding a pod themselves.
     fn floor(&self, advertised: Amount) -> Amount {
-        self.allocated(|_| true)
-            .zip(advertised, u64::min)
-            .zip(self.allocated(|pod| pod.is_admitted), u64::max)
+        self.allocated(|_| true).min(advertised).max(self.allocated(|pod| pod.is_admitted))
     }
 
     fn offer(&self, node: &NodeInfo) -> Option<Result<Amount, Blocker>> {
-        let needed = self.floor(node.advertised.unwrap_or_default()).zip(STEP_MIN, u64::max);
+        let needed = self.floor(node.advertised.unwrap_or_default()).max(STEP_MIN);
         let offer = self.desired.as_ref()?.offer.clone();
         Some(offer.and_then(|offer| {
             offer.covers(needed).then_some(offer).ok_or_else(Blocker::no_spare_capacity)
@@ -146,7 +144,7 @@ impl NodeState {
         let amount = match (&conflict, &offer) {
             (Some(_), _) => advertised,
             (_, None) if node.condition.is_none() => advertised,
-            (_, None) => advertised.zip(floor, u64::max),
+            (_, None) => advertised.max(floor),
             (_, Some(Err(_))) => floor,
             (_, Some(Ok(offer))) => {
                 let smoothed = |of: fn(Amount) -> u64| {

@@ -144,12 +144,9 @@ impl NodeManagerCache {
         let offered = offer.clone().and_then(Result::ok).unwrap_or_default();
         let Some(entry) = host.manager.as_ref().and_then(|id| self.entries.get(id)) else {
             let coming = host.blocker().is_none().then_some(units.floor);
+            let size = missing.unwrap_or_default().max(coming.unwrap_or_default());
             return Some(NodeView {
-                ceiling: Some(
-                    units
-                        .amount(missing.unwrap_or_default().max(coming.unwrap_or_default()))
-                        .max(offered),
-                ),
+                ceiling: Some(units.amount(size).max(offered)),
                 demand: Demand::Blocked,
                 blocker: Some(Blocker::new(
                     Reason::NoNodeManager,
@@ -220,14 +217,10 @@ impl NodeManagerCache {
         }
         self.assign(ctx);
         let needed = largest_container(&listing.settings, ctx);
-        let mut others = self
-            .entries
-            .values()
-            .filter(|entry| entry.desired.is_none())
-            .map(|entry| &entry.manager);
-        self.has_large_node = others.any(|other| {
-            other.state == NodeManagerState::Running
-                && other.total.is_some_and(|total| total.covers(needed))
+        let mut unmanaged = self.entries.values().filter(|entry| entry.desired.is_none());
+        self.has_large_node = unmanaged.any(|NodeManagerEntry { manager, .. }| {
+            manager.state == NodeManagerState::Running
+                && manager.total.is_some_and(|total| total.covers(needed))
         });
         self.hosts.retain(|_, host| {
             host.manager.is_some() || ctx.now < host.last_report_at + REMEMBERED_FOR
@@ -264,10 +257,9 @@ impl NodeManagerCache {
             on_host.sort_by_key(|(id, entry)| (entry.manager.checked_at, *id));
             (host.was_looked_up, host.manager) =
                 (true, on_host.last().map(|(id, _)| (*id).clone()));
-            on_host
-                .pop()
-                .into_iter()
-                .for_each(|(_, entry)| entry.desired.clone_from(&host.desired));
+            if let Some((_, newest)) = on_host.pop() {
+                newest.desired.clone_from(&host.desired);
+            }
             on_host.into_iter().for_each(|(_, entry)| entry.desired = orphaned());
         }
         let has_waited = ctx.now >= self.started + ctx.config.fleet.stale_after.duration();
