@@ -19,16 +19,16 @@
 #define REQ_OP_MASK 0xff
 #define RQF_FLUSH_SEQ (1 << 1)
 
-struct submission {
+struct bio_start {
 	u64 at;
 	/* When io.max let it through. */
-	u64 admitted_at;
+	u64 unthrottled_at;
 	u64 owner_id;
 	/* Stamped on its way into io.max, and yet to reach the queue. */
 	bool before_queue;
 	/* Written, and waiting for the flush that follows. */
 	u32 unflushed_bytes;
-	struct sender sender;
+	struct bio_submitter submitter;
 };
 
 struct completion_walk {
@@ -38,19 +38,19 @@ struct completion_walk {
 	u32 bytes_left;
 	/* The request completes again, with no bytes, once its flush is done. */
 	bool awaits_flush;
-	struct sender sender;
+	struct bio_submitter submitter;
 };
 
-static __always_inline void on_bio_sent(struct sender *sender, struct cgroup *owner);
-static __always_inline void on_bio_done(struct completion_walk *walk, u32 bytes, u64 submitted_at,
-					u64 admitted_at);
+static __always_inline void on_bio_submit(struct bio_submitter *submitter, struct cgroup *owner);
+static __always_inline void on_bio_complete(struct completion_walk *walk, u32 bytes,
+					    u64 submitted_at, u64 unthrottled_at);
 
 /* Keyed by address. Both are LRU, because a bio can end without completing a request. */
 struct {
 	__uint(type, BPF_MAP_TYPE_LRU_HASH);
 	__uint(max_entries, IN_FLIGHT_MAX);
 	__type(key, u64);
-	__type(value, struct submission);
+	__type(value, struct bio_start);
 } disk_submitted SEC(".maps");
 
 struct {
@@ -69,7 +69,7 @@ static __always_inline struct cgroup *charged_cgroup(struct bio *bio)
 }
 
 /* The submitter's own cgroup is more exact, where the IO is the submitter's. */
-static __always_inline struct cgroup *owner_of(struct bio *bio)
+static __always_inline struct cgroup *bio_owner(struct bio *bio)
 {
 	struct task_struct *current = bpf_get_current_task_btf();
 	struct cgroup *charged = charged_cgroup(bio), *own = cgroup_of(current);
@@ -84,20 +84,20 @@ static __always_inline struct cgroup *owner_of(struct bio *bio)
 	return charged;
 }
 
-static __always_inline void stamp(struct bio *bio, bool before_queue)
+static __always_inline void record_bio_start(struct bio *bio, bool before_queue)
 {
-	struct submission submission = {};
+	struct bio_start bio_start = {};
 	struct cgroup *owner;
 	u64 key = (u64)bio;
 
 	if (!bio->bi_bdev->bd_disk->queue->mq_ops)
 		return;
-	owner = owner_of(bio);
-	on_bio_sent(&submission.sender, owner);
-	submission.at = submission.admitted_at = bpf_ktime_get_ns();
-	submission.owner_id = owner->kn->id;
-	submission.before_queue = before_queue;
-	bpf_map_update_elem(&disk_submitted, &key, &submission, BPF_ANY);
+	owner = bio_owner(bio);
+	on_bio_submit(&bio_start.submitter, owner);
+	bio_start.at = bio_start.unthrottled_at = bpf_ktime_get_ns();
+	bio_start.owner_id = owner->kn->id;
+	bio_start.before_queue = before_queue;
+	bpf_map_update_elem(&disk_submitted, &key, &bio_start, BPF_ANY);
 }
 
 /* The wait for io.max comes before any tracepoint. This hook is optional. */
@@ -108,7 +108,7 @@ int BPF_PROG(disk_throttle, struct bio *bio)
 
 	/* What remains of a split bio comes by again, and keeps its first stamp. */
 	if (bio->__bi_remaining.counter <= 1 || !bpf_map_lookup_elem(&disk_submitted, &key))
-		stamp(bio, true);
+		record_bio_start(bio, true);
 	return 0;
 }
 
@@ -116,13 +116,13 @@ SEC("tp_btf/block_bio_queue")
 int BPF_PROG(disk_submit, struct bio *bio)
 {
 	u64 key = (u64)bio;
-	struct submission *known = bpf_map_lookup_elem(&disk_submitted, &key);
+	struct bio_start *existing = bpf_map_lookup_elem(&disk_submitted, &key);
 
-	if (known && known->before_queue) {
-		known->before_queue = false;
-		known->admitted_at = bpf_ktime_get_ns();
+	if (existing && existing->before_queue) {
+		existing->before_queue = false;
+		existing->unthrottled_at = bpf_ktime_get_ns();
 	} else {
-		stamp(bio, false);
+		record_bio_start(bio, false);
 	}
 	return 0;
 }
@@ -141,7 +141,7 @@ int BPF_PROG(disk_issue, struct request *rq)
 	return 0;
 }
 
-static __always_inline bool direction_of(struct bio *bio, enum io_direction *direction)
+static __always_inline bool bio_direction(struct bio *bio, enum io_direction *direction)
 {
 	u32 sync = 1 << bpf_core_enum_value(enum req_flag_bits, __REQ_SYNC);
 
@@ -160,10 +160,10 @@ static __always_inline bool direction_of(struct bio *bio, enum io_direction *dir
 static long complete_bio(u32 index, struct completion_walk *walk)
 {
 	struct bio *bio = bpf_core_cast(walk->bio, struct bio);
-	u64 address = (u64)walk->bio, whole = (u64)bio->bi_private, submitted_at = walk->issued_at;
-	u64 admitted_at = walk->issued_at;
+	u64 address = (u64)walk->bio, parent = (u64)bio->bi_private, submitted_at = walk->issued_at;
+	u64 unthrottled_at = walk->issued_at;
 	u32 bytes = bio->bi_iter.bi_size;
-	struct submission *submission;
+	struct bio_start *bio_start;
 	struct cgroup *charged;
 
 	/* After a partial completion, the rest of this bio is reported again. */
@@ -173,34 +173,34 @@ static long complete_bio(u32 index, struct completion_walk *walk)
 	walk->bio = bio->bi_next;
 
 	/* A piece split from a bio has no stamp, and points to that bio. */
-	submission = bpf_map_lookup_elem(&disk_submitted, &address)
-			     ?: bpf_map_lookup_elem(&disk_submitted, &whole);
-	if (submission && walk->awaits_flush) {
-		submission->unflushed_bytes = bytes;
+	bio_start = bpf_map_lookup_elem(&disk_submitted, &address)
+			    ?: bpf_map_lookup_elem(&disk_submitted, &parent);
+	if (bio_start && walk->awaits_flush) {
+		bio_start->unflushed_bytes = bytes;
 		return 0;
 	}
-	if (submission && !bytes) {
-		bytes = submission->unflushed_bytes;
+	if (bio_start && !bytes) {
+		bytes = bio_start->unflushed_bytes;
 		/* A flush by itself is never issued. The disk gets one that stands for several. */
 		if (!bytes)
-			walk->issued_at = submission->admitted_at;
+			walk->issued_at = bio_start->unthrottled_at;
 	}
-	if (submission) {
-		submitted_at = MIN(submission->at, walk->issued_at);
+	if (bio_start) {
+		submitted_at = MIN(bio_start->at, walk->issued_at);
 		/* The stamp of a split bio may be for a later piece, which io.max still holds. */
-		if (!submission->before_queue)
-			admitted_at = MIN(submission->admitted_at, walk->issued_at);
-		walk->key.cgroup_id = submission->owner_id;
-		walk->sender = submission->sender;
+		if (!bio_start->before_queue)
+			unthrottled_at = MIN(bio_start->unthrottled_at, walk->issued_at);
+		walk->key.cgroup_id = bio_start->owner_id;
+		walk->submitter = bio_start->submitter;
 		bpf_map_delete_elem(&disk_submitted, &address);
 	} else if ((charged = charged_cgroup(bio))) {
 		walk->key.cgroup_id = charged->kn->id;
-		walk->sender = (struct sender){};
+		walk->submitter = (struct bio_submitter){};
 	} else {
 		return 0;
 	}
-	if ((bytes || submission) && direction_of(bio, &walk->key.direction))
-		on_bio_done(walk, bytes, submitted_at, admitted_at);
+	if ((bytes || bio_start) && bio_direction(bio, &walk->key.direction))
+		on_bio_complete(walk, bytes, submitted_at, unthrottled_at);
 	return 0;
 }
 

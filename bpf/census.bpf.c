@@ -49,7 +49,7 @@ static __always_inline struct cgroup_subsys_state *css_of(struct cgroup *cgrp, u
 	return css;
 }
 
-static __always_inline void count_memory(struct census_row *row, struct cgroup *cgrp)
+static __always_inline void read_memory(struct census_row *row, struct cgroup *cgrp)
 {
 	void *css;
 
@@ -63,7 +63,7 @@ static __always_inline void count_memory(struct census_row *row, struct cgroup *
 	row->memory_pages = bpf_core_cast(css, struct mem_cgroup___full)->memory.usage.counter;
 }
 
-static __always_inline void count_throttling(struct census_row *row, struct cgroup *cgrp)
+static __always_inline void read_throttling(struct census_row *row, struct cgroup *cgrp)
 {
 	void *css = css_of(cgrp, bpf_core_enum_value(enum cgroup_subsys_id, cpu_cgrp_id));
 	struct task_group *tg = bpf_core_cast(css, struct task_group);
@@ -73,7 +73,7 @@ static __always_inline void count_throttling(struct census_row *row, struct cgro
 }
 
 /* The kernel adds up its CPUs' times every two seconds, while a cgroup is active. */
-static __always_inline void count_pressure(struct census_row *row, struct cgroup *cgrp)
+static __always_inline void read_pressure(struct census_row *row, struct cgroup *cgrp)
 {
 	struct psi_group___full *psi = (void *)cgrp->psi;
 
@@ -100,7 +100,7 @@ int BPF_PROG(census_walk, struct bpf_iter_meta *meta, struct cgroup *cgrp)
 {
 	struct census_row *row;
 	struct tally *tally;
-	bool inhabited;
+	bool has_procs;
 
 	if (!cgrp)
 		return 0;
@@ -117,16 +117,16 @@ int BPF_PROG(census_walk, struct bpf_iter_meta *meta, struct cgroup *cgrp)
 	*row = (struct census_row){.id = cgrp->kn->id};
 	row->cpu_ns = cgrp->bstat.cputime.sum_exec_runtime;
 
-	inhabited = has_tasks(cgrp) || cgrp->nr_populated_threaded_children;
-	if (inhabited)
+	has_procs = has_tasks(cgrp) || cgrp->nr_populated_threaded_children;
+	if (has_procs)
 		row->flags |= CENSUS_INHABITED;
-	if (inhabited || cgrp->nr_populated_domain_children)
+	if (has_procs || cgrp->nr_populated_domain_children)
 		row->flags |= CENSUS_POPULATED;
 	if (cgrp->dom_cgrp != cgrp)
 		row->flags |= CENSUS_THREADED;
-	count_memory(row, cgrp);
-	count_throttling(row, cgrp);
-	count_pressure(row, cgrp);
+	read_memory(row, cgrp);
+	read_throttling(row, cgrp);
+	read_pressure(row, cgrp);
 	tally = bpf_cgrp_storage_get(&census_tallies, cgrp, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
 	if (tally)
 		row->tally = *tally;

@@ -15,8 +15,8 @@ struct {
 	__type(value, u32);
 } counter_events SEC(".maps");
 
-struct readings {
-	struct bpf_perf_event_value of[NR_COUNTERS];
+struct counter_snapshot {
+	struct bpf_perf_event_value values[NR_COUNTERS];
 	/* That of the task that ran on from there. */
 	u64 css_set;
 };
@@ -25,7 +25,7 @@ struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
 	__uint(max_entries, 1);
 	__type(key, u32);
-	__type(value, struct readings);
+	__type(value, struct counter_snapshot);
 } counter_last SEC(".maps");
 
 /* The agent also runs this on each CPU, with no next task, to count a task that never leaves. */
@@ -34,30 +34,30 @@ int BPF_PROG(counter_switch, bool preempt, struct task_struct *prev, struct task
 {
 	struct task_struct *current = bpf_get_current_task_btf();
 	u32 zero = 0, first = bpf_get_smp_processor_id() * NR_COUNTERS;
-	struct readings *last = bpf_map_lookup_elem(&counter_last, &zero), now = {};
+	struct counter_snapshot *last = bpf_map_lookup_elem(&counter_last, &zero), now = {};
 	struct tally *tally;
-	u64 own = (u64)current->cgroups;
-	bool whole;
+	u64 current_css_set = (u64)current->cgroups;
+	bool valid;
 
 	now.css_set = (u64)BPF_CORE_READ(next, cgroups);
-	if (!last || now.css_set == own)
+	if (!last || now.css_set == current_css_set)
 		return 0;
-	now.css_set = now.css_set ?: own;
+	now.css_set = now.css_set ?: current_css_set;
 	/* If a task has changed cgroups meanwhile, nobody knows whose the counts are. */
-	whole = last->css_set == own;
+	valid = last->css_set == current_css_set;
 	for (u32 i = 0; i < NR_COUNTERS; i++) {
-		struct bpf_perf_event_value *value = &now.of[i], *before = &last->of[i];
+		struct bpf_perf_event_value *value = &now.values[i], *before = &last->values[i];
 
 		if (bpf_perf_event_read_value(&counter_events, first + i, value, sizeof(*value)))
 			return 0;
 		/* A stretch in which the counter was lent to another user would skew the ratios. */
-		whole &= before->enabled && value->enabled > before->enabled &&
+		valid &= before->enabled && value->enabled > before->enabled &&
 			 value->enabled - before->enabled == value->running - before->running;
 	}
-	if (whole && (tally = own_tally())) {
+	if (valid && (tally = current_cgroup_counters())) {
 		for (u32 i = 0; i < NR_COUNTERS; i++)
 			__sync_fetch_and_add(&tally->counters[i],
-					     now.of[i].counter - last->of[i].counter);
+					     now.values[i].counter - last->values[i].counter);
 	}
 	*last = now;
 	return 0;

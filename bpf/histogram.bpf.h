@@ -4,33 +4,33 @@
 
 #include "base.bpf.h"
 
-static __always_inline void shift_if_above(u64 *units, u64 *doublings, int step)
+static __always_inline void shift_if_above(u64 *units, u64 *exponent, int step)
 {
 	if (*units >= 1ULL << (HIST_SUB_BITS + step)) {
 		*units >>= step;
-		*doublings += step;
+		*exponent += step;
 	}
 }
 
 /* Shifts until 8 to 15 units are left, by halving the range of the shift. */
-static __always_inline u64 bucket_of(u64 ns)
+static __always_inline u64 histogram_bucket(u64 ns)
 {
-	u64 units = ns >> HIST_UNIT_SHIFT, doublings = 0;
+	u64 units = ns >> HIST_UNIT_SHIFT, exponent = 0;
 
 	/* Most waits are short, and skip these steps. */
 	if (units >= 1ULL << (HIST_SUB_BITS + 4)) {
-		shift_if_above(&units, &doublings, 16);
-		shift_if_above(&units, &doublings, 8);
-		shift_if_above(&units, &doublings, 4);
+		shift_if_above(&units, &exponent, 16);
+		shift_if_above(&units, &exponent, 8);
+		shift_if_above(&units, &exponent, 4);
 	}
-	shift_if_above(&units, &doublings, 2);
-	shift_if_above(&units, &doublings, 1);
-	return (doublings << HIST_SUB_BITS) + units;
+	shift_if_above(&units, &exponent, 2);
+	shift_if_above(&units, &exponent, 1);
+	return (exponent << HIST_SUB_BITS) + units;
 }
 
-static __always_inline void record(struct histogram *h, u64 ns)
+static __always_inline void histogram_record(struct histogram *h, u64 ns)
 {
-	u64 bucket = bucket_of(ns);
+	u64 bucket = histogram_bucket(ns);
 
 	barrier_var(bucket);
 	if (bucket >= HIST_BUCKETS)

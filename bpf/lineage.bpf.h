@@ -12,7 +12,7 @@ HASH_MAP(lineages, u64, struct lineage, CGROUP_SLOTS);
 /* Samples lost because a map was full or memory was short. */
 u64 dropped_samples;
 
-static __noinline void note_lineage(struct cgroup *cgrp)
+static __noinline void record_ancestors(struct cgroup *cgrp)
 {
 	u64 id = cgrp->kn->id;
 	struct lineage lineage = {};

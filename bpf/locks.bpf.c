@@ -12,18 +12,18 @@
 #define WAITS_MAX 1024
 #define LOCKS_PER_FILE_MAX 64
 /* One who is refused a lock is likely to try again, and counts as waiting for this long. */
-#define RETRY_NS (2 * SECOND)
+#define RETRY_WINDOW_NS (2 * SECOND)
 
 #define F_UNLCK 2
 #define FILE_LOCK_DEFERRED 1
 
-struct wait {
+struct file_lock_wait {
 	u64 cgroup_id;
 	u64 file;
 	u64 inode;
 	/* The request, which lives for as long as its task is blocked. It is 0 after a refusal. */
 	u64 request;
-	u64 refused_at;
+	u64 failed_at;
 	s64 start, end;
 	bool is_flock;
 };
@@ -37,11 +37,11 @@ struct {
 } lock_holders SEC(".maps");
 
 /* By thread id. */
-HASH_MAP(lock_waits, u64, struct wait, WAITS_MAX);
+HASH_MAP(lock_waits, u64, struct file_lock_wait, WAITS_MAX);
 /* What `lock_match` has found. The agent empties it. */
 HASH_MAP(lock_edges, struct lock_edge, u32, WAITS_MAX);
 
-static __always_inline void note_holder(u64 file, u64 cgroup_id)
+static __always_inline void record_holder(u64 file, u64 cgroup_id)
 {
 	u64 *known = bpf_map_lookup_elem(&lock_holders, &file);
 
@@ -49,29 +49,29 @@ static __always_inline void note_holder(u64 file, u64 cgroup_id)
 		bpf_map_update_elem(&lock_holders, &file, &cgroup_id, BPF_ANY);
 }
 
-static __always_inline int on_lock(struct inode *inode, struct file_lock *request, int outcome,
-				   bool is_flock)
+static __always_inline int on_lock_request(struct inode *inode, struct file_lock *request, int ret,
+					   bool is_flock)
 {
 	u64 thread = (u32)bpf_get_current_pid_tgid();
-	struct wait wait = {};
+	struct file_lock_wait wait = {};
 
 	if (!request)
 		return 0;
 	wait.cgroup_id = bpf_get_current_cgroup_id();
 	wait.file = (u64)BPF_CORE_READ(request, c.flc_file);
-	if (outcome != FILE_LOCK_DEFERRED && outcome != -EAGAIN) {
-		struct wait *ended = bpf_map_lookup_elem(&lock_waits, &thread);
+	if (ret != FILE_LOCK_DEFERRED && ret != -EAGAIN) {
+		struct file_lock_wait *ended = bpf_map_lookup_elem(&lock_waits, &thread);
 
-		if (outcome || BPF_CORE_READ(request, c.flc_type) == F_UNLCK)
+		if (ret || BPF_CORE_READ(request, c.flc_type) == F_UNLCK)
 			return 0;
-		note_holder(wait.file, wait.cgroup_id);
+		record_holder(wait.file, wait.cgroup_id);
 		if (ended && ended->request)
 			bpf_map_delete_elem(&lock_waits, &thread);
 		return 0;
 	}
 	wait.inode = (u64)inode;
-	wait.request = outcome == FILE_LOCK_DEFERRED ? (u64)request : 0;
-	wait.refused_at = bpf_ktime_get_ns();
+	wait.request = ret == FILE_LOCK_DEFERRED ? (u64)request : 0;
+	wait.failed_at = bpf_ktime_get_ns();
 	wait.start = BPF_CORE_READ(request, fl_start);
 	wait.end = BPF_CORE_READ(request, fl_end);
 	wait.is_flock = is_flock;
@@ -80,15 +80,15 @@ static __always_inline int on_lock(struct inode *inode, struct file_lock *reques
 }
 
 SEC("tp_btf/flock_lock_inode")
-int BPF_PROG(lock_flock, struct inode *inode, struct file_lock *request, int outcome)
+int BPF_PROG(lock_flock, struct inode *inode, struct file_lock *request, int ret)
 {
-	return on_lock(inode, request, outcome, true);
+	return on_lock_request(inode, request, ret, true);
 }
 
 SEC("tp_btf/posix_lock_inode")
-int BPF_PROG(lock_posix, struct inode *inode, struct file_lock *request, int outcome)
+int BPF_PROG(lock_posix, struct inode *inode, struct file_lock *request, int ret)
 {
-	return on_lock(inode, request, outcome, false);
+	return on_lock_request(inode, request, ret, false);
 }
 
 /* For locks that were taken before the agent started, or before their process was moved. */
@@ -99,31 +99,33 @@ int lock_search(struct bpf_iter__task_file *ctx)
 	struct file *file = ctx->file;
 
 	if (task && file && BPF_CORE_READ(file, f_inode, i_flctx))
-		note_holder((u64)file, cgroup_of(task)->kn->id);
+		record_holder((u64)file, cgroup_of(task)->kn->id);
 	return 0;
 }
 
 /* A signal ends a wait with no tracepoint. The request's memory may then be anything. */
-static __always_inline bool still_waits(struct wait *wait)
+static __always_inline bool is_still_waiting(struct file_lock_wait *wait)
 {
 	struct file_lock *request = (void *)wait->request;
 
 	if (!request)
-		return bpf_ktime_get_ns() < wait->refused_at + RETRY_NS;
+		return bpf_ktime_get_ns() < wait->failed_at + RETRY_WINDOW_NS;
 	return BPF_CORE_READ(request, c.flc_blocker) &&
 	       (u64)BPF_CORE_READ(request, c.flc_file) == wait->file;
 }
 
 /* It takes no lock, so a list that changes meanwhile gives an answer that is wrong until the next.
  */
-static long match(struct bpf_map *map, u64 *thread, struct wait *wait, void *unused)
+static long match_holders(struct bpf_map *map, u64 *thread, struct file_lock_wait *wait,
+			  void *unused)
 {
 	struct inode *inode = (void *)wait->inode;
 	struct file_lock_context *locks = BPF_CORE_READ(inode, i_flctx);
-	struct list_head *head = wait->is_flock ? &locks->flc_flock : &locks->flc_posix, *at = head;
-	u32 nothing = 0;
+	struct list_head *head = wait->is_flock ? &locks->flc_flock : &locks->flc_posix,
+			 *pos = head;
+	u32 zero = 0;
 
-	if (!still_waits(wait)) {
+	if (!is_still_waiting(wait)) {
 		bpf_map_delete_elem(&lock_waits, thread);
 		return 0;
 	}
@@ -132,10 +134,10 @@ static long match(struct bpf_map *map, u64 *thread, struct wait *wait, void *unu
 		struct file_lock *lock;
 		u64 file, *holder;
 
-		at = BPF_CORE_READ(at, next);
-		if (!at || at == head)
+		pos = BPF_CORE_READ(pos, next);
+		if (!pos || pos == head)
 			break;
-		lock = (void *)at - bpf_core_field_offset(struct file_lock, c.flc_list);
+		lock = (void *)pos - bpf_core_field_offset(struct file_lock, c.flc_list);
 		if (BPF_CORE_READ(lock, fl_start) > wait->end ||
 		    BPF_CORE_READ(lock, fl_end) < wait->start)
 			continue;
@@ -143,7 +145,7 @@ static long match(struct bpf_map *map, u64 *thread, struct wait *wait, void *unu
 		holder = bpf_map_lookup_elem(&lock_holders, &file);
 		edge.holder = holder ? *holder : 0;
 		if (edge.holder && edge.holder != edge.waiter)
-			bpf_map_update_elem(&lock_edges, &edge, &nothing, BPF_ANY);
+			bpf_map_update_elem(&lock_edges, &edge, &zero, BPF_ANY);
 	}
 	return 0;
 }
@@ -151,6 +153,6 @@ static long match(struct bpf_map *map, u64 *thread, struct wait *wait, void *unu
 SEC("syscall")
 int lock_match(void *ctx)
 {
-	bpf_for_each_map_elem(&lock_waits, match, NULL, 0);
+	bpf_for_each_map_elem(&lock_waits, match_holders, NULL, 0);
 	return 0;
 }

@@ -14,27 +14,27 @@ struct {
 	__uint(max_entries, RECLAIMERS_MAX);
 	__type(key, u64);
 	__type(value, u64);
-} reclaim_began SEC(".maps");
+} reclaim_start SEC(".maps");
 
 SEC("tp_btf/mm_vmscan_direct_reclaim_begin")
 int BPF_PROG(reclaim_begin)
 {
 	u64 task = bpf_get_current_pid_tgid(), now = bpf_ktime_get_ns();
 
-	bpf_map_update_elem(&reclaim_began, &task, &now, BPF_ANY);
+	bpf_map_update_elem(&reclaim_start, &task, &now, BPF_ANY);
 	return 0;
 }
 
 SEC("tp_btf/mm_vmscan_direct_reclaim_end")
 int BPF_PROG(reclaim_end)
 {
-	u64 task = bpf_get_current_pid_tgid(), *began = bpf_map_lookup_elem(&reclaim_began, &task);
-	struct tally *tally = own_tally();
+	u64 task = bpf_get_current_pid_tgid(), *start = bpf_map_lookup_elem(&reclaim_start, &task);
+	struct tally *tally = current_cgroup_counters();
 
-	if (!began)
+	if (!start)
 		return 0;
 	if (tally)
-		__sync_fetch_and_add(&tally->reclaim_stall_ns, bpf_ktime_get_ns() - *began);
-	bpf_map_delete_elem(&reclaim_began, &task);
+		__sync_fetch_and_add(&tally->reclaim_stall_ns, bpf_ktime_get_ns() - *start);
+	bpf_map_delete_elem(&reclaim_start, &task);
 	return 0;
 }

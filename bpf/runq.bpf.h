@@ -13,20 +13,20 @@
 #include "lineage.bpf.h"
 
 HASH_MAP(runq_by_cgroup, u64, struct runq_stats, CGROUP_SLOTS);
-static const struct runq_stats no_runq_stats;
+static const struct runq_stats zero_runq_stats;
 
 /* A task as of the last time it got a CPU. */
-struct waiter {
+struct task_wait_state {
 	u64 run_delay_ns;
-	u64 sleeps;
+	u64 nvcsw;
 	/* Of the present wait: the part spent behind batch on CPUs that it has since left. */
 	u64 behind_batch_ns;
 	/* The run_delay up to which that part has been worked out. */
-	u64 examined_ns;
+	u64 accounted_ns;
 	bool seen;
 };
 
-TASK_MAP(runq_waiters, struct waiter);
+TASK_MAP(runq_waiters, struct task_wait_state);
 
 #define BATCH_SPANS 8
 
@@ -58,7 +58,7 @@ static __always_inline u64 batch_time_between(struct batch_history *h, u64 from,
 	return sum;
 }
 
-static __always_inline void note_running(struct batch_history *h, bool batch, u64 now)
+static __always_inline void update_batch_history(struct batch_history *h, bool batch, u64 now)
 {
 	if (batch == h->in_batch)
 		return;
@@ -72,10 +72,10 @@ static __always_inline void note_running(struct batch_history *h, bool batch, u6
 static __always_inline struct runq_stats *runq_stats_of(struct task_struct *p)
 {
 	u64 id = p->cgroups->dfl_cgrp->kn->id, generation = label_generation;
-	struct runq_stats *stats = lookup_or_add(&runq_by_cgroup, &id, &no_runq_stats);
+	struct runq_stats *stats = lookup_or_add(&runq_by_cgroup, &id, &zero_runq_stats);
 
 	if (stats && unlikely(stats->label_generation != generation)) {
-		note_lineage(cgroup_of(p));
+		record_ancestors(cgroup_of(p));
 		stats->class = class_of(cgroup_of(p));
 		stats->label_generation = generation;
 	}
@@ -88,9 +88,9 @@ int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_st
 	u32 cpu = bpf_get_smp_processor_id();
 	struct batch_history *history = bpf_map_lookup_elem(&batch_by_cpu, &cpu);
 	u64 queued_at = next->sched_info.last_queued;
-	u64 now, wait_ns, behind_ns, run_delay, sleeps;
+	u64 now, wait_ns, behind_ns, run_delay, nvcsw;
 	struct runq_stats *stats;
-	struct waiter *w;
+	struct task_wait_state *w;
 
 	if (!history)
 		return 0;
@@ -99,14 +99,14 @@ int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_st
 	/* The clock that sched_info uses. Reading it costs less than asking for the time. */
 	now = bpf_core_cast((void *)history->rq, struct rq)->clock;
 	if (!next->pid) {
-		note_running(history, false, now);
+		update_batch_history(history, false, now);
 		return 0;
 	}
 	stats = runq_stats_of(next);
 	w = bpf_task_storage_get(&runq_waiters, next, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
 	if (unlikely(!stats || !w)) {
 		__sync_fetch_and_add(&dropped_samples, 1);
-		note_running(history, false, now);
+		update_batch_history(history, false, now);
 		return 0;
 	}
 
@@ -115,23 +115,23 @@ int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_st
 		wait_ns = time_delta(now, queued_at);
 		behind_ns = batch_time_between(history, queued_at, now) + w->behind_batch_ns;
 		run_delay = next->sched_info.run_delay + wait_ns;
-		sleeps = next->nvcsw;
+		nvcsw = next->nvcsw;
 		/* An old task's run_delay predates the probe; a new task's is all this wait. */
 		if (likely(w->seen) || !next->sched_info.pcount)
 			wait_ns = time_delta(run_delay, w->run_delay_ns);
 
-		record(w->seen && sleeps == w->sleeps ? &stats->after_preemption
-						      : &stats->after_wakeup,
-		       wait_ns);
+		histogram_record(w->seen && nvcsw == w->nvcsw ? &stats->after_preemption
+							      : &stats->after_wakeup,
+				 wait_ns);
 		if (behind_ns)
 			__sync_fetch_and_add(&stats->behind_batch_ns, MIN(behind_ns, wait_ns));
 		w->run_delay_ns = run_delay;
-		w->examined_ns = run_delay;
-		w->sleeps = sleeps;
+		w->accounted_ns = run_delay;
+		w->nvcsw = nvcsw;
 		w->behind_batch_ns = 0;
 		w->seen = true;
 	}
-	note_running(history, stats->class == CLASS_BATCH && !is_kernel_thread(next), now);
+	update_batch_history(history, stats->class == CLASS_BATCH && !is_kernel_thread(next), now);
 	return 0;
 }
 
@@ -140,7 +140,7 @@ SEC("tp_btf/sched_migrate_task")
 int BPF_PROG(runq_migrate, struct task_struct *task)
 {
 	struct batch_history *history;
-	struct waiter *w;
+	struct task_wait_state *w;
 	u64 now, run_delay;
 	u32 cpu;
 
@@ -155,7 +155,7 @@ int BPF_PROG(runq_migrate, struct task_struct *task)
 	now = rq_of(task)->clock;
 	run_delay = task->sched_info.run_delay;
 	w->behind_batch_ns +=
-		batch_time_between(history, now - time_delta(run_delay, w->examined_ns), now);
-	w->examined_ns = run_delay;
+		batch_time_between(history, now - time_delta(run_delay, w->accounted_ns), now);
+	w->accounted_ns = run_delay;
 	return 0;
 }

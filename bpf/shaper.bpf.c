@@ -20,31 +20,31 @@
 #include "flows.bpf.h"
 
 /* After this wait a packet is dropped. Small ones, mostly acknowledgements, get twice as long. */
-#define BACKLOG_NS (20 * MS)
+#define MAX_BACKLOG_NS (20 * MS)
 /* A far sender bursts in proportion to what waits here, and its bursts queue before the link. */
-#define RECEIVED_BACKLOG_NS (3 * MS)
-#define SMALL_BYTES 128
-#define SAMPLE_NS (4 * MS)
+#define MAX_RX_BACKLOG_NS (3 * MS)
+#define SMALL_PACKET_BYTES 128
+#define SAMPLE_INTERVAL_NS (4 * MS)
 /* In place, the chance of a drop starts at this backlog, and is a quarter at BACKLOG_NS. */
-#define HARMLESS_BACKLOG_NS (500 * US)
+#define RED_MIN_BACKLOG_NS (500 * US)
 /* A link is quiet when no service has used it for this long, and others use under 2%. */
 #define QUIET_NS (5 * SECOND)
-#define BUSY_PARTS 50
+#define BUSY_DIVISOR 50
 /* Batch gives up this many times what online traffic takes, which leaves room for that to grow. */
-#define YIELD 2
+#define HEADROOM_FACTOR 2
 /* The headers that each segment repeats, and Ethernet's own framing. */
 #define HEADER_BYTES 66
 #define FRAMING_BYTES 24
 
 /* On the detour, tc_index has this mark, then the packet's locker, and then its lane. */
-#define DETOUR 0xb000
-#define DETOUR_MASK 0xf000
+#define REDIRECT_MARK 0xb000
+#define REDIRECT_MARK_MASK 0xf000
 #define LANE_BITS 5
 #define LANE_MASK ((1 << LANE_BITS) - 1)
-#define LOCKERS 128
+#define SKB_META_SLOTS 128
 
 #define ETH_HLEN 14
-#define PROTOCOL(number) __builtin_bswap16(number)
+#define PROTOCOL(proto) __builtin_bswap16(proto)
 #define ETH_P_IP 0x0800
 #define ETH_P_IPV6 0x86dd
 
@@ -60,7 +60,7 @@ struct lane {
 	u64 held_bytes;
 	u64 dropped;
 	u64 allowance;
-	u64 clock;
+	u64 next_send_at;
 	u64 sampled_at;
 	u64 sampled_bytes;
 	u64 sampled_service_packets;
@@ -81,17 +81,17 @@ struct link_rule {
 
 struct cap {
 	u64 rate;
-	u64 clock;
+	u64 next_send_at;
 };
 
 /* A veth clears these, and a host's own qdiscs and a CNI's limits go by them. */
-struct locker {
-	u64 until;
+struct skb_meta {
+	u64 expires_at;
 	u32 priority;
 	u32 queue_mapping;
 };
 
-struct locker lockers[LOCKERS];
+struct skb_meta saved_skb_meta[SKB_META_SLOTS];
 struct lane lanes[MAX_LINKS * NET_DIRECTIONS] __attribute__((aligned(64)));
 struct link_rule rules[MAX_LINKS];
 struct cap caps[MAX_CAPS];
@@ -114,7 +114,7 @@ static __always_inline u64 bytes_on_wire(struct __sk_buff *skb)
 	return skb->len + (segments - 1) * HEADER_BYTES + segments * FRAMING_BYTES;
 }
 
-static __always_inline struct cap *cap_of(struct __sk_buff *skb, u32 index)
+static __always_inline struct cap *lookup_cap(struct __sk_buff *skb, u32 index)
 {
 	struct prefix key = {.bits = 128};
 	u32 *found;
@@ -134,26 +134,26 @@ static __always_inline struct cap *cap_of(struct __sk_buff *skb, u32 index)
 }
 
 /* Packets that are alike share one. Returns 0, which stays empty, if others have it. */
-static __always_inline u32 check_in(struct __sk_buff *skb, u64 now)
+static __always_inline u32 save_skb_meta(struct __sk_buff *skb, u64 now)
 {
 	u32 priority = skb->priority, queue_mapping = skb->queue_mapping;
-	u32 number = 1 + (priority * 31 + queue_mapping) % (LOCKERS - 1);
-	struct locker *locker = AT(lockers, number);
+	u32 slot = 1 + (priority * 31 + queue_mapping) % (SKB_META_SLOTS - 1);
+	struct skb_meta *meta = AT(saved_skb_meta, slot);
 
 	if (!(priority | queue_mapping) ||
-	    (now < locker->until &&
-	     (locker->priority != priority || locker->queue_mapping != queue_mapping)))
+	    (now < meta->expires_at &&
+	     (meta->priority != priority || meta->queue_mapping != queue_mapping)))
 		return 0;
-	*locker = (struct locker){now + 4 * BACKLOG_NS, priority, queue_mapping};
-	return number;
+	*meta = (struct skb_meta){now + 4 * MAX_BACKLOG_NS, priority, queue_mapping};
+	return slot;
 }
 
 /* Two CPUs may do this at once. One of them then sees no traffic, for one sample. */
-static __always_inline void sample(struct lane *lane, struct link_rule *rule, u64 now)
+static __always_inline void update_allowance(struct lane *lane, struct link_rule *rule, u64 now)
 {
-	u64 since = lane->sampled_at, bytes = 0, packets = 0, rate, taken;
+	u64 since = lane->sampled_at, bytes = 0, packets = 0, rate, headroom;
 
-	if (now < since + SAMPLE_NS)
+	if (now < since + SAMPLE_INTERVAL_NS)
 		return;
 	lane->sampled_at = now;
 	for (int i = 0; i < NET_SHARDS; i++) {
@@ -168,57 +168,58 @@ static __always_inline void sample(struct lane *lane, struct link_rule *rule, u6
 	else
 		lane->online_rate -= (lane->online_rate - rate) / 16;
 	if (packets != lane->sampled_service_packets ||
-	    lane->online_rate > rule->ceiling / BUSY_PARTS)
+	    lane->online_rate > rule->ceiling / BUSY_DIVISOR)
 		lane->busy_until = now + QUIET_NS;
 	lane->sampled_bytes = bytes;
 	lane->sampled_service_packets = packets;
-	taken = MIN(YIELD * lane->online_rate, rule->ceiling);
+	headroom = MIN(HEADROOM_FACTOR * lane->online_rate, rule->ceiling);
 	lane->allowance =
-		now < lane->busy_until ? MAX(rule->ceiling - taken, rule->floor) : rule->quiet;
+		now < lane->busy_until ? MAX(rule->ceiling - headroom, rule->floor) : rule->quiet;
 }
 
 /* While some are waiting, the rest must follow, or they would overtake. */
-static __always_inline bool is_yielding(struct lane *lane, u64 now)
+static __always_inline bool is_rate_limited(struct lane *lane, u64 now)
 {
-	return lane->allowance || now < lane->clock;
+	return lane->allowance || now < lane->next_send_at;
 }
 
 /* Returns when the packet may go. */
-static __always_inline u64 reserve(u64 *clock, u64 now, u64 bytes, u64 rate)
+static __always_inline u64 reserve_send_time(u64 *next_send_at, u64 now, u64 bytes, u64 rate)
 {
-	if (*clock < now)
-		*clock = now;
-	return __sync_fetch_and_add(clock, bytes * SECOND / MAX(rate, 1));
+	if (*next_send_at < now)
+		*next_send_at = now;
+	return __sync_fetch_and_add(next_send_at, bytes * SECOND / MAX(rate, 1));
 }
 
 static __always_inline int pace(struct __sk_buff *skb, u32 index, u64 now)
 {
-	u64 bytes = bytes_on_wire(skb), allowance = AT(lanes, index)->allowance, due;
-	u64 backlog = (index & 1) == NET_SENT ? BACKLOG_NS : RECEIVED_BACKLOG_NS;
-	u64 horizon = now + (skb->len <= SMALL_BYTES ? 2 : 1) * backlog;
+	u64 bytes = bytes_on_wire(skb), allowance = AT(lanes, index)->allowance, send_at;
+	u64 backlog = (index & 1) == NET_SENT ? MAX_BACKLOG_NS : MAX_RX_BACKLOG_NS;
+	u64 horizon = now + (skb->len <= SMALL_PACKET_BYTES ? 2 : 1) * backlog;
 	struct lane *lane = AT(lanes, index);
-	struct cap *cap = cap_of(skb, index);
+	struct cap *cap = lookup_cap(skb, index);
 
-	if (lane->clock > horizon || (cap && cap->clock > horizon)) {
+	if (lane->next_send_at > horizon || (cap && cap->next_send_at > horizon)) {
 		__sync_fetch_and_add(&lane->dropped, 1);
 		return TCX_DROP;
 	}
 	/* With no allowance it follows those that still wait, so the queue comes to an end. */
-	due = allowance ? reserve(&lane->clock, now, bytes, allowance) : MAX(now, lane->clock);
+	send_at = allowance ? reserve_send_time(&lane->next_send_at, now, bytes, allowance)
+			    : MAX(now, lane->next_send_at);
 	if (now < lane->busy_until)
 		__sync_fetch_and_add(&lane->held_bytes, bytes);
 	if (cap) {
-		u64 capped = reserve(&cap->clock, now, bytes, cap->rate);
+		u64 capped = reserve_send_time(&cap->next_send_at, now, bytes, cap->rate);
 
-		due = MAX(due, capped);
+		send_at = MAX(send_at, capped);
 	}
 	if ((index & 1) == NET_SENT && skb->tstamp_type == BPF_SKB_CLOCK_MONOTONIC) {
 		u64 own = skb->tstamp;
 
-		due = MAX(due, own);
+		send_at = MAX(send_at, own);
 	}
 	__sync_fetch_and_add(&lane->batch_bytes, bytes);
-	bpf_skb_set_tstamp(skb, due, BPF_SKB_CLOCK_MONOTONIC);
+	bpf_skb_set_tstamp(skb, send_at, BPF_SKB_CLOCK_MONOTONIC);
 	return bpf_redirect(queue_ifindex, 0);
 }
 
@@ -227,22 +228,23 @@ static __always_inline int drop_early(struct __sk_buff *skb, struct lane *lane, 
 				      u64 now)
 {
 	u64 bytes = bytes_on_wire(skb), allowance = lane->allowance;
-	u64 backlog = MAX(lane->clock, now) - now;
+	u64 backlog = MAX(lane->next_send_at, now) - now;
 
-	if (allowance && is_tcp && skb->len > SMALL_BYTES &&
-	    backlog > HARMLESS_BACKLOG_NS + bpf_get_prandom_u32() % (4 * BACKLOG_NS)) {
+	if (allowance && is_tcp && skb->len > SMALL_PACKET_BYTES &&
+	    backlog > RED_MIN_BACKLOG_NS + bpf_get_prandom_u32() % (4 * MAX_BACKLOG_NS)) {
 		__sync_fetch_and_add(&lane->dropped, 1);
 		return TCX_DROP;
 	}
-	if (allowance && backlog < BACKLOG_NS)
-		reserve(&lane->clock, now, bytes, allowance);
+	if (allowance && backlog < MAX_BACKLOG_NS)
+		reserve_send_time(&lane->next_send_at, now, bytes, allowance);
 	if (now < lane->busy_until)
 		__sync_fetch_and_add(&lane->held_bytes, bytes);
 	__sync_fetch_and_add(&lane->batch_bytes, bytes);
 	return TCX_NEXT;
 }
 
-static __always_inline int divert(struct __sk_buff *skb, u32 hash, enum net_direction direction)
+static __always_inline int shape_packet(struct __sk_buff *skb, u32 hash,
+					enum net_direction direction)
 {
 	u32 ifindex = skb->ifindex, link = 0, index;
 	bool is_ip = skb->protocol == PROTOCOL(ETH_P_IP) || skb->protocol == PROTOCOL(ETH_P_IPV6);
@@ -251,12 +253,12 @@ static __always_inline int divert(struct __sk_buff *skb, u32 hash, enum net_dire
 	struct lane *lane;
 	u64 now;
 
-	if ((skb->tc_index & DETOUR_MASK) == DETOUR) {
-		struct locker *locker = AT(lockers, skb->tc_index >> LANE_BITS);
+	if ((skb->tc_index & REDIRECT_MARK_MASK) == REDIRECT_MARK) {
+		struct skb_meta *meta = AT(saved_skb_meta, skb->tc_index >> LANE_BITS);
 
 		if (direction == NET_SENT) {
-			skb->priority = locker->priority;
-			skb->queue_mapping = locker->queue_mapping;
+			skb->priority = meta->priority;
+			skb->queue_mapping = meta->queue_mapping;
 		}
 		skb->tc_index = 0;
 		return TCX_NEXT;
@@ -267,7 +269,7 @@ static __always_inline int divert(struct __sk_buff *skb, u32 hash, enum net_dire
 	index = link * NET_DIRECTIONS + direction;
 	rule = AT(rules, link);
 	lane = AT(lanes, index);
-	class = is_ip && !has_extensions(skb) ? class_of_flow(skb, hash, direction) : CLASS_NORMAL;
+	class = is_ip && !has_extensions(skb) ? flow_class(skb, hash, direction) : CLASS_NORMAL;
 	if (class != CLASS_BATCH && class != BATCH_NOT_TCP) {
 		typeof(&lane->online[0]) online = AT(lane->online, bpf_get_smp_processor_id());
 
@@ -277,28 +279,28 @@ static __always_inline int divert(struct __sk_buff *skb, u32 hash, enum net_dire
 	}
 
 	now = bpf_ktime_get_ns();
-	sample(lane, rule, now);
+	update_allowance(lane, rule, now);
 	if (!rule->is_paced)
 		return drop_early(skb, lane, class == CLASS_BATCH, now);
-	if (!is_yielding(lane, now) && !cap_of(skb, index)) {
+	if (!is_rate_limited(lane, now) && !lookup_cap(skb, index)) {
 		__sync_fetch_and_add(&lane->batch_bytes, bytes_on_wire(skb));
 		return TCX_NEXT;
 	}
-	skb->tc_index =
-		DETOUR | (direction == NET_SENT ? check_in(skb, now) << LANE_BITS : 0) | index;
+	skb->tc_index = REDIRECT_MARK |
+			(direction == NET_SENT ? save_skb_meta(skb, now) << LANE_BITS : 0) | index;
 	return rule->cuts_packets ? bpf_redirect(cutter_ifindex, 0) : pace(skb, index, now);
 }
 
 SEC("tcx/egress")
 int shape_sent(struct __sk_buff *skb)
 {
-	return divert(skb, skb->hash, NET_SENT);
+	return shape_packet(skb, skb->hash, NET_SENT);
 }
 
 SEC("tcx/ingress")
 int shape_received(struct __sk_buff *skb)
 {
-	return divert(skb, bpf_get_hash_recalc(skb), NET_RECEIVED);
+	return shape_packet(skb, bpf_get_hash_recalc(skb), NET_RECEIVED);
 }
 
 /* On both ends of the pair. Nothing else has any business there. */
@@ -307,7 +309,7 @@ int shape_detour(struct __sk_buff *skb)
 {
 	u32 tag = skb->tc_index, index = tag & LANE_MASK;
 
-	if ((tag & DETOUR_MASK) != DETOUR)
+	if ((tag & REDIRECT_MARK_MASK) != REDIRECT_MARK)
 		return TCX_DROP;
 	if (skb->ifindex == queue_ifindex)
 		return pace(skb, index, bpf_ktime_get_ns());

@@ -17,17 +17,17 @@
 #define XFS_SUPER_MAGIC 0x58465342
 #define SECTOR_BYTES 512
 
-struct claim {
+struct inode_usage {
 	struct space_key owner;
 	/* Its size when it was last read, and what its owner is charged for it. */
-	u64 seen_bytes;
+	u64 last_bytes;
 	struct space_stats charged;
 	/* One that is not batch writes to it too, so nobody knows whose its growth is. */
 	bool is_shared;
 };
 
 /* By the inode's address. An entry goes when the kernel frees the inode. */
-HASH_MAP(claims, u64, struct claim, FILES_MAX);
+HASH_MAP(tracked_inodes, u64, struct inode_usage, FILES_MAX);
 HASH_MAP(open_files, u64, u32, OPEN_FILES_MAX);
 HASH_MAP(space_by_cgroup, struct space_key, struct space_stats, CGROUP_SLOTS);
 
@@ -44,13 +44,13 @@ struct xfs_inode___local {
 } __attribute__((preserve_access_index));
 
 /* Past this many, a file keeps its entry only while it is open, and then stays charged. */
-#define CLAIMS_CROWDED (FILES_MAX - 2 * OPEN_FILES_MAX)
-s64 claim_count;
+#define TRACKED_HIGH_WATERMARK (FILES_MAX - 2 * OPEN_FILES_MAX)
+s64 nr_tracked_inodes;
 
 const volatile u64 page_bytes = 4096;
 
 /* Under overlayfs, it is the file below that counts. */
-static __always_inline bool can_fill(struct inode *inode)
+static __always_inline bool uses_fs_space(struct inode *inode)
 {
 	struct super_block *sb = inode->i_sb;
 
@@ -59,7 +59,7 @@ static __always_inline bool can_fill(struct inode *inode)
 }
 
 /* Cached pages stand for blocks that are yet to be allocated. XFS keeps its count elsewhere. */
-static __always_inline u64 bytes_of(struct inode *inode)
+static __always_inline u64 inode_bytes(struct inode *inode)
 {
 	u64 size = inode->i_size, allocated = inode->i_blocks * SECTOR_BYTES;
 
@@ -77,38 +77,38 @@ static __always_inline u64 bytes_of(struct inode *inode)
 }
 
 /* The agent removes the totals of a cgroup that has gone. */
-static __always_inline void charge(struct claim *claim, s64 bytes, s64 inodes)
+static __always_inline void charge(struct inode_usage *usage, s64 bytes, s64 inodes)
 {
-	struct space_stats *total = bpf_map_lookup_elem(&space_by_cgroup, &claim->owner);
+	struct space_stats *total = bpf_map_lookup_elem(&space_by_cgroup, &usage->owner);
 
-	claim->charged.bytes += bytes;
-	claim->charged.inodes += inodes;
+	usage->charged.bytes += bytes;
+	usage->charged.inodes += inodes;
 	if (total) {
 		__sync_fetch_and_add(&total->bytes, bytes);
 		__sync_fetch_and_add(&total->inodes, inodes);
 	}
 }
 
-static __always_inline void count_unlinked(struct claim *claim, bool is_unlinked)
+static __always_inline void update_unlinked(struct inode_usage *usage, bool is_unlinked)
 {
-	struct space_stats *total = bpf_map_lookup_elem(&space_by_cgroup, &claim->owner);
-	u64 bytes = is_unlinked ? claim->charged.bytes : 0;
-	u64 inodes = is_unlinked ? claim->charged.inodes : 0;
+	struct space_stats *total = bpf_map_lookup_elem(&space_by_cgroup, &usage->owner);
+	u64 bytes = is_unlinked ? usage->charged.bytes : 0;
+	u64 inodes = is_unlinked ? usage->charged.inodes : 0;
 
 	if (total) {
-		__sync_fetch_and_add(&total->unlinked_bytes, bytes - claim->charged.unlinked_bytes);
+		__sync_fetch_and_add(&total->unlinked_bytes, bytes - usage->charged.unlinked_bytes);
 		__sync_fetch_and_add(&total->unlinked_inodes,
-				     inodes - claim->charged.unlinked_inodes);
+				     inodes - usage->charged.unlinked_inodes);
 	}
-	claim->charged.unlinked_bytes = bytes;
-	claim->charged.unlinked_inodes = inodes;
+	usage->charged.unlinked_bytes = bytes;
+	usage->charged.unlinked_inodes = inodes;
 }
 
-static __always_inline struct claim *stake(struct task_struct *task, struct inode *inode,
-					   u64 seen_bytes)
+static __always_inline struct inode_usage *track_inode(struct task_struct *task,
+						       struct inode *inode, u64 last_bytes)
 {
 	struct cgroup *cgrp = cgroup_of(task);
-	struct claim new = {{cgrp->kn->id, inode->i_sb->s_dev}, seen_bytes}, *claim;
+	struct inode_usage new = {{cgrp->kn->id, inode->i_sb->s_dev}, last_bytes}, *usage;
 	u64 key = (u64)inode;
 
 	if (is_kernel_thread(task) || class_of(cgrp) != CLASS_BATCH)
@@ -116,57 +116,58 @@ static __always_inline struct claim *stake(struct task_struct *task, struct inod
 	if (!bpf_map_lookup_elem(&space_by_cgroup, &new.owner) &&
 	    !bpf_map_update_elem(&space_by_cgroup, &new.owner, &new.charged, BPF_NOEXIST))
 		bpf_ringbuf_output(&space_arrivals, &new.owner.device, sizeof(u64), 0);
-	claim = bpf_map_lookup_elem(&claims, &key);
-	if (!claim && !bpf_map_update_elem(&claims, &key, &new, BPF_NOEXIST))
-		__sync_fetch_and_add(&claim_count, 1);
-	claim = claim ?: bpf_map_lookup_elem(&claims, &key);
+	usage = bpf_map_lookup_elem(&tracked_inodes, &key);
+	if (!usage && !bpf_map_update_elem(&tracked_inodes, &key, &new, BPF_NOEXIST))
+		__sync_fetch_and_add(&nr_tracked_inodes, 1);
+	usage = usage ?: bpf_map_lookup_elem(&tracked_inodes, &key);
 	/* Further growth is the new writer's, once the old one has gone. */
-	if (claim && !bpf_map_lookup_elem(&space_by_cgroup, &claim->owner))
-		*claim = new;
-	return claim;
+	if (usage && !bpf_map_lookup_elem(&space_by_cgroup, &usage->owner))
+		*usage = new;
+	return usage;
 }
 
-static __always_inline void drop_claim(u64 *key)
+static __always_inline void untrack_inode(u64 *key)
 {
-	if (!bpf_map_delete_elem(&claims, key))
-		__sync_fetch_and_add(&claim_count, -1);
+	if (!bpf_map_delete_elem(&tracked_inodes, key))
+		__sync_fetch_and_add(&nr_tracked_inodes, -1);
 }
 
-static __always_inline void watch(struct task_struct *task, struct file *file)
+static __always_inline void track_open_file(struct task_struct *task, struct file *file)
 {
 	struct inode *inode = bpf_core_cast(file->f_inode, struct inode);
 	u64 key = (u64)inode;
-	struct claim *claim;
-	u32 nothing = 0;
+	struct inode_usage *usage;
+	u32 zero = 0;
 
 	if (!(file->f_mode & FMODE_WRITE) || (inode->i_mode & S_IFMT) != S_IFREG ||
-	    !can_fill(inode))
+	    !uses_fs_space(inode))
 		return;
-	claim = stake(task, inode, bytes_of(inode));
-	if (!claim) {
-		claim = inode->i_writecount.counter > 1 ? bpf_map_lookup_elem(&claims, &key) : NULL;
-		if (claim)
-			claim->is_shared = true;
+	usage = track_inode(task, inode, inode_bytes(inode));
+	if (!usage) {
+		usage = inode->i_writecount.counter > 1 ? bpf_map_lookup_elem(&tracked_inodes, &key)
+							: NULL;
+		if (usage)
+			usage->is_shared = true;
 		return;
 	}
 	if (bpf_map_lookup_elem(&open_files, &key))
 		return;
 	/* Batch has not had it open, so what was added meanwhile is not this task's. */
-	claim->seen_bytes = bytes_of(inode);
-	if (claim->owner.cgroup_id != cgroup_of(task)->kn->id) {
-		charge(claim, -claim->charged.bytes, -claim->charged.inodes);
-		claim->owner.cgroup_id = cgroup_of(task)->kn->id;
+	usage->last_bytes = inode_bytes(inode);
+	if (usage->owner.cgroup_id != cgroup_of(task)->kn->id) {
+		charge(usage, -usage->charged.bytes, -usage->charged.inodes);
+		usage->owner.cgroup_id = cgroup_of(task)->kn->id;
 	}
 	/* Others had it open before batch added anything to it. */
-	claim->is_shared = inode->i_writecount.counter > 1 && claim->seen_bytes &&
-			   !claim->charged.bytes && !claim->charged.inodes;
-	bpf_map_update_elem(&open_files, &key, &nothing, BPF_NOEXIST);
+	usage->is_shared = inode->i_writecount.counter > 1 && usage->last_bytes &&
+			   !usage->charged.bytes && !usage->charged.inodes;
+	bpf_map_update_elem(&open_files, &key, &zero, BPF_NOEXIST);
 }
 
 SEC("fexit/do_dentry_open")
 int BPF_PROG(space_opened, struct file *file)
 {
-	watch(bpf_get_current_task_btf(), file);
+	track_open_file(bpf_get_current_task_btf(), file);
 	return 0;
 }
 
@@ -178,21 +179,22 @@ int space_search(struct bpf_iter__task_file *ctx)
 	struct file *file = ctx->file;
 
 	if (task && file)
-		watch(task, file);
+		track_open_file(task, file);
 	return 0;
 }
 
 SEC("fentry/inode_init_owner")
 int BPF_PROG(space_created, struct mnt_idmap *idmap, struct inode *inode)
 {
-	struct claim *claim = can_fill(inode) ? stake(bpf_get_current_task_btf(), inode, 0) : NULL;
+	struct inode_usage *usage =
+		uses_fs_space(inode) ? track_inode(bpf_get_current_task_btf(), inode, 0) : NULL;
 	u64 key = (u64)inode;
 
-	if (!claim)
+	if (!usage)
 		return 0;
-	charge(claim, 0, 1);
-	if (claim_count > CLAIMS_CROWDED)
-		drop_claim(&key);
+	charge(usage, 0, 1);
+	if (nr_tracked_inodes > TRACKED_HIGH_WATERMARK)
+		untrack_inode(&key);
 	return 0;
 }
 
@@ -201,38 +203,39 @@ SEC("fentry/__destroy_inode")
 int BPF_PROG(space_freed, struct inode *inode)
 {
 	u64 key = (u64)inode;
-	struct claim *claim = can_fill(inode) ? bpf_map_lookup_elem(&claims, &key) : NULL;
+	struct inode_usage *usage =
+		uses_fs_space(inode) ? bpf_map_lookup_elem(&tracked_inodes, &key) : NULL;
 
-	if (!claim)
+	if (!usage)
 		return 0;
-	if (claim->charged.unlinked_bytes || claim->charged.unlinked_inodes)
-		count_unlinked(claim, false);
+	if (usage->charged.unlinked_bytes || usage->charged.unlinked_inodes)
+		update_unlinked(usage, false);
 	if (!inode->i_nlink)
-		charge(claim, -claim->charged.bytes, -claim->charged.inodes);
-	drop_claim(&key);
+		charge(usage, -usage->charged.bytes, -usage->charged.inodes);
+	untrack_inode(&key);
 	bpf_map_delete_elem(&open_files, &key);
 	return 0;
 }
 
-static long measure(struct bpf_map *map, u64 *key, u32 *nothing, void *unused)
+static long update_file_usage(struct bpf_map *map, u64 *key, u32 *zero, void *unused)
 {
 	struct inode *inode = bpf_core_cast((void *)*key, struct inode);
-	struct claim *claim = bpf_map_lookup_elem(&claims, key);
-	u64 bytes = bytes_of(inode);
+	struct inode_usage *usage = bpf_map_lookup_elem(&tracked_inodes, key);
+	u64 bytes = inode_bytes(inode);
 	s64 growth;
 
-	if (claim) {
-		growth = bytes - claim->seen_bytes;
-		claim->seen_bytes = bytes;
-		if (growth < 0 || !claim->is_shared)
-			charge(claim, MAX(growth, -(s64)claim->charged.bytes), 0);
-		if (!inode->i_nlink || claim->charged.unlinked_bytes)
-			count_unlinked(claim, !inode->i_nlink);
+	if (usage) {
+		growth = bytes - usage->last_bytes;
+		usage->last_bytes = bytes;
+		if (growth < 0 || !usage->is_shared)
+			charge(usage, MAX(growth, -(s64)usage->charged.bytes), 0);
+		if (!inode->i_nlink || usage->charged.unlinked_bytes)
+			update_unlinked(usage, !inode->i_nlink);
 	}
-	if (claim && inode->i_writecount.counter > 0)
+	if (usage && inode->i_writecount.counter > 0)
 		return 0;
-	if (claim_count > CLAIMS_CROWDED)
-		drop_claim(key);
+	if (nr_tracked_inodes > TRACKED_HIGH_WATERMARK)
+		untrack_inode(key);
 	bpf_map_delete_elem(&open_files, key);
 	return 0;
 }
@@ -240,6 +243,6 @@ static long measure(struct bpf_map *map, u64 *key, u32 *nothing, void *unused)
 SEC("syscall")
 int space_measure(void *ctx)
 {
-	bpf_for_each_map_elem(&open_files, measure, NULL, 0);
+	bpf_for_each_map_elem(&open_files, update_file_usage, NULL, 0);
 	return 0;
 }

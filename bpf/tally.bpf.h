@@ -12,7 +12,7 @@ struct {
 } census_tallies SEC(".maps");
 
 /* NULL until the census has met the cgroup, so that nothing allocates in reclaim or in a switch. */
-static __always_inline struct tally *own_tally(void)
+static __always_inline struct tally *current_cgroup_counters(void)
 {
 	struct task_struct *current = bpf_get_current_task_btf();
 

@@ -2,8 +2,8 @@
 /* Single waits over a threshold. `giveway trace` loads this for as long as it runs. */
 #include "base.bpf.h"
 
-struct sender {
-	struct trace_turn turn;
+struct bio_submitter {
+	struct trace_turn entry;
 };
 
 #include "bios.bpf.h"
@@ -18,9 +18,9 @@ struct {
 	__uint(max_entries, 8 << 20);
 } trace_events SEC(".maps");
 
-struct turns {
+struct trace_history {
 	u64 count;
-	struct trace_turn turns[TRACE_TURNS];
+	struct trace_turn entries[TRACE_TURNS];
 };
 
 struct disk_name {
@@ -28,28 +28,28 @@ struct disk_name {
 };
 
 /* A task's run_delay when it last got a CPU. runq.bpf.h says why that is needed. */
-struct delay_so_far {
+struct last_run_delay {
 	u64 ns;
 	bool seen;
 };
 
 HASH_MAP(trace_ignored, u64, u32, CGROUP_SLOTS);
-ARRAY_MAP(trace_by_cpu, struct turns, MAX_CPUS);
-HASH_MAP(trace_by_disk, struct disk_name, struct turns, DISKS_MAX);
-TASK_MAP(trace_waiters, struct delay_so_far);
-static const struct turns no_turns;
+ARRAY_MAP(trace_by_cpu, struct trace_history, MAX_CPUS);
+HASH_MAP(trace_by_disk, struct disk_name, struct trace_history, DISKS_MAX);
+TASK_MAP(trace_waiters, struct last_run_delay);
+static const struct trace_history zero_history;
 
-static __always_inline void name(struct trace_turn *turn, struct task_struct *task)
+static __always_inline void fill_task_info(struct trace_turn *entry, struct task_struct *task)
 {
-	turn->cgroup_id = task->cgroups->dfl_cgrp->kn->id;
-	turn->pid = task->tgid;
-	turn->tid = task->pid;
-	bpf_probe_read_kernel(turn->command, COMMAND_BYTES, task->comm);
+	entry->cgroup_id = task->cgroups->dfl_cgrp->kn->id;
+	entry->pid = task->tgid;
+	entry->tid = task->pid;
+	bpf_probe_read_kernel(entry->command, COMMAND_BYTES, task->comm);
 }
 
 /* NULL unless the wait is wanted and there is room. */
-static __always_inline struct traced_wait *start_event(u64 cgroup_id, u64 delay_ns,
-						       struct turns *history)
+static __always_inline struct traced_wait *reserve_event(u64 cgroup_id, u64 delay_ns,
+							 struct trace_history *history)
 {
 	struct traced_wait *event;
 
@@ -62,12 +62,12 @@ static __always_inline struct traced_wait *start_event(u64 cgroup_id, u64 delay_
 	}
 	__builtin_memset(event, 0, offsetof(struct traced_wait, before));
 	event->delay_ns = delay_ns;
-	bpf_probe_read_kernel(event->before, sizeof(event->before), history->turns);
+	bpf_probe_read_kernel(event->before, sizeof(event->before), history->entries);
 	return event;
 }
 
 /* The reader comes by on a timer. Waking it would cause more waits to report. */
-static __always_inline void send(struct traced_wait *event)
+static __always_inline void submit_event(struct traced_wait *event)
 {
 	bpf_ringbuf_submit(event, BPF_RB_NO_WAKEUP);
 }
@@ -76,64 +76,65 @@ SEC("tp_btf/sched_switch")
 int BPF_PROG(trace_switch, bool preempt, struct task_struct *prev, struct task_struct *next)
 {
 	u32 cpu = bpf_get_smp_processor_id();
-	struct turns *history = bpf_map_lookup_elem(&trace_by_cpu, &cpu);
+	struct trace_history *history = bpf_map_lookup_elem(&trace_by_cpu, &cpu);
 	u64 queued_at = next->sched_info.last_queued, now = bpf_ktime_get_ns(), wait_ns, total_ns;
-	struct delay_so_far *so_far;
+	struct last_run_delay *last;
 	struct traced_wait *event;
-	struct trace_turn *turn;
+	struct trace_turn *entry;
 
 	if (!history)
 		return 0;
-	turn = AT(history->turns, history->count++);
-	name(turn, prev);
-	turn->end_ns = now;
+	entry = AT(history->entries, history->count++);
+	fill_task_info(entry, prev);
+	entry->end_ns = now;
 	if (!next->pid || !queued_at)
 		return 0;
 
 	wait_ns = time_delta(rq_of(next)->clock, queued_at);
 	total_ns = next->sched_info.run_delay + wait_ns;
-	so_far = bpf_task_storage_get(&trace_waiters, next, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
-	if (so_far) {
-		if (so_far->seen)
-			wait_ns = time_delta(total_ns, so_far->ns);
-		so_far->ns = total_ns;
-		so_far->seen = true;
+	last = bpf_task_storage_get(&trace_waiters, next, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
+	if (last) {
+		if (last->seen)
+			wait_ns = time_delta(total_ns, last->ns);
+		last->ns = total_ns;
+		last->seen = true;
 	}
-	event = start_event(next->cgroups->dfl_cgrp->kn->id, wait_ns, history);
+	event = reserve_event(next->cgroups->dfl_cgrp->kn->id, wait_ns, history);
 	if (event) {
-		name(&event->waiter, next);
+		fill_task_info(&event->waiter, next);
 		event->waiter.end_ns = now;
 		event->cpu = cpu;
-		send(event);
+		submit_event(event);
 	}
 	return 0;
 }
 
-static __always_inline void on_bio_sent(struct sender *sender, struct cgroup *owner)
+static __always_inline void on_bio_submit(struct bio_submitter *submitter, struct cgroup *owner)
 {
-	name(&sender->turn, bpf_get_current_task_btf());
+	fill_task_info(&submitter->entry, bpf_get_current_task_btf());
 }
 
-static __always_inline void on_bio_done(struct completion_walk *walk, u32 bytes, u64 submitted_at,
-					u64 admitted_at)
+static __always_inline void on_bio_complete(struct completion_walk *walk, u32 bytes,
+					    u64 submitted_at, u64 unthrottled_at)
 {
-	struct turns *history = lookup_or_add(&trace_by_disk, walk->key.device, &no_turns);
-	struct trace_turn *turn = &walk->sender.turn;
+	struct trace_history *history =
+		lookup_or_add(&trace_by_disk, walk->key.device, &zero_history);
+	struct trace_turn *entry = &walk->submitter.entry;
 	struct traced_wait *event;
 
 	if (!history) {
 		__sync_fetch_and_add(&dropped, 1);
 		return;
 	}
-	turn->cgroup_id = walk->key.cgroup_id;
-	turn->end_ns = walk->now;
-	event = start_event(turn->cgroup_id, time_delta(walk->now, submitted_at), history);
+	entry->cgroup_id = walk->key.cgroup_id;
+	entry->end_ns = walk->now;
+	event = reserve_event(entry->cgroup_id, time_delta(walk->now, submitted_at), history);
 	if (event) {
-		event->waiter = *turn;
+		event->waiter = *entry;
 		event->queued_ns = walk->issued_at - submitted_at;
 		event->disk = walk->key;
 		event->bytes = bytes;
-		send(event);
+		submit_event(event);
 	}
-	*AT(history->turns, __sync_fetch_and_add(&history->count, 1)) = *turn;
+	*AT(history->entries, __sync_fetch_and_add(&history->count, 1)) = *entry;
 }

@@ -11,22 +11,22 @@
 
 HASH_MAP(net_by_cgroup, u64, struct net_stats, CGROUP_SLOTS);
 
-static const struct net_stats no_traffic;
+static const struct net_stats zero_net_stats;
 
 /* A socket stays with the cgroup that made it, and an accepted one with its listener's. */
-static __always_inline struct net_shard *shard_of(struct sock *sk)
+static __always_inline struct net_shard *socket_shard(struct sock *sk)
 {
 	struct cgroup *cgrp = bpf_core_cast(sk->sk_cgrp_data.cgroup, struct cgroup);
 	u64 id = cgrp->kn->id, generation = label_generation;
 	struct net_stats *stats;
 	struct net_shard *shard;
 
-	stats = id ? lookup_or_add(&net_by_cgroup, &id, &no_traffic) : NULL;
+	stats = id ? lookup_or_add(&net_by_cgroup, &id, &zero_net_stats) : NULL;
 	if (!stats)
 		return NULL;
 	shard = AT(stats->shards, bpf_get_smp_processor_id());
 	if (unlikely(shard->label_generation != generation)) {
-		note_lineage(cgrp);
+		record_ancestors(cgrp);
 		shard->class = class_of(cgrp);
 		shard->label_generation = generation;
 	}
@@ -43,7 +43,7 @@ static __always_inline bool may_be_shared(struct __sk_buff *skb)
 	       !BPF_CORE_READ_BITFIELD(packet, l4_hash);
 }
 
-static __always_inline int count(struct __sk_buff *skb, enum net_direction direction)
+static __always_inline int account_packet(struct __sk_buff *skb, enum net_direction direction)
 {
 	struct sk_buff *packet = bpf_cast_to_kern_ctx(skb);
 	struct sock *sk = bpf_core_cast(packet->sk, struct sock);
@@ -52,34 +52,34 @@ static __always_inline int count(struct __sk_buff *skb, enum net_direction direc
 
 	if (skb->ifindex == LOOPBACK_IFINDEX)
 		return PASS;
-	shard = shard_of(sk);
+	shard = socket_shard(sk);
 	if (!shard)
 		return PASS;
 	__sync_fetch_and_add(&shard->bytes[direction], skb->len);
-	class = has_extensions(skb) ? CLASS_NORMAL : shard->class & CLASS_BITS;
+	class = has_extensions(skb) ? CLASS_NORMAL : shard->class & CLASS_MASK;
 	if (class != CLASS_BATCH)
-		note_flow(skb, direction, class);
+		tag_flow(skb, direction, class);
 	else if (direction == NET_SENT || !may_be_shared(skb))
-		note_flow(skb, direction, sk->sk_protocol == IPPROTO_TCP ? class : BATCH_NOT_TCP);
+		tag_flow(skb, direction, sk->sk_protocol == IPPROTO_TCP ? class : BATCH_NOT_TCP);
 	return PASS;
 }
 
 SEC("cgroup_skb/egress")
 int traffic_sent(struct __sk_buff *skb)
 {
-	return count(skb, NET_SENT);
+	return account_packet(skb, NET_SENT);
 }
 
 SEC("cgroup_skb/ingress")
 int traffic_received(struct __sk_buff *skb)
 {
-	return count(skb, NET_RECEIVED);
+	return account_packet(skb, NET_RECEIVED);
 }
 
 SEC("tp_btf/tcp_retransmit_skb")
 int BPF_PROG(traffic_resent, struct sock *sk)
 {
-	struct net_shard *shard = shard_of(bpf_core_cast(sk, struct sock));
+	struct net_shard *shard = socket_shard(bpf_core_cast(sk, struct sock));
 
 	if (shard)
 		__sync_fetch_and_add(&shard->retransmits, 1);

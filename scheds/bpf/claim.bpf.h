@@ -11,43 +11,43 @@
 #include "state.bpf.h"
 
 /* How often, at most, a task on a shared core looks for an idle one. */
-#define SEEK_CORE_NS (16 * MS)
+#define CORE_SCAN_INTERVAL_NS (16 * MS)
 
-u64 domains_offering[OFFER_NOTHING + 1] __attribute__((aligned(64)));
+u64 domains_by_state[CPU_STATE_BUSY + 1] __attribute__((aligned(64)));
 
-static __always_inline void publish(struct cpu_ctx *c, enum offer offer)
+static __always_inline void set_cpu_state(struct cpu_ctx *c, enum cpu_state state)
 {
-	struct domain_ctx *d = domain_of(c);
-	enum offer old = c->published;
+	struct domain_ctx *d = cpu_domain_ctx(c);
+	enum cpu_state old = c->published_state;
 
-	c->offer = offer;
-	if (offer == OFFER_NOTHING && old == OFFER_NOTHING)
+	c->state = state;
+	if (state == CPU_STATE_BUSY && old == CPU_STATE_BUSY)
 		return;
-	if (old != offer) {
-		if (READ_ONCE(*AT(d->offers, old)) & c->bit)
-			__sync_fetch_and_and(AT(d->offers, old), ~c->bit);
-		c->published = offer;
+	if (old != state) {
+		if (READ_ONCE(*AT(d->state_masks, old)) & c->bit)
+			__sync_fetch_and_and(AT(d->state_masks, old), ~c->bit);
+		c->published_state = state;
 	}
-	if (offer != OFFER_NOTHING && !(READ_ONCE(*AT(d->offers, offer)) & c->bit)) {
+	if (state != CPU_STATE_BUSY && !(READ_ONCE(*AT(d->state_masks, state)) & c->bit)) {
 		/* Using the old value makes this a full barrier, which may_have_missed() relies on.
 		 */
-		u64 before = __sync_fetch_and_or(AT(d->offers, offer), c->bit);
+		u64 before = __sync_fetch_and_or(AT(d->state_masks, state), c->bit);
 
 		if (!(before & c->bit))
-			summary_set(AT(domains_offering, offer), c->domain);
+			summary_set(AT(domains_by_state, state), c->domain);
 	}
 }
 
 /* Another class has the CPU, and may keep it for long. */
-static __always_inline bool taken_by_real_time(struct task_struct *any_task_there)
+static __always_inline bool rt_owns_cpu(struct task_struct *task_on_cpu)
 {
-	struct rq *rq = rq_of(any_task_there);
+	struct rq *rq = rq_of(task_on_cpu);
 
 	return rq->rt.rt_queued || (rq->curr->prio < 0 && !rq->curr->__state);
 }
 
 /* Widens a domain's mask to every thread of the cores that it touches. */
-static __always_inline u64 whole_cores(u64 mask)
+static __always_inline u64 expand_to_cores(u64 mask)
 {
 	if (threads_per_core >= 2)
 		mask |= (mask & 0x5555555555555555) << 1 | (mask >> 1 & 0x5555555555555555);
@@ -59,18 +59,19 @@ static __always_inline u64 whole_cores(u64 mask)
 }
 
 /* The CPUs of a domain that must not run batch. */
-static __always_inline u64 closed_to_batch(struct domain_ctx *d)
+static __always_inline u64 batch_excluded_mask(struct domain_ctx *d)
 {
-	return smt_exclusive ? whole_cores(READ_ONCE(d->latency)) : 0;
+	return smt_exclusive ? expand_to_cores(READ_ONCE(d->latency_mask)) : 0;
 }
 
 /* The CPUs of a domain whose whole core is idle. */
-static __always_inline u64 idle_cores(u32 domain)
+static __always_inline u64 idle_core_mask(u32 domain)
 {
 	u64 present = AT(shapes, domain)->present;
 
 	return present &
-	       ~whole_cores(present & ~READ_ONCE(AT(domains, domain)->offers[OFFER_IDLE]));
+	       ~expand_to_cores(present &
+				~READ_ONCE(AT(domains, domain)->state_masks[CPU_STATE_IDLE]));
 }
 
 /* The BPF prologue may raise the current task's count by one, so that one is not believed. */
@@ -81,15 +82,15 @@ static __always_inline bool is_pinned(struct task_struct *p)
 }
 
 /* Claims one of `candidates` in a domain, trying the CPU with the bit `from` first. */
-__noinline s32 claim_in(struct task_struct *p __arg_trusted, u32 domain, enum offer offer,
-			u64 candidates, u64 from)
+__noinline s32 claim_cpu_in_mask(struct task_struct *p __arg_trusted, u32 domain,
+				 enum cpu_state state, u64 candidates, u64 from)
 {
-	u64 *offers = AT(AT(domains, domain)->offers, offer), best = ~0ULL;
+	u64 *mask = AT(AT(domains, domain)->state_masks, state), best = ~0ULL;
 
-	if (offer == OFFER_IDLE && threads_per_core > 1)
-		best = idle_cores(domain);
+	if (state == CPU_STATE_IDLE && threads_per_core > 1)
+		best = idle_core_mask(domain);
 
-	while ((candidates &= READ_ONCE(*offers)) && can_loop) {
+	while ((candidates &= READ_ONCE(*mask)) && can_loop) {
 		u64 pool = candidates & best ?: candidates;
 		u64 bit = pool & -from ?: pool;
 		s32 cpu;
@@ -98,106 +99,115 @@ __noinline s32 claim_in(struct task_struct *p __arg_trusted, u32 domain, enum of
 		candidates &= ~bit;
 		cpu = *AT(AT(shapes, domain)->cpus, ctzll(bit));
 		if (bpf_cpumask_test_cpu(cpu, p->cpus_ptr) &&
-		    __sync_fetch_and_and(offers, ~bit) & bit)
+		    __sync_fetch_and_and(mask, ~bit) & bit)
 			return cpu;
 	}
 	return -1;
 }
 
-static __always_inline u64 open_to(struct domain_ctx *d, enum offer offer, enum tier tier)
+static __always_inline u64 claimable_mask(struct domain_ctx *d, enum cpu_state state,
+					  enum tier tier)
 {
-	return READ_ONCE(*AT(d->offers, offer)) & ~(tier == TIER_BATCH ? closed_to_batch(d) : 0);
+	return READ_ONCE(*AT(d->state_masks, state)) &
+	       ~(tier == TIER_BATCH ? batch_excluded_mask(d) : 0);
 }
 
 /* A function of its own: inside the loop below, it trips a bug in the verifier of Linux 6.18. */
-__noinline s32 claim_offered(struct task_struct *p __arg_trusted, u32 domain, enum offer offer,
-			     enum tier tier)
+__noinline s32 claim_cpu_in_domain(struct task_struct *p __arg_trusted, u32 domain,
+				   enum cpu_state state, enum tier tier)
 {
 	struct domain_ctx *d = AT(domains, domain);
-	u64 *summary = AT(domains_offering, offer);
+	u64 *summary = AT(domains_by_state, state);
 
-	if (!summary_confirm(summary, domain, READ_ONCE(*AT(d->offers, offer))))
+	if (!summary_test_or_clear(summary, domain, READ_ONCE(*AT(d->state_masks, state))))
 		return -1;
-	return claim_in(p, domain, offer, open_to(d, offer, tier), 1);
+	return claim_cpu_in_mask(p, domain, state, claimable_mask(d, state, tier), 1);
 }
 
-__noinline s32 claim_elsewhere(struct task_struct *p __arg_trusted, u32 home, enum offer offer,
-			       enum tier tier)
+__noinline s32 claim_remote_cpu(struct task_struct *p __arg_trusted, u32 home, enum cpu_state state,
+				enum tier tier)
 {
-	u64 others = summary_others(AT(domains_offering, offer), home);
+	u64 others = summary_others(AT(domains_by_state, state), home);
 	s32 cpu = -1;
 
 	while (cpu < 0 && others && can_loop)
-		cpu = claim_offered(p, take_nearest(&others, home), offer, tier);
+		cpu = claim_cpu_in_domain(p, pop_nearest_domain(&others, home), state, tier);
 	return cpu;
 }
 
 /* Claims the CPU nearest to `near` that makes this offer and that the task may use. */
-static __always_inline s32 claim(struct task_struct *p, struct cpu_ctx *near, enum offer offer,
-				 enum tier tier, bool pinned)
+static __always_inline s32 claim_cpu(struct task_struct *p, struct cpu_ctx *near,
+				     enum cpu_state state, enum tier tier, bool pinned)
 {
-	u64 candidates = open_to(domain_of(near), offer, tier) & (pinned ? near->bit : ~0ULL);
-	s32 cpu = candidates ? claim_in(p, near->domain, offer, candidates, near->bit) : -1;
+	u64 candidates =
+		claimable_mask(cpu_domain_ctx(near), state, tier) & (pinned ? near->bit : ~0ULL);
+	s32 cpu =
+		candidates ? claim_cpu_in_mask(p, near->domain, state, candidates, near->bit) : -1;
 
 	/* Displacing a hog is not worth leaving the cache for. */
-	if (cpu < 0 && !pinned && offer != OFFER_HOG &&
-	    summary_others(AT(domains_offering, offer), near->domain))
-		cpu = claim_elsewhere(p, near->domain, offer, tier);
+	if (cpu < 0 && !pinned && state != CPU_STATE_HOG &&
+	    summary_others(AT(domains_by_state, state), near->domain))
+		cpu = claim_remote_cpu(p, near->domain, state, tier);
 	return cpu;
 }
 
 /* The nearest domain with an idle core that the task may use, or -1. */
-__noinline s32 domain_with_idle_core(struct task_struct *p __arg_trusted, u32 home)
+__noinline s32 find_idle_core_domain(struct task_struct *p __arg_trusted, u32 home)
 {
-	u64 others = summary_others(&domains_offering[OFFER_IDLE], home);
+	u64 others = summary_others(&domains_by_state[CPU_STATE_IDLE], home);
 	u32 domain = home, index;
 
 	while (can_loop) {
-		for_each_bit(index, idle_cores(domain)) {
+		for_each_bit(index, idle_core_mask(domain)) {
 			if (bpf_cpumask_test_cpu(*AT(AT(shapes, domain)->cpus, index), p->cpus_ptr))
 				return domain;
 		}
 		if (!others)
 			break;
-		domain = take_nearest(&others, home);
+		domain = pop_nearest_domain(&others, home);
 	}
 	return -1;
 }
 
 /* Whether a task that keeps running shares its core while it could have one to itself. */
-static __always_inline bool is_crowded(struct task_struct *p, struct cpu_ctx *c, u64 now)
+static __always_inline bool should_move_to_idle_core(struct task_struct *p, struct cpu_ctx *c,
+						     u64 now)
 {
 	u64 siblings = AT(places, c->id)->core & ~c->bit;
 
-	if (!(siblings & ~READ_ONCE(domain_of(c)->offers[OFFER_IDLE])) ||
-	    time_before(now, c->seek_core_at))
+	if (!(siblings & ~READ_ONCE(cpu_domain_ctx(c)->state_masks[CPU_STATE_IDLE])) ||
+	    time_before(now, c->next_core_scan_at))
 		return false;
 	/* Siblings look at different times, or both would leave. */
-	c->seek_core_at = now + SEEK_CORE_NS + bpf_get_prandom_u32() % SEEK_CORE_NS;
-	return !is_pinned(p) && domain_with_idle_core(p, c->domain) >= 0;
+	c->next_core_scan_at =
+		now + CORE_SCAN_INTERVAL_NS + bpf_get_prandom_u32() % CORE_SCAN_INTERVAL_NS;
+	return !is_pinned(p) && find_idle_core_domain(p, c->domain) >= 0;
 }
 
 static __always_inline s32 claim_idle_core(struct task_struct *p, struct cpu_ctx *near)
 {
-	s32 domain = domain_with_idle_core(p, near->domain);
+	s32 domain = find_idle_core_domain(p, near->domain);
 
-	return domain < 0 ? -1 : claim_in(p, domain, OFFER_IDLE, idle_cores(domain), near->bit);
+	return domain < 0 ? -1
+			  : claim_cpu_in_mask(p, domain, CPU_STATE_IDLE, idle_core_mask(domain),
+					      near->bit);
 }
 
 /* An idle CPU; or else, for a front task, one that runs batch. */
-static __always_inline s32 claim_spare(struct task_struct *p, struct cpu_ctx *near, enum tier tier,
-				       bool pinned)
+static __always_inline s32 claim_idle_or_batch_cpu(struct task_struct *p, struct cpu_ctx *near,
+						   enum tier tier, bool pinned)
 {
-	s32 cpu = claim(p, near, OFFER_IDLE, tier, pinned);
+	s32 cpu = claim_cpu(p, near, CPU_STATE_IDLE, tier, pinned);
 
-	return cpu < 0 && tier == TIER_FRONT ? claim(p, near, OFFER_BATCH, tier, pinned) : cpu;
+	return cpu < 0 && tier == TIER_ONLINE ? claim_cpu(p, near, CPU_STATE_BATCH, tier, pinned)
+					      : cpu;
 }
 
 /* Makes a spare CPU come for a task that is in a queue. */
-static __always_inline void summon(struct task_struct *p, struct cpu_ctx *near, enum tier tier,
-				   bool pinned)
+static __always_inline void kick_cpu(struct task_struct *p, struct cpu_ctx *near, enum tier tier,
+				     bool pinned)
 {
-	s32 cpu = claim_spare(p, near, tier, pinned);
+	s32 cpu = claim_idle_or_batch_cpu(p, near, tier, pinned);
 
 	if (cpu >= 0)
 		scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
@@ -206,20 +216,20 @@ static __always_inline void summon(struct task_struct *p, struct cpu_ctx *near, 
 /* With smt_exclusive: clears batch off this core, or lets it back. */
 static __always_inline void set_runs_latency(struct cpu_ctx *c, bool latency)
 {
-	struct domain_ctx *d = domain_of(c);
+	struct domain_ctx *d = cpu_domain_ctx(c);
 	u64 siblings, before;
 	u32 index;
 
 	if (!smt_exclusive || latency == c->runs_latency)
 		return;
 	c->runs_latency = latency;
-	before = __sync_fetch_and_xor(&d->latency, c->bit);
+	before = __sync_fetch_and_xor(&d->latency_mask, c->bit);
 	siblings = AT(places, c->id)->core & ~c->bit & ~before;
-	siblings &= READ_ONCE(d->offers[latency ? OFFER_BATCH : OFFER_IDLE]);
+	siblings &= READ_ONCE(d->state_masks[latency ? CPU_STATE_BATCH : CPU_STATE_IDLE]);
 	for_each_bit(index, siblings) {
 		u32 cpu = *AT(AT(shapes, c->domain)->cpus, index);
 
-		if (latency || d->waiting[QUEUE_BATCH] || AT(cpus, cpu)->waiting[TIER_BATCH])
+		if (latency || d->nr_queued[QUEUE_BATCH] || AT(cpus, cpu)->nr_queued[TIER_BATCH])
 			scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
 	}
 }

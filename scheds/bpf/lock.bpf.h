@@ -25,12 +25,12 @@
 #define TASK_UNINTERRUPTIBLE 2
 #define TASK_NOLOAD 0x400
 /* Batch that merely waits for a spare CPU gets one sooner than this, and needs no turn. */
-#define RCU_PATIENCE_NS (100 * MS)
+#define RCU_BOOST_DELAY_NS (100 * MS)
 /* Longer than any runnable task goes without being refreshed. */
-#define BATCH_PRESENCE_NS (30 * SECOND)
+#define BATCH_SEEN_TIMEOUT_NS (30 * SECOND)
 
-u64 wanted_mask __attribute__((aligned(64)));
-u64 wanted_locks[64];
+u64 lock_waiter_mask __attribute__((aligned(64)));
+u64 awaited_locks[64];
 
 /* Not contention_end too: that fires inside every contended spinlock, and would lengthen it. */
 SEC("tp_btf/contention_begin")
@@ -38,18 +38,18 @@ int BPF_PROG(lock_wait, void *lock, unsigned int flags)
 {
 	struct task_ctx *t;
 
-	if (flags & LCB_F_SPIN || !(t = ctx_of(bpf_get_current_task_btf())))
+	if (flags & LCB_F_SPIN || !(t = lookup_task_ctx(bpf_get_current_task_btf())))
 		return 0;
-	t->lock = (u64)lock;
+	t->blocked_on = (u64)lock;
 	if (flags == LCB_F_MUTEX)
-		t->lock |= LOCK_MUTEX;
+		t->blocked_on |= LOCK_MUTEX;
 	else if (flags == LCB_F_READ || flags == LCB_F_WRITE)
-		t->lock |= LOCK_RWSEM;
+		t->blocked_on |= LOCK_RWSEM;
 	return 0;
 }
 
 /* The owner's address and flags; of readers, the last to come. 0 if free or of another kind. */
-static __always_inline u64 owner_word(u64 lock)
+static __always_inline u64 read_lock_owner(u64 lock)
 {
 	void *address = (void *)(lock & ~LOCK_KIND);
 	u64 word = 0;
@@ -61,14 +61,14 @@ static __always_inline u64 owner_word(u64 lock)
 	return word;
 }
 
-__noinline int blocks_front_task(struct task_struct *p __arg_trusted, u64 awaited)
+__noinline int blocks_online_task(struct task_struct *p __arg_trusted, u64 awaited)
 {
 	u32 index;
 
-	for_each_bit(index, READ_ONCE(wanted_mask)) {
-		u64 lock = *AT(wanted_locks, index);
+	for_each_bit(index, READ_ONCE(lock_waiter_mask)) {
+		u64 lock = *AT(awaited_locks, index);
 
-		if (lock == awaited || (owner_word(lock) & ~OWNER_FLAGS) == (u64)p)
+		if (lock == awaited || (read_lock_owner(lock) & ~OWNER_FLAGS) == (u64)p)
 			return true;
 	}
 	return false;
@@ -76,54 +76,55 @@ __noinline int blocks_front_task(struct task_struct *p __arg_trusted, u64 awaite
 
 static __always_inline bool is_lock_holder(struct task_struct *p, struct task_ctx *t)
 {
-	return t->tier == TIER_BATCH && READ_ONCE(wanted_mask) && blocks_front_task(p, t->lock);
+	return t->tier == TIER_BATCH && READ_ONCE(lock_waiter_mask) &&
+	       blocks_online_task(p, t->blocked_on);
 }
 
 /* It was preempted in an RCU read section a while ago. No grace period ends until it runs. */
-static __always_inline bool holds_up_rcu(struct task_struct *p, struct task_ctx *t, u64 now)
+static __always_inline bool blocks_rcu(struct task_struct *p, struct task_ctx *t, u64 now)
 {
 	return bpf_core_field_exists(p->rcu_blocked_node) &&
-	       time_after(now, t->waiting_since + RCU_PATIENCE_NS) && p->rcu_blocked_node;
+	       time_after(now, t->waiting_since + RCU_BOOST_DELAY_NS) && p->rcu_blocked_node;
 }
 
 /* Returns the lock's bit, or 0 if no batch runs here or 64 other waiters have taken them all. */
-__noinline long want_lock(u64 lock, u32 cpu)
+__noinline long add_lock_waiter(u64 lock, u32 cpu)
 {
-	u64 word, free = ~READ_ONCE(wanted_mask), bit = free & -free;
+	u64 word, free = ~READ_ONCE(lock_waiter_mask), bit = free & -free;
 	struct task_struct *owner;
 
-	if (!batch_seen_at || time_delta(scx_bpf_now(), batch_seen_at) > BATCH_PRESENCE_NS)
+	if (!batch_seen_at || time_delta(scx_bpf_now(), batch_seen_at) > BATCH_SEEN_TIMEOUT_NS)
 		return 0;
-	if (!bit || __sync_fetch_and_or(&wanted_mask, bit) & bit)
+	if (!bit || __sync_fetch_and_or(&lock_waiter_mask, bit) & bit)
 		return 0;
-	*AT(wanted_locks, ctzll(bit)) = lock;
+	*AT(awaited_locks, ctzll(bit)) = lock;
 
 	/* The queues need searching unless the lock is plainly with a front task. */
-	word = owner_word(lock);
+	word = read_lock_owner(lock);
 	owner = bpf_core_cast((void *)(word & ~OWNER_FLAGS), struct task_struct);
 	if (!(word & ~OWNER_FLAGS) || word & RWSEM_READER_OWNED ||
 	    class_of(cgroup_of(owner)) == CLASS_BATCH)
-		AT(cpus, cpu)->seek_lock_holder = true;
+		AT(cpus, cpu)->need_holder_scan = true;
 	return bit;
 }
 
 /* Called when a task that has waited for a lock leaves the CPU. */
-static __always_inline void note_lock_wait(struct task_struct *p, struct task_ctx *t,
-					   struct cpu_ctx *c, bool runnable)
+static __always_inline void update_lock_wait(struct task_struct *p, struct task_ctx *t,
+					     struct cpu_ctx *c, bool runnable)
 {
 	/* Nothing says when it got the lock, so any other kind of sleep must. */
 	if (runnable ||
 	    (p->__state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) != TASK_UNINTERRUPTIBLE ||
 	    BPF_CORE_READ_BITFIELD_PROBED(p, in_iowait))
-		t->lock = 0;
-	else if (t->tier == TIER_FRONT && !t->wanted_bit)
-		t->wanted_bit = want_lock(t->lock, c->id);
+		t->blocked_on = 0;
+	else if (t->tier == TIER_ONLINE && !t->waiter_bit)
+		t->waiter_bit = add_lock_waiter(t->blocked_on, c->id);
 }
 
-static __always_inline void stop_wanting_lock(struct task_ctx *t)
+static __always_inline void remove_lock_waiter(struct task_ctx *t)
 {
-	if (unlikely(t->wanted_bit)) {
-		__sync_fetch_and_and(&wanted_mask, ~t->wanted_bit);
-		t->wanted_bit = 0;
+	if (unlikely(t->waiter_bit)) {
+		__sync_fetch_and_and(&lock_waiter_mask, ~t->waiter_bit);
+		t->waiter_bit = 0;
 	}
 }

@@ -9,18 +9,18 @@
 
 /* A CPU serves the batch tier only when it has nothing from the front tier. */
 enum tier {
-	TIER_FRONT, /* latency and normal */
+	TIER_ONLINE, /* latency and normal */
 	TIER_BATCH,
 	NR_TIERS,
 };
 
 /* What a CPU is doing, from the point of view of a task that wants it. */
-enum offer {
-	OFFER_IDLE,
-	OFFER_BATCH,
+enum cpu_state {
+	CPU_STATE_IDLE,
+	CPU_STATE_BATCH,
 	/* A front task that has used a whole slice, or has asked to be last. */
-	OFFER_HOG,
-	OFFER_NOTHING,
+	CPU_STATE_HOG,
+	CPU_STATE_BUSY,
 };
 
 /* A short run that is granted out of order, and that nothing preempts. */
@@ -33,7 +33,7 @@ enum turn {
 
 /* Each domain has one queue of each kind. A CPU has the first two, for pinned tasks. */
 enum queue_kind {
-	QUEUE_FRONT = TIER_FRONT,
+	QUEUE_ONLINE = TIER_ONLINE,
 	QUEUE_BATCH = TIER_BATCH,
 	QUEUE_THROTTLED,
 	QUEUE_OVERDUE,
@@ -54,30 +54,30 @@ struct task_ctx {
 	u32 group;
 	u32 weight;
 	/* Virtual time per unit of run time: 1 / its share of the tier, times COST_ONE. */
-	u64 cost;
-	bool limited;
+	u64 inv_share;
+	bool has_quota;
 	/* SCHED_IDLE, or under a cpu.idle that is not giveway's. */
-	bool meek;
+	bool sched_idle;
 
 	/* Whether the run before its last sleep was a whole slice or more. */
 	bool was_hog;
 	/* The queue whose count includes it, or 0. */
 	u32 queue;
 	/* The group, tier and weight under which it is counted as contending, or 0. */
-	u64 contending;
+	u64 load_entry;
 	u64 vtime;
 	/* The clock of the CPU that last queued it, as it was then. */
-	u64 keyed_at;
+	u64 enqueue_clock;
 	u64 waiting_since;
 	/* sum_exec_runtime when it was last charged. */
 	u64 charged_ns;
 	/* Run time since its last sleep. */
-	u64 burst_ns;
+	u64 since_wakeup_ns;
 	/* Run time that cpu.max has yet to hear of. */
-	u64 unbilled_ns;
+	u64 pending_quota_ns;
 	/* The kernel lock it last had to wait for, and its bit in wanted_mask. */
-	u64 lock;
-	u64 wanted_bit;
+	u64 blocked_on;
+	u64 waiter_bit;
 };
 
 /* Changed only under this CPU's run-queue lock, except `waiting`. */
@@ -85,32 +85,32 @@ struct cpu_ctx {
 	u32 id;
 	u32 domain;
 	u64 bit;
-	enum offer offer;
+	enum cpu_state state;
 	/* The domain's mask in which its bit may be set. */
-	enum offer published;
+	enum cpu_state published_state;
 	/* What dispatch granted to the task about to start, and what the running one has. */
 	enum turn next_turn;
 	enum turn turn;
-	u32 waiting[NR_TIERS];
+	u32 nr_queued[NR_TIERS];
 	/* The virtual time being served here, in each tier. */
-	u64 clock[NR_TIERS];
+	u64 vtime_now[NR_TIERS];
 	/* A task is in the kernel's own queue for this CPU, or dispatch is looking for one. */
-	bool has_successor;
-	bool alarm_set;
-	u8 second_looks;
+	bool has_next_task;
+	bool timer_armed;
+	u8 nr_retries;
 	bool yielded;
-	bool seek_lock_holder;
+	bool need_holder_scan;
 	bool runs_latency;
-	u32 speed;
-	u64 floor_at;
-	u64 overdue_at;
+	u32 cpuperf;
+	u64 next_floor_at;
+	u64 next_overdue_at;
 	u64 lock_budget_full_at;
-	u64 balance_at;
-	u64 seek_core_at;
-	u32 balanced_with;
+	u64 next_balance_at;
+	u64 next_core_scan_at;
+	u32 last_balance_domain;
 	/* Tasks looked at in the present sweep, and moved out of the present queue. */
-	u32 swept;
-	u32 moves;
+	u32 nr_scanned;
+	u32 nr_moved;
 	u64 busy_ns;
 	u64 busy_since;
 	u64 latency_ran_at;
@@ -119,21 +119,21 @@ struct cpu_ctx {
 
 struct domain_ctx {
 	/* For each offer, the CPUs that make it. Clearing a bit claims that CPU. */
-	u64 offers[OFFER_NOTHING + 1];
+	u64 state_masks[CPU_STATE_BUSY + 1];
 	/* CPUs that run a latency task. Kept only if smt_exclusive. */
-	u64 latency;
+	u64 latency_mask;
 
 	/* Tasks in each queue. Reading this is cheaper than asking the kernel. */
-	u32 waiting[QUEUE_KIND_SLOTS] __attribute__((aligned(64)));
-	u64 arrived_at;
+	u32 nr_queued[QUEUE_KIND_SLOTS] __attribute__((aligned(64)));
+	u64 last_enqueue_at;
 	/* Work that the heartbeat has found for the next CPU to dispatch. */
-	u32 chores;
+	u32 deferred_work;
 
-	u64 release_at __attribute__((aligned(64)));
-	u64 heartbeat_at;
-	u64 swept_at;
-	u64 may_sweep_at;
-	u64 swept_changes;
+	u64 unthrottle_at __attribute__((aligned(64)));
+	u64 timer_expires_at;
+	u64 last_scan_at;
+	u64 next_scan_allowed_at;
+	u64 scanned_changes;
 } __attribute__((aligned(64)));
 
 /*
@@ -154,29 +154,29 @@ struct domain_ctx domains[MAX_DOMAINS];
 
 TASK_MAP(sched_tasks, struct task_ctx);
 
-static __always_inline struct task_ctx *create_ctx(struct task_struct *p)
+static __always_inline struct task_ctx *create_task_ctx(struct task_struct *p)
 {
 	return bpf_task_storage_get(&sched_tasks, p, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
 }
 
 /* NULL while memory has been too short to create it. Such a task is served as normal. */
-static __always_inline struct task_ctx *ctx_of(struct task_struct *p)
+static __always_inline struct task_ctx *lookup_task_ctx(struct task_struct *p)
 {
 	return bpf_task_storage_get(&sched_tasks, p, 0, 0);
 }
 
 /* This is what scx_bpf_task_cpu() returns, without the cost of a call. */
-static __always_inline struct cpu_ctx *cpu_of(struct task_struct *p)
+static __always_inline struct cpu_ctx *task_cpu_ctx(struct task_struct *p)
 {
 	return AT(cpus, p->thread_info.cpu);
 }
 
-static __always_inline struct domain_ctx *domain_of(struct cpu_ctx *c)
+static __always_inline struct domain_ctx *cpu_domain_ctx(struct cpu_ctx *c)
 {
 	return AT(domains, c->domain);
 }
 
-static __always_inline void count(struct cpu_ctx *c, enum decision decision)
+static __always_inline void count_decision(struct cpu_ctx *c, enum decision decision)
 {
 	c->decisions[decision]++;
 }
@@ -197,7 +197,7 @@ static __always_inline void summary_set(u64 *summary, u32 domain)
 }
 
 /* Evaluates `present`, and drops the domain from the summary if it is false. */
-#define summary_confirm(summary, domain, present)                                                  \
+#define summary_test_or_clear(summary, domain, present)                                            \
 	({                                                                                         \
 		bool __present = (present);                                                        \
 		if (!__present) {                                                                  \
@@ -215,7 +215,7 @@ static __always_inline u64 summary_others(u64 *summary, u32 domain)
 }
 
 /* Takes a domain out of `candidates`: one in the same NUMA node while there is one. */
-static __always_inline u32 take_nearest(u64 *candidates, u32 domain)
+static __always_inline u32 pop_nearest_domain(u64 *candidates, u32 domain)
 {
 	u64 near = *candidates & AT(shapes, domain)->same_node ?: *candidates;
 	/* Each domain starts with the one after it, so that they do not all pick the same. */

@@ -5,15 +5,15 @@
 #include "class.bpf.h"
 #include "state.bpf.h"
 
-#define HEARTBEAT_NS (25 * MS)
-#define SWEEP_NS SECOND
+#define DOMAIN_TIMER_NS (25 * MS)
+#define SCAN_INTERVAL_NS SECOND
 #define NEVER (~0ULL)
 
-enum chore {
+enum deferred_work_flag {
 	/* Look at every queued task: it may be overdue, or have changed class. */
-	CHORE_SWEEP = 1 << 0,
+	WORK_SCAN_QUEUES = 1 << 0,
 	/* Let out the throttled tasks whose period has ended. */
-	CHORE_RELEASE = 1 << 1,
+	WORK_UNTHROTTLE = 1 << 1,
 };
 
 struct timer {
@@ -34,70 +34,71 @@ int BPF_PROG(task_moved)
 	return 0;
 }
 
-static int alarm_rings(void *map, u32 *cpu, struct timer *timer)
+static int cpu_timer_fn(void *map, u32 *cpu, struct timer *timer)
 {
-	if (AT(cpus, *cpu)->alarm_set)
+	if (AT(cpus, *cpu)->timer_armed)
 		scx_bpf_kick_cpu(*cpu, SCX_KICK_PREEMPT);
 	return 0;
 }
 
 /* Makes the CPU dispatch after `ns`, unless it has switched tasks by then. */
-static __always_inline void set_alarm(struct cpu_ctx *c, u64 ns)
+static __always_inline void arm_cpu_timer(struct cpu_ctx *c, u64 ns)
 {
 	u32 cpu = c->id;
-	struct timer *alarm = bpf_map_lookup_elem(&sched_alarms, &cpu);
+	struct timer *timer = bpf_map_lookup_elem(&sched_alarms, &cpu);
 
-	c->alarm_set = true;
-	if (alarm)
-		bpf_timer_start(&alarm->timer, ns, BPF_F_TIMER_CPU_PIN);
+	c->timer_armed = true;
+	if (timer)
+		bpf_timer_start(&timer->timer, ns, BPF_F_TIMER_CPU_PIN);
 }
 
-static int heart_beats(void *map, u32 *domain, struct timer *timer)
+static int domain_timer_fn(void *map, u32 *domain, struct timer *timer)
 {
 	struct domain_ctx *d = AT(domains, *domain);
 	u64 now = scx_bpf_now(), changes = label_generation + cgroup_moves, spare, next;
-	u32 chores = 0, index;
+	u32 deferred_work = 0, index;
 
 	/* CPUs that were idle before the scheduler loaded have yet to say so. */
-	if (!d->heartbeat_at) {
+	if (!d->timer_expires_at) {
 		for_each_bit(index, AT(shapes, *domain)->present)
 			scx_bpf_kick_cpu(*AT(AT(shapes, *domain)->cpus, index), SCX_KICK_IDLE);
 	}
-	if (now >= d->may_sweep_at &&
-	    (changes != d->swept_changes || now >= d->swept_at + SWEEP_NS)) {
-		d->swept_changes = changes;
-		d->swept_at = now;
-		chores |= CHORE_SWEEP;
+	if (now >= d->next_scan_allowed_at &&
+	    (changes != d->scanned_changes || now >= d->last_scan_at + SCAN_INTERVAL_NS)) {
+		d->scanned_changes = changes;
+		d->last_scan_at = now;
+		deferred_work |= WORK_SCAN_QUEUES;
 	}
 	/* The second case is a release time that was lost in a race. */
-	if (now >= d->release_at || (d->release_at == NEVER && d->waiting[QUEUE_THROTTLED]))
-		chores |= CHORE_RELEASE;
-	if (chores)
-		__sync_fetch_and_or(&d->chores, chores);
+	if (now >= d->unthrottle_at || (d->unthrottle_at == NEVER && d->nr_queued[QUEUE_THROTTLED]))
+		deferred_work |= WORK_UNTHROTTLE;
+	if (deferred_work)
+		__sync_fetch_and_or(&d->deferred_work, deferred_work);
 
 	/* A CPU that runs a front task dispatches within a slice anyway. */
-	spare = d->offers[OFFER_IDLE] ?: d->offers[OFFER_BATCH];
-	if (d->chores && spare)
+	spare = d->state_masks[CPU_STATE_IDLE] ?: d->state_masks[CPU_STATE_BATCH];
+	if (d->deferred_work && spare)
 		scx_bpf_kick_cpu(*AT(AT(shapes, *domain)->cpus, ctzll(spare)), SCX_KICK_PREEMPT);
 
-	next = d->release_at > now ? MIN(d->release_at - now, HEARTBEAT_NS) : HEARTBEAT_NS;
-	d->heartbeat_at = now + next;
+	next = d->unthrottle_at > now ? MIN(d->unthrottle_at - now, DOMAIN_TIMER_NS)
+				      : DOMAIN_TIMER_NS;
+	d->timer_expires_at = now + next;
 	bpf_timer_start(&timer->timer, next, 0);
 	return 0;
 }
 
 /* A lost race between two CPUs here delays the release by a heartbeat or a period. */
-static __always_inline void release_by(u32 domain, u64 when, u64 now)
+static __always_inline void schedule_unthrottle(u32 domain, u64 when, u64 now)
 {
 	struct domain_ctx *d = AT(domains, domain);
-	struct timer *heartbeat;
+	struct timer *timer;
 
-	if (when < d->release_at)
-		d->release_at = when;
-	if (when < d->heartbeat_at &&
-	    (heartbeat = bpf_map_lookup_elem(&sched_heartbeat, &domain))) {
-		d->heartbeat_at = when;
-		bpf_timer_start(&heartbeat->timer, time_delta(when, now), 0);
+	if (when < d->unthrottle_at)
+		d->unthrottle_at = when;
+	if (when < d->timer_expires_at &&
+	    (timer = bpf_map_lookup_elem(&sched_heartbeat, &domain))) {
+		d->timer_expires_at = when;
+		bpf_timer_start(&timer->timer, time_delta(when, now), 0);
 	}
 }
 
@@ -109,5 +110,5 @@ static __always_inline int init_timer(void *map, u32 key, void *callback, bool s
 		return -ENOENT;
 	return bpf_timer_init(&timer->timer, map, CLOCK_MONOTONIC)
 		       ?: bpf_timer_set_callback(&timer->timer, callback)
-		       ?: start ? bpf_timer_start(&timer->timer, HEARTBEAT_NS, 0) : 0;
+		       ?: start ? bpf_timer_start(&timer->timer, DOMAIN_TIMER_NS, 0) : 0;
 }

@@ -16,17 +16,17 @@
 
 #define ROOT_GROUP 1
 /* Weights are in the fair class's unit, in which cpu.weight 100 and nice 0 are 1024. */
-#define WEIGHT_OF(cpu_weight) ((cpu_weight) * 1024 / 100)
+#define SCALE_WEIGHT(cpu_weight) ((cpu_weight) * 1024 / 100)
 #define IDLE_WEIGHT 3
 #define WEIGHT_BITS 20
 #define WEIGHT_MASK ((1 << WEIGHT_BITS) - 1)
-#define COST_ONE 1024ULL
-#define COST_MAX (COST_ONE << 20)
+#define INV_SHARE_ONE 1024ULL
+#define INV_SHARE_MAX (INV_SHARE_ONE << 20)
 /* Loads are averaged, so that one sibling's bursts do not make another's cost jump. */
 #define LOAD_SAMPLE_NS (2 * MS)
-#define LOAD_MEMORY_NS (32 * MS)
+#define LOAD_DECAY_NS (32 * MS)
 
-struct group {
+struct group_ctx {
 	/*
 	 * For each tier: the contending weight inside, shifted left, beside the group's own. One
 	 * atomic add then tells both whether the group has just started or stopped contending and
@@ -48,18 +48,18 @@ struct group {
 };
 
 /* Indexed by css id, which the kernel keeps small and reuses only once a group is empty. */
-ARRAY_MAP(sched_groups, struct group, CGROUP_SLOTS);
+ARRAY_MAP(sched_groups, struct group_ctx, CGROUP_SLOTS);
 
-static __always_inline struct group *group_at(u32 index)
+static __always_inline struct group_ctx *lookup_group(u32 index)
 {
 	return bpf_map_lookup_elem(&sched_groups, &index);
 }
 
-__noinline int add_load(u32 index, enum tier tier, s64 change)
+__noinline int add_group_load(u32 index, enum tier tier, s64 change)
 {
-	struct group *g;
+	struct group_ctx *g;
 
-	while (index && change && (g = group_at(index)) && can_loop) {
+	while (index && change && (g = lookup_group(index)) && can_loop) {
 		s64 before = __sync_fetch_and_add(AT(g->load, tier), change * (1 << WEIGHT_BITS));
 		s64 load = before >> WEIGHT_BITS, weight = before & WEIGHT_MASK;
 
@@ -70,18 +70,18 @@ __noinline int add_load(u32 index, enum tier tier, s64 change)
 }
 
 /* If another CPU gets in between, the next refresh tries again. */
-static __always_inline void set_group_weight(struct group *g, enum tier tier, s64 weight)
+static __always_inline void set_group_weight(struct group_ctx *g, enum tier tier, s64 weight)
 {
 	s64 *load = AT(g->load, tier), before = READ_ONCE(*load), old = before & WEIGHT_MASK;
 
 	if (unlikely(old != weight) &&
 	    __sync_val_compare_and_swap(load, before, before - old + weight) == before &&
 	    before >> WEIGHT_BITS)
-		add_load(g->parent, tier, weight - old);
+		add_group_load(g->parent, tier, weight - old);
 }
 
 /* The load while there is any, so that a throttled group wakes up to the one that it had. */
-static __always_inline u64 average_load(struct group *g, enum tier tier, u64 now)
+static __always_inline u64 average_load(struct group_ctx *g, enum tier tier, u64 now)
 {
 	u64 elapsed = time_delta(now, *AT(g->sampled_at, tier)),
 	    *average = AT(g->average_load, tier);
@@ -93,7 +93,7 @@ static __always_inline u64 average_load(struct group *g, enum tier tier, u64 now
 		/* The gap is what is rounded, so that a steady load is reached exactly. */
 		u64 gap = rising ? load - *average : *average - load;
 
-		gap = gap * (LOAD_MEMORY_NS - MIN(elapsed, LOAD_MEMORY_NS / 4)) / LOAD_MEMORY_NS;
+		gap = gap * (LOAD_DECAY_NS - MIN(elapsed, LOAD_DECAY_NS / 4)) / LOAD_DECAY_NS;
 		/* A crowd that has just arrived is charged as one at once. */
 		*average = load > 4 * *average ? load : rising ? load - gap : load + gap;
 		*AT(g->sampled_at, tier) = now;
@@ -102,7 +102,7 @@ static __always_inline u64 average_load(struct group *g, enum tier tier, u64 now
 }
 
 /* Returns the group's weight, and sets *meek if someone other than giveway made it idle. */
-static __always_inline u32 weight_of_group(struct task_group *tg, u64 cgroup_id, bool *meek)
+static __always_inline u32 group_weight(struct task_group *tg, u64 cgroup_id, bool *sched_idle)
 {
 	struct label *label;
 
@@ -110,8 +110,8 @@ static __always_inline u32 weight_of_group(struct task_group *tg, u64 cgroup_id,
 		return MIN(MAX(tg->shares >> 10, 1), WEIGHT_MASK);
 	label = bpf_map_lookup_elem(&labels, &cgroup_id);
 	if (label && label->cpu_weight)
-		return WEIGHT_OF(label->cpu_weight) & WEIGHT_MASK;
-	*meek = true;
+		return SCALE_WEIGHT(label->cpu_weight) & WEIGHT_MASK;
+	*sched_idle = true;
 	return IDLE_WEIGHT;
 }
 
@@ -119,23 +119,23 @@ static __always_inline u32 weight_of_group(struct task_group *tg, u64 cgroup_id,
  * A task is counted in its groups' loads only once it has had to compete. One that wakes on a
  * spare CPU and soon sleeps again writes to nothing that other CPUs share.
  */
-static __always_inline u64 contention_of(struct task_ctx *t)
+static __always_inline u64 load_entry_of(struct task_ctx *t)
 {
 	return (u64)t->group << 32 | (u64)t->tier << 31 | t->weight;
 }
 
-static __always_inline void start_contending(struct task_ctx *t)
+static __always_inline void add_task_load(struct task_ctx *t)
 {
-	u64 entry = contention_of(t);
+	u64 entry = load_entry_of(t);
 
-	if (!t->contending && !__sync_val_compare_and_swap(&t->contending, 0, entry))
-		add_load(entry >> 32, entry >> 31 & 1, entry & WEIGHT_MASK);
+	if (!t->load_entry && !__sync_val_compare_and_swap(&t->load_entry, 0, entry))
+		add_group_load(entry >> 32, entry >> 31 & 1, entry & WEIGHT_MASK);
 }
 
-static __always_inline void stop_contending(struct task_ctx *t)
+static __always_inline void remove_task_load(struct task_ctx *t)
 {
 	u64 entry;
 
-	if (t->contending && (entry = __sync_lock_test_and_set(&t->contending, 0)))
-		add_load(entry >> 32, entry >> 31 & 1, -(s64)(entry & WEIGHT_MASK));
+	if (t->load_entry && (entry = __sync_lock_test_and_set(&t->load_entry, 0)))
+		add_group_load(entry >> 32, entry >> 31 & 1, -(s64)(entry & WEIGHT_MASK));
 }

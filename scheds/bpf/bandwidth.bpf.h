@@ -10,7 +10,7 @@
 
 #define NO_QUOTA (~0ULL)
 /* Run time is billed in lots of at least this, to spare the group's cache line. */
-#define BILL_NS (50 * US)
+#define QUOTA_CHARGE_MIN_NS (50 * US)
 /* More debt than every CPU can run up in one go comes from overdue turns, and is forgiven. */
 #define DEBT_PER_CPU_MAX_NS (20 * MS)
 
@@ -19,7 +19,7 @@ HASH_MAP(sched_throttles, u64, struct throttle_stats, CGROUP_SLOTS);
 /* Until then some group is out of budget, and a queue may hold tasks that must not run. */
 u64 throttling_until __attribute__((aligned(64)));
 
-static __always_inline struct throttle_stats *throttle_stats_of(struct group *g)
+static __always_inline struct throttle_stats *throttle_stats_of(struct group_ctx *g)
 {
 	struct throttle_stats none = {};
 
@@ -27,7 +27,7 @@ static __always_inline struct throttle_stats *throttle_stats_of(struct group *g)
 }
 
 /* Returns whether the group has a limit. As in the fair class, a new one starts a new period. */
-static __always_inline bool read_limit(struct group *g, struct task_group *tg, u64 now)
+static __always_inline bool update_bandwidth(struct group_ctx *g, struct task_group *tg, u64 now)
 {
 	u64 quota = NO_QUOTA, period;
 
@@ -51,11 +51,11 @@ static __always_inline bool read_limit(struct group *g, struct task_group *tg, u
 	return true;
 }
 
-static __always_inline void top_up(struct group *g, u64 now)
+static __always_inline void refill_budget(struct group_ctx *g, u64 now)
 {
 	u64 end = READ_ONCE(g->period_end), periods, throttled_at;
-	s64 budget, full = g->quota_ns + g->burst_ns,
-		    deepest = -(nr_online_cpus * DEBT_PER_CPU_MAX_NS);
+	s64 budget, max_budget = g->quota_ns + g->burst_ns,
+		    min_budget = -(nr_online_cpus * DEBT_PER_CPU_MAX_NS);
 	struct throttle_stats *stats;
 
 	if (likely(time_before(now, end)))
@@ -64,10 +64,10 @@ static __always_inline void top_up(struct group *g, u64 now)
 	if (__sync_val_compare_and_swap(&g->period_end, end, end + periods * g->period_ns) != end)
 		return;
 	budget = READ_ONCE(g->budget_ns);
-	__sync_fetch_and_add(
-		&g->budget_ns,
-		MIN(MAX(budget, deepest) + (s64)(MIN(periods, 1 << 16) * g->quota_ns), full) -
-			budget);
+	__sync_fetch_and_add(&g->budget_ns, MIN(MAX(budget, min_budget) +
+							(s64)(MIN(periods, 1 << 16) * g->quota_ns),
+						max_budget) -
+						    budget);
 
 	throttled_at = __sync_lock_test_and_set(&g->throttled_at, 0);
 	if (!(stats = throttle_stats_of(g)))
@@ -83,19 +83,19 @@ static __always_inline void top_up(struct group *g, u64 now)
  * Draws `ran_ns` from every limited group above a task, and returns the least budget left. If
  * that is none, returns the time until the next top-up instead, negated.
  */
-__noinline s64 bill(u32 index, u64 ran_ns, u64 now)
+__noinline s64 charge_quota(u32 index, u64 ran_ns, u64 now)
 {
 	s64 left = SECOND;
-	struct group *g;
+	struct group_ctx *g;
 
-	for (; index && (g = group_at(index)) && can_loop; index = g->parent) {
+	for (; index && (g = lookup_group(index)) && can_loop; index = g->parent) {
 		s64 budget;
 
 		if (!g->quota_ns)
 			continue;
 		if (ran_ns)
 			__sync_fetch_and_add(&g->budget_ns, -ran_ns);
-		top_up(g, now);
+		refill_budget(g, now);
 		budget = READ_ONCE(g->budget_ns);
 		if (budget <= 0) {
 			budget = -time_delta(g->period_end, now);
@@ -109,7 +109,7 @@ __noinline s64 bill(u32 index, u64 ran_ns, u64 now)
 	return left;
 }
 
-static __always_inline s64 budget_of(struct task_ctx *t, u64 now)
+static __always_inline s64 task_budget(struct task_ctx *t, u64 now)
 {
-	return t->limited ? bill(t->group, 0, now) : (s64)SECOND;
+	return t->has_quota ? charge_quota(t->group, 0, now) : (s64)SECOND;
 }

@@ -1,0 +1,33 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * The clock speed to ask of schedutil, which sees no utilisation under sched_ext and would
+ * otherwise stay at its maximum. Other governors ignore this.
+ */
+#pragma once
+
+#include "state.bpf.h"
+
+#define CPUPERF_MAX 1024
+#define CPUPERF_WINDOW_NS (16 * MS)
+/* A service's next request should not find the CPU slowed down. */
+#define LATENCY_BOOST_NS (200 * MS)
+
+static __always_inline void update_cpuperf(struct cpu_ctx *c, struct task_ctx *t, u64 now)
+{
+	u64 elapsed = time_delta(now, c->busy_since), cpuperf = c->cpuperf;
+
+	if (t->class == CLASS_LATENCY) {
+		c->latency_ran_at = now;
+		cpuperf = CPUPERF_MAX;
+	} else if (elapsed >= CPUPERF_WINDOW_NS) {
+		/* A quarter above utilisation, as schedutil does for the fair class. */
+		if (time_after(now, c->latency_ran_at + LATENCY_BOOST_NS))
+			cpuperf = MIN(c->busy_ns * (CPUPERF_MAX * 5 / 4) / elapsed, CPUPERF_MAX);
+		c->busy_ns = 0;
+		c->busy_since = now;
+	}
+	if (cpuperf != c->cpuperf) {
+		c->cpuperf = cpuperf;
+		scx_bpf_cpuperf_set(c->id, cpuperf);
+	}
+}

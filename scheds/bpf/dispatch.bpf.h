@@ -1,0 +1,332 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* Choosing what a CPU runs next, and starting it. */
+#pragma once
+
+#include "queue.bpf.h"
+#include "cpufreq.bpf.h"
+
+#define MIN_SLICE_NS (100 * US)
+#define LOCK_TURN_NS (500 * US)
+/* Overdue turns are spaced out, unless the watchdog is getting close. */
+#define OVERDUE_SPACING_NS (4 * MS)
+#define OVERDUE_URGENT_NS (18 * SECOND)
+/* How often a busy CPU compares its queue with another domain's. */
+#define BALANCE_INTERVAL_NS (12 * MS)
+/* How long after being counted a task may still be on its way into a queue. */
+#define ENQUEUE_WINDOW_NS (500 * US)
+#define RETRY_DELAY_NS (20 * US)
+/* What keeps arriving may be for other CPUs only, so a CPU looks again only so often in a row. */
+#define RETRIES_MAX 2
+
+static __always_inline bool recently_enqueued(struct domain_ctx *d, enum tier tier, u64 now)
+{
+	return READ_ONCE(*AT(d->nr_queued, tier)) &&
+	       time_before(now, d->last_enqueue_at + ENQUEUE_WINDOW_NS);
+}
+
+/*
+ * Whether a CPU that has just published an offer may have missed a task. The kernel inserts a
+ * task after enqueue returns, so enqueue can find no CPU just as this one finds no task. But
+ * enqueue counts the task before it looks, and a CPU publishes before it calls this.
+ */
+static __always_inline bool may_have_missed_task(struct cpu_ctx *c, enum tier tier, u64 now)
+{
+	u32 domain;
+
+	if (READ_ONCE(*AT(c->nr_queued, tier)) || recently_enqueued(cpu_domain_ctx(c), tier, now))
+		return true;
+	for_each_bit(domain, summary_others(AT(domains_with_tasks, tier), c->domain)) {
+		if (recently_enqueued(AT(domains, domain), tier, now))
+			return true;
+	}
+	return false;
+}
+
+static __always_inline bool should_retry_dispatch(struct cpu_ctx *c, bool include_batch, u64 now)
+{
+	bool retry = c->nr_retries < RETRIES_MAX &&
+		     (may_have_missed_task(c, TIER_ONLINE, now) ||
+		      (include_batch && may_have_missed_task(c, TIER_BATCH, now)));
+
+	c->nr_retries = retry ? c->nr_retries + 1 : 0;
+	return retry;
+}
+
+static __always_inline void prepare_idle(struct cpu_ctx *c, bool batch_allowed, u64 now)
+{
+	c->has_next_task = false;
+	c->timer_armed = false;
+	/* From Linux 7.0, a CPU also dispatches between the slices of a real-time task. */
+	if (rt_owns_cpu(bpf_get_current_task_btf())) {
+		set_cpu_state(c, CPU_STATE_BUSY);
+		return;
+	}
+	set_cpu_state(c, CPU_STATE_IDLE);
+	if (batch_allowed)
+		c->next_floor_at = now + FLOOR_PERIOD_NS;
+	if (should_retry_dispatch(c, batch_allowed, now) || cpu_domain_ctx(c)->deferred_work)
+		arm_cpu_timer(c, RETRY_DELAY_NS);
+}
+
+/* On a nohz_full CPU, no tick may come to end the slice. */
+static __always_inline void arm_nohz_timer(struct cpu_ctx *c)
+{
+	if (some_tickless && AT(places, c->id)->tickless)
+		arm_cpu_timer(c, SLICE_NS);
+}
+
+/* Returns when the slice must end early, or 0. */
+__noinline long short_slice_ns(struct task_ctx *t, u32 cpu, u64 now)
+{
+	struct cpu_ctx *c = AT(cpus, cpu);
+	s64 budget;
+
+	if (!t)
+		return 0;
+	switch (c->turn) {
+	case TURN_OVERDUE:
+		count_decision(c, DECIDED_OVERDUE_TURN);
+		return MIN_SLICE_NS;
+	case TURN_LOCK_HOLDER:
+		count_decision(c, DECIDED_LOCK_HOLDER_TURN);
+		return LOCK_TURN_NS;
+	case TURN_FLOOR:
+		count_decision(c, DECIDED_FLOOR_TURN);
+		return FLOOR_TURN_NS;
+	default:
+		break;
+	}
+	if (t->tier == TIER_BATCH && (batch_excluded_mask(cpu_domain_ctx(c)) & c->bit ||
+				      should_retry_dispatch(c, false, now)))
+		return RETRY_DELAY_NS;
+	budget = task_budget(t, now);
+	return budget < (s64)(2 * SLICE_NS) ? MAX(budget, (s64)MIN_SLICE_NS) : 0;
+}
+
+/* A task starts a slice: after a switch, or straight after its last one. */
+static __always_inline void begin_slice(struct task_struct *p, struct task_ctx *t,
+					struct cpu_ctx *c, u64 now)
+{
+	enum turn turn = c->next_turn;
+	u64 ends_after;
+
+	/* A change of affinity or policy restarts a task, and must not lengthen its turn. */
+	if (unlikely(c->turn && !turn && t->tier == TIER_BATCH))
+		return;
+	c->turn = turn;
+	c->next_turn = TURN_NONE;
+	c->has_next_task = false;
+	c->timer_armed = false;
+	if (turn <= TURN_FLOOR)
+		update_cpu_vtime(t, c, t->tier, max_vtime_credit(p, t));
+	set_cpu_state(c, turn			 ? CPU_STATE_BUSY
+			 : t->tier == TIER_BATCH ? CPU_STATE_BATCH
+			 : is_hog(t)		 ? CPU_STATE_HOG
+						 : CPU_STATE_BUSY);
+	set_runs_latency(c, t->class == CLASS_LATENCY);
+	update_cpuperf(c, t, now);
+	if (unlikely(turn || t->has_quota || t->tier == TIER_BATCH) &&
+	    (ends_after = short_slice_ns(t, c->id, now)))
+		arm_cpu_timer(c, ends_after);
+	else
+		arm_nohz_timer(c);
+}
+
+/* What begin_slice comes to for a plain task that is no hog and has no turn. */
+static __always_inline void begin_slice_fast(struct task_struct *p, struct task_ctx *t,
+					     struct cpu_ctx *c)
+{
+	/* It has woken and come straight here, so the time at which it did is near enough. */
+	u64 now = t->waiting_since;
+
+	t->waiting_since = 0;
+	c->turn = TURN_NONE;
+	c->has_next_task = false;
+	c->timer_armed = false;
+	update_cpu_vtime(t, c, TIER_ONLINE, vtime_per_slice(p));
+	set_cpu_state(c, CPU_STATE_BUSY);
+	set_runs_latency(c, t->class == CLASS_LATENCY);
+	update_cpuperf(c, t, now);
+	arm_nohz_timer(c);
+}
+
+struct candidate {
+	u32 queue;
+	u64 key;
+	u64 enqueue_clock;
+};
+
+/* Prefers a queue if the first task in it that this CPU may run is `margin` ahead. */
+__noinline int peek_queue(struct candidate *best, u32 queue, u64 margin, u32 cpu)
+{
+	struct task_struct *p;
+
+	if (!best)
+		return 0;
+	bpf_for_each(scx_dsq, p, queue, 0) {
+		u64 key = p->scx.dsq_vtime + margin;
+		struct task_ctx *t;
+
+		if (!bpf_cpumask_test_cpu(cpu, p->cpus_ptr))
+			continue;
+		if ((!best->queue || time_before(key, best->key)) && (t = lookup_task_ctx(p)))
+			*best = (struct candidate){queue, key, t->enqueue_clock};
+		break;
+	}
+	return 0;
+}
+
+/* Whether a queue has tasks, once those at its head that have run out of budget are gone. */
+static __always_inline bool queue_has_tasks(u32 queue, u32 *length, u64 now)
+{
+	if (!READ_ONCE(*length))
+		return false;
+	if (unlikely(time_before(now, throttling_until)))
+		scan_queue(queue, SCAN_HEAD, now);
+	return true;
+}
+
+static __always_inline bool move_to_local(u32 queue)
+{
+	return scx_bpf_dsq_move_to_local(queue, 0);
+}
+
+__noinline int steal_task(u32 cpu, enum tier tier, u64 now)
+{
+	struct cpu_ctx *c = AT(cpus, cpu);
+	u64 *summary = AT(domains_with_tasks, tier), others = summary_others(summary, c->domain);
+
+	while (others && can_loop) {
+		u32 domain = pop_nearest_domain(&others, c->domain),
+		    queue = domain_queue(domain, tier);
+		u32 *length = AT(AT(domains, domain)->nr_queued, tier);
+
+		if (summary_test_or_clear(summary, domain, READ_ONCE(*length)) &&
+		    queue_has_tasks(queue, length, now) && move_to_local(queue)) {
+			count_decision(c, DECIDED_STEAL);
+			return true;
+		}
+	}
+	return false;
+}
+
+/* Weights hold across domains because each CPU now and then serves another that lags. */
+static __always_inline void peek_remote_domain(struct candidate *best, struct cpu_ctx *c,
+					       enum tier tier, u64 now)
+{
+	u64 others = summary_others(AT(domains_with_tasks, tier), c->domain), margin;
+	u32 domain;
+
+	if (!others || time_before(now, c->next_balance_at))
+		return;
+	domain = ctzll(others & -(2ULL << c->last_balance_domain) ?: others);
+	c->last_balance_domain = domain;
+	c->next_balance_at = now + BALANCE_INTERVAL_NS;
+	/* Leaving a cache costs something, and leaving a NUMA node more. */
+	margin = SLICE_NS * nr_online_cpus / 2;
+	if (!(AT(shapes, c->domain)->same_node & 1ULL << domain))
+		margin *= 2;
+	if (queue_has_tasks(domain_queue(domain, tier), AT(AT(domains, domain)->nr_queued, tier),
+			    now))
+		peek_queue(best, domain_queue(domain, tier), margin, c->id);
+}
+
+enum pick_result {
+	PICK_NONE,
+	PICK_QUEUED,
+	PICK_PREV,
+};
+
+/* The lowest virtual time among the CPU's queue, the domain's and the task now running, if any. */
+__noinline int pick_min_vtime(u32 cpu, enum tier tier, struct task_ctx *prev_ctx, u64 now)
+{
+	struct cpu_ctx *c = AT(cpus, cpu);
+	u32 own = cpu_queue(cpu, tier), shared = domain_queue(c->domain, tier);
+	bool in_own = queue_has_tasks(own, AT(c->nr_queued, tier), now);
+	bool in_shared = queue_has_tasks(shared, AT(cpu_domain_ctx(c)->nr_queued, tier), now);
+	struct candidate best = {};
+
+	if (in_own)
+		peek_queue(&best, own, 0, cpu);
+	if (in_shared)
+		peek_queue(&best, shared, 0, cpu);
+	if (best.queue || prev_ctx)
+		peek_remote_domain(&best, c, tier, now);
+
+	if (prev_ctx && best.queue && !c->yielded) {
+		raise_vtime(&prev_ctx->vtime,
+			    best.enqueue_clock - HOG_CREDIT_SLICES * SLICE_NS * nr_online_cpus);
+		if (time_before_eq(prev_ctx->vtime, best.key))
+			return PICK_PREV;
+	}
+	if ((best.queue && move_to_local(best.queue)) || (in_own && move_to_local(own)) ||
+	    (in_shared && move_to_local(shared)))
+		return PICK_QUEUED;
+	return prev_ctx ? PICK_PREV : PICK_NONE;
+}
+
+static __always_inline enum pick_result pick_task(struct cpu_ctx *c, enum tier tier,
+						  struct task_ctx *running, u64 now)
+{
+	struct task_ctx *prev_ctx = running && running->tier == tier ? running : NULL;
+	u32 *in_own = AT(c->nr_queued, tier), *in_shared = AT(cpu_domain_ctx(c)->nr_queued, tier);
+	u32 own = cpu_queue(c->id, tier), shared = domain_queue(c->domain, tier);
+	bool others = summary_others(AT(domains_with_tasks, tier), c->domain);
+	enum pick_result result;
+
+	/* With one candidate there is nothing to compare. */
+	if (prev_ctx || (*in_own && *in_shared) || (others && time_after(now, c->next_balance_at)))
+		result = pick_min_vtime(c->id, tier, prev_ctx, now);
+	else
+		result = (queue_has_tasks(own, in_own, now) && move_to_local(own)) ||
+			 (queue_has_tasks(shared, in_shared, now) && move_to_local(shared));
+	return result ?: others && steal_task(c->id, tier, now);
+}
+
+static __always_inline bool dispatch_overdue(struct cpu_ctx *c, bool rate_limited, u64 now)
+{
+	u32 queue = domain_queue(c->domain, QUEUE_OVERDUE);
+	struct candidate oldest = {};
+
+	if (!cpu_domain_ctx(c)->nr_queued[QUEUE_OVERDUE])
+		return false;
+	if (rate_limited && time_before(now, c->next_overdue_at)) {
+		peek_queue(&oldest, queue, 0, c->id);
+		if (!oldest.queue || time_before(now, oldest.key + OVERDUE_URGENT_NS))
+			return false;
+	}
+	if (!move_to_local(queue))
+		return false;
+	c->next_overdue_at = now + OVERDUE_SPACING_NS;
+	c->next_turn = TURN_OVERDUE;
+	return true;
+}
+
+static __always_inline bool dispatch_lock_holder(struct cpu_ctx *c)
+{
+	return cpu_domain_ctx(c)->nr_queued[QUEUE_LOCK_HOLDERS] &&
+	       move_to_local(domain_queue(c->domain, QUEUE_LOCK_HOLDERS));
+}
+
+/* The three ways past the front tier. Returns whether one of them has filled the CPU. */
+__noinline int dispatch_turn(u32 cpu, u64 now)
+{
+	struct cpu_ctx *c = AT(cpus, cpu);
+	struct domain_ctx *d = cpu_domain_ctx(c);
+
+	if (has_lock_budget(c, now) && dispatch_lock_holder(c)) {
+		c->next_turn = TURN_LOCK_HOLDER;
+		return true;
+	}
+	if (dispatch_overdue(c, true, now))
+		return true;
+	if (time_before(now, c->next_floor_at))
+		return false;
+	if (dispatch_lock_holder(c) || ((c->nr_queued[TIER_BATCH] || d->nr_queued[QUEUE_BATCH]) &&
+					pick_min_vtime(cpu, TIER_BATCH, NULL, now))) {
+		c->next_turn = TURN_FLOOR;
+		return true;
+	}
+	c->next_floor_at = now + FLOOR_PERIOD_NS;
+	return false;
+}

@@ -1,0 +1,126 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* A task that wants a CPU takes the one that it has come to, or joins a queue. */
+#pragma once
+
+#include "queue.bpf.h"
+
+/* Whether the task may have this CPU at once. The CPU's run-queue lock is held. */
+static __always_inline bool try_take_cpu(struct task_struct *p, struct task_ctx *t,
+					 struct cpu_ctx *c)
+{
+	if (c->state != CPU_STATE_BUSY && unlikely(rt_owns_cpu(p))) {
+		set_cpu_state(c, CPU_STATE_BUSY);
+		return false;
+	}
+	if (c->state == CPU_STATE_IDLE) {
+		if (t->tier == TIER_BATCH && batch_excluded_mask(cpu_domain_ctx(c)) & c->bit)
+			return false;
+		count_decision(c, DECIDED_IDLE_CPU);
+	} else if (t->tier == TIER_BATCH) {
+		return false;
+	} else if (c->state == CPU_STATE_BATCH || (t->waiter_bit && c->turn == TURN_LOCK_HOLDER)) {
+		count_decision(c, DECIDED_PREEMPT_BATCH);
+	} else if (c->state == CPU_STATE_HOG && may_preempt_hog(t, c)) {
+		add_task_load(t);
+		count_decision(c, DECIDED_PREEMPT_HOG);
+	} else {
+		return false;
+	}
+	c->turn = TURN_NONE;
+	set_cpu_state(c, CPU_STATE_BUSY);
+	return true;
+}
+
+/*
+ * Whether a pinned task that has just woken would be this CPU's next choice anyway. It then skips
+ * the queue, and the CPU skips dispatch. A free task never does: another CPU may be spare sooner.
+ */
+static __always_inline bool would_run_next(struct task_ctx *t, struct cpu_ctx *c, u64 now)
+{
+	struct domain_ctx *d = cpu_domain_ctx(c);
+
+	return !(c->has_next_task | c->nr_queued[TIER_ONLINE] | d->nr_queued[QUEUE_ONLINE] |
+		 d->nr_queued[QUEUE_OVERDUE] | d->nr_queued[QUEUE_LOCK_HOLDERS] | d->deferred_work |
+		 t->was_hog | t->sched_idle) &&
+	       time_before(now, c->next_floor_at);
+}
+
+static __always_inline void insert_local(struct task_struct *p, struct cpu_ctx *c, u64 flags)
+{
+	c->has_next_task = true;
+	scx_bpf_dsq_insert(p, SCX_DSQ_LOCAL, SLICE_NS, flags);
+}
+
+/* The short path for a task that has just woken. Returns false if it does not apply. */
+static __always_inline bool enqueue_fast(struct task_struct *p, struct task_ctx *t,
+					 struct cpu_ctx *c, u64 flags, u64 now)
+{
+	if (unlikely(!fast_path_ok(t)))
+		return false;
+	if (c->state <= CPU_STATE_BATCH && try_take_cpu(p, t, c)) {
+		sync_cpu_vtime(c, TIER_ONLINE);
+		flags |= SCX_ENQ_PREEMPT;
+	} else if (c->state != CPU_STATE_BUSY || p->nr_cpus_allowed > 1 ||
+		   !would_run_next(t, c, now)) {
+		return false;
+	}
+	/* Nothing of its tier waits for this CPU, so its virtual time needs no aligning. */
+	t->waiting_since = now;
+	insert_local(p, c, flags);
+	return true;
+}
+
+__noinline int enqueue_slow(struct task_struct *p __arg_trusted, struct task_ctx *t, u64 flags,
+			    u64 now)
+{
+	struct cpu_ctx *c = task_cpu_ctx(p);
+	bool pinned = is_pinned(p), may_run, placed = false;
+	struct queue_target target;
+	s32 idle_core_cpu = -1;
+
+	if (!t)
+		return 0;
+	account_dequeue(t);
+	if (flags & SCX_ENQ_WAKEUP &&
+	    c->state <= (t->tier == TIER_ONLINE ? CPU_STATE_BATCH : CPU_STATE_IDLE))
+		sync_cpu_vtime(c, t->tier);
+	clamp_task_vtime(p, t, c);
+	if (!t->waiting_since)
+		t->waiting_since = now;
+	target = select_queue(p, t, c, pinned, now);
+	may_run = queue_kind_of(target.queue) <= QUEUE_BATCH;
+
+	/* With these flags, the CPU has just been taken from this task. */
+	if (may_run && !(flags & (SCX_ENQ_LAST | SCX_ENQ_REENQ)))
+		placed = try_take_cpu(p, t, c);
+	remove_lock_waiter(t);
+	if (placed) {
+		insert_local(p, c, flags | SCX_ENQ_PREEMPT);
+		return 0;
+	}
+	/* select_cpu may have claimed this CPU, and it goes unused. */
+	if (c->state != CPU_STATE_BUSY)
+		set_cpu_state(c, c->state);
+	if (threads_per_core > 1 && flags & SCX_ENQ_LAST && may_run && !pinned &&
+	    (idle_core_cpu = claim_idle_core(p, c)) >= 0)
+		target.queue = domain_queue(AT(cpus, idle_core_cpu)->domain, t->tier);
+
+	t->queue = target.queue;
+	account_enqueue(target.queue, now);
+	if (likely(may_run)) {
+		count_decision(c, DECIDED_QUEUE);
+		add_task_load(t);
+		scx_bpf_dsq_insert_vtime(p, target.queue, SLICE_NS, t->vtime, flags);
+		if (idle_core_cpu >= 0)
+			scx_bpf_kick_cpu(idle_core_cpu, SCX_KICK_PREEMPT);
+		else
+			kick_cpu(p, c, t->tier, pinned);
+		return 0;
+	}
+	if (queue_kind_of(target.queue) == QUEUE_THROTTLED) {
+		count_decision(c, DECIDED_THROTTLE);
+		remove_task_load(t);
+	}
+	scx_bpf_dsq_insert_vtime(p, target.queue, SLICE_NS, target.key, flags);
+	return kick_or_arm_timer(p, target.queue, target.key, now);
+}
