@@ -1,10 +1,188 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * The giveway scheduler: the callbacks that sched_ext calls. docs/scheduler.md has the design.
+ * The giveway scheduler
+ * =====================
  *
- * A waking task takes an idle CPU or, unless it is batch, a CPU that runs batch. Otherwise it
- * waits in its domain's queue for its tier. A CPU serves the front tier first, then batch, each
- * in order of virtual time.
+ * This sched_ext scheduler lets batch jobs use the CPU time that services leave, and takes a CPU
+ * back as soon as a service wakes. It schedules every task that is not real-time. No decision waits
+ * for the agent, which only supplies the topology and the cgroup labels. The kernel does not
+ * enforce cpu.weight or cpu.max under sched_ext, so this scheduler does.
+ *
+ * Classes and tiers
+ * -----------------
+ *
+ * A task's class is latency, normal or batch, and comes from its nearest labelled cgroup.
+ * Unlabelled tasks and all kernel threads are normal. Latency and normal tasks form the online
+ * tier, where they compete by weight alone. Batch tasks form the batch tier, which a CPU serves
+ * only when it finds no online task. The exceptions are the turns described below.
+ *
+ * A task's class and share are cached, because computing them walks the cgroup hierarchy. The cache
+ * is refreshed when it is next used after the task moves, a label changes or 8 ms pass.
+ *
+ * Domains and queues
+ * ------------------
+ *
+ * A domain is a set of at most 64 CPUs that share a last-level cache, so that any subset of it fits
+ * in one word. Each domain has five queues, each of which is a DSQ ordered by a key:
+ *
+ *   Queue          Holds                                Key
+ *   online         online tasks that may run            virtual time
+ *   batch          batch tasks that may run             virtual time
+ *   throttled      tasks that are out of cpu.max        when to check them again
+ *   overdue        tasks that have waited for 10 s      when they began to wait
+ *   lock holders   tasks that block a lock or RCU       when they joined
+ *
+ * Each CPU also has its own online and batch queue for the tasks that are pinned to it, so that
+ * other CPUs need not skip over them. Only a task whose context could not be allocated uses the
+ * kernel's global DSQ. To search other domains, a CPU reads a summary word with one bit for each,
+ * and tries its own NUMA node first.
+ *
+ * Wake-up and preemption
+ * ----------------------
+ *
+ * A waking task that is not throttled takes the first of these that its affinity allows:
+ *
+ *   1. An idle CPU, in its previous domain if possible.
+ *   2. For an online task, a CPU that runs batch. The batch task is preempted at once.
+ *   3. For an online task that ran briefly last time and has not had more than its share, a CPU
+ *      of its previous domain that runs a hog. A hog is an online task that has run for a whole
+ *      slice since it woke, or that is SCHED_IDLE or below a cpu.idle that giveway did not set.
+ *   4. A place in a queue. It then looks once more for a CPU as in 1 and 2, and kicks it.
+ *
+ * select_cpu claims the CPU, and enqueue inserts the task into that CPU's local DSQ with
+ * SCX_ENQ_PREEMPT. The usual wake-up is that of an online task with no quota which gets an idle or
+ * batch CPU and soon sleeps again. It has fast paths in enqueue, running and stopping. It finds its
+ * CPU from a mask without a scan, and touches no shared queue and no group's load.
+ *
+ * Claims and memory ordering
+ * --------------------------
+ *
+ * Each domain has one mask for its idle CPUs, one for those that run batch and one for those that
+ * run a hog. A CPU sets its own bit, and a waker claims the CPU by clearing that bit atomically.
+ * Three races remain, and each has its own answer.
+ *
+ * A CPU may switch tasks after it was claimed. A claim is therefore only a hint, and enqueue checks
+ * cpu_ctx.state again under that CPU's run-queue lock. This is why two wakers never preempt the
+ * same victim. If the check fails, the task joins a queue.
+ *
+ * dispatch may drop the run-queue lock while it moves a task, and a preemption that arrived then
+ * would be lost. It therefore marks its CPU as busy first.
+ *
+ * The kernel inserts a task only after enqueue returns, so enqueue may find no CPU just as a CPU
+ * finds no task. To close that gap, enqueue increments the queue's count and then reads the masks,
+ * while a CPU sets its bit and then reads the counts. Both writes are full barriers, so at least
+ * one side sees the other. A CPU that goes idle or starts batch, and sees that a task may have just
+ * arrived, dispatches again after 20 us. It does so at most twice in a row.
+ *
+ * Dispatch order
+ * --------------
+ *
+ * A slice ends at the first tick after 3 ms. When a CPU needs a task, it first does any work that
+ * was deferred to it, and then takes the first of these that exists:
+ *
+ *   1. A lock holder, if the CPU has lock budget left. The previous task comes first.
+ *   2. An overdue task, if an overdue turn is due.
+ *   3. A lock holder or else a batch task, if the floor is due.
+ *   4. An online task.
+ *   5. A lock holder or else a batch task, unless smt_exclusive keeps batch off this core.
+ *   6. Any overdue task.
+ *
+ * In steps 4 and 5, the lowest virtual time wins among the CPU's queue, the domain's queue and the
+ * previous task. If none of them has a task of that tier, the CPU steals from another domain. At
+ * most every 12 ms it also compares one other domain's queue, with a margin for the cost of
+ * migration, so that weights hold across domains.
+ *
+ * Virtual time and weights
+ * ------------------------
+ *
+ * A task's virtual time advances by its run time divided by its share. The share is a product over
+ * the levels of the cgroup hierarchy: at each level, the weight of the task or of its ancestor is
+ * divided by the total weight that competes there in the same tier. This one number covers
+ * cpu.weight, nice, cpu.idle and SCHED_IDLE without a queue for each cgroup. The price is
+ * precision. Loads are moving averages for the whole machine, so weights hold only roughly between
+ * cgroups that are confined to different, overlapping sets of CPUs.
+ *
+ * Each CPU has a virtual clock for each tier. A task's virtual time is clamped to a range around
+ * that clock, so that sleeping earns no more credit than the clock gains in one slice.
+ *
+ * cpu.max
+ * -------
+ *
+ * A limited cgroup has a budget, which its descendants also draw on and which can save up to
+ * cpu.max.burst. The budget is refilled on its first use in each period, so no group needs a timer.
+ * A task that is out of budget waits in the throttled queue. When less than two slices of budget
+ * are left, the CPU timer ends the slice. Several CPUs can spend the same remainder, and the
+ * overrun is carried into the next period as debt. Limited tasks take the slow paths, and pay for a
+ * walk over their ancestors at each check.
+ *
+ * Turns: the floor and the starvation bound
+ * -----------------------------------------
+ *
+ * Strict priority is not safe. A starved batch task may hold something that a service needs, and
+ * the kernel ejects a scheduler that leaves any task waiting for 30 s. A turn is a short run that
+ * is granted out of order, and that ordinary wake-ups do not preempt. Turns are the time that
+ * online tasks give up, so each kind is bounded:
+ *
+ *   Turn          Length   Bound on each CPU
+ *   floor         500 us   1% of its time
+ *   overdue       100 us   one in 4 ms, until a wait reaches 18 s
+ *   lock holder   500 us   2% of its time, of which 10 ms can be saved up
+ *
+ * The floor keeps batch moving. Any batch run time postpones it, and it is due at the latest when a
+ * busy CPU has run no batch for 50 ms, or for longer after a floor turn that overran. An overdue
+ * turn goes to any task that has waited for 10 s, whether its tier, its weight or its limit held it
+ * back. Overdue turns can therefore take a cgroup past a very small cpu.max.
+ *
+ * Lock holders
+ * ------------
+ *
+ * A tracepoint records the kernel lock that a task is about to sleep on. When an online task sleeps
+ * on one, its CPU scans the batch and throttled queues, unless another online task is known to own
+ * the lock. A batch task that owns the mutex or rwsem, or that waits for the same lock, moves to
+ * the lock holders' queue. The scan visits every domain, so its cost is charged to the same budget
+ * as the turns. If the waiter is woken from a CPU that is in a lock holder's turn, it preempts the
+ * holder there.
+ *
+ * A task that a scan finds to have waited for over 100 ms inside an RCU read section gets the same
+ * turns. Locks held in user space are not seen, and their holders rely on the floor.
+ *
+ * Timers
+ * ------
+ *
+ * Each CPU has a one-shot timer. It ends turns, slices that are short of quota and slices on
+ * nohz_full CPUs, and it triggers the retry after a possibly missed task. An ordinary slice on a
+ * CPU with a tick arms no timer.
+ *
+ * Each domain has a timer that fires every 25 ms, or sooner if a throttled task is due. It requests
+ * the release of throttled tasks, and a scan of the queues once a second or after a label or a
+ * task's cgroup has changed. The scan finds the tasks that are overdue or in the wrong tier. The
+ * timer only sets flags and kicks a CPU, and the next dispatch does the work. Interrupts are off
+ * there, so one pass over a queue moves at most 64 tasks, and a long scan delays the next one.
+ *
+ * SMT
+ * ---
+ *
+ * Within a domain, a waking task prefers a CPU whose whole core is idle. A task that keeps running
+ * beside a busy sibling looks for an idle core every 16 to 32 ms, and moves there. With
+ * smt_exclusive, batch also stays off any core that runs a latency task, except during turns. That
+ * costs batch throughput, so it is an option.
+ *
+ * Files
+ * -----
+ *
+ *   sched.bpf.c       the sched_ext callbacks
+ *   state.bpf.h       the state of tasks, CPUs and domains, and the summaries
+ *   claim.bpf.h       CPU states, claims, kicks and SMT
+ *   enqueue.bpf.h     whether a task takes its CPU or joins a queue
+ *   dispatch.bpf.h    choosing the next task, granting turns and starting a slice
+ *   queue.bpf.h       which queue a task belongs in, and the scans that move it
+ *   task.bpf.h        refreshing a task's class and share, and charging its run time
+ *   vtime.bpf.h       virtual time and the CPUs' clocks
+ *   weight.bpf.h      group weights and loads
+ *   bandwidth.bpf.h   cpu.max
+ *   lock.bpf.h        finding lock holders
+ *   timer.bpf.h       the CPU and domain timers
+ *   cpufreq.bpf.h     the performance target for schedutil
  */
 #include "dispatch.bpf.h"
 #include "enqueue.bpf.h"
@@ -24,7 +202,10 @@ s32 BPF_STRUCT_OPS(gw_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_
 	if (task_budget(t, now) <= 0)
 		return prev_cpu;
 
-	/* Running in the holder's place, it gets the lock before the holder can take it again. */
+	/*
+	 * A lock waiter woken during a holder's turn takes over that CPU. It then gets the lock
+	 * before the holder can take it again.
+	 */
 	if (unlikely(t->waiter_bit)) {
 		here = AT(cpus, bpf_get_smp_processor_id());
 		if (here->turn == TURN_LOCK_HOLDER && bpf_cpumask_test_cpu(here->id, p->cpus_ptr))
@@ -56,7 +237,7 @@ void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 	enqueue_slow(p, t, flags, now);
 }
 
-/* The task whose slice has ended, if it can go on. */
+/* Charges the task whose slice has ended, and returns its context if it may keep running. */
 static __always_inline struct task_ctx *runnable_prev_ctx(struct task_struct *prev,
 							  struct cpu_ctx *c, u64 now)
 {
@@ -81,7 +262,10 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	enum pick_result result = PICK_NONE;
 	bool batch_allowed;
 
-	/* Moving tasks drops the run-queue lock, and a preemption that came then would be lost. */
+	/*
+	 * Moving tasks drops the run-queue lock, and a preemption that arrived then would be lost.
+	 * The CPU therefore counts as busy until it has chosen.
+	 */
 	c->state = CPU_STATE_BUSY;
 	c->turn = TURN_NONE;
 	c->next_turn = TURN_NONE;
@@ -114,7 +298,7 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	if (result != PICK_PREV || !t)
 		return;
 	if (threads_per_core > 1 && !c->next_turn && should_move_to_idle_core(prev, c, now)) {
-		/* Without a slice it comes to enqueue, which sends it to the idle core. */
+		/* With no new slice the task goes to enqueue, which sends it to the idle core. */
 		set_runs_latency(c, false);
 		prepare_idle(c, false, now);
 	} else {
@@ -123,7 +307,7 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	}
 }
 
-/* The long paths of running and stopping are functions, so that the short ones need no stack. */
+/* The slow paths of running and stopping are not inlined, so that the fast paths need no stack. */
 __noinline int running_slow(struct task_struct *p __arg_trusted, struct task_ctx *t)
 {
 	u64 now = scx_bpf_now();
@@ -194,7 +378,7 @@ bool BPF_STRUCT_OPS(gw_yield, struct task_struct *from, struct task_struct *to)
 	return false;
 }
 
-/* Also the only word that a real-time task has taken an idle CPU. */
+/* This is also the only notice that a real-time task has taken an idle CPU. */
 void BPF_STRUCT_OPS(gw_update_idle, s32 cpu, bool idle)
 {
 	struct cpu_ctx *c = AT(cpus, cpu);
@@ -203,7 +387,7 @@ void BPF_STRUCT_OPS(gw_update_idle, s32 cpu, bool idle)
 		set_cpu_state(c, idle ? CPU_STATE_IDLE : CPU_STATE_BUSY);
 }
 
-/* A real-time task has taken the CPU. What was about to run here finds another. */
+/* A real-time task has taken the CPU. The tasks that were about to run here are enqueued again. */
 void BPF_STRUCT_OPS(gw_cpu_release, s32 cpu, struct scx_cpu_release_args *args)
 {
 	struct cpu_ctx *c = AT(cpus, cpu);
@@ -213,7 +397,7 @@ void BPF_STRUCT_OPS(gw_cpu_release, s32 cpu, struct scx_cpu_release_args *args)
 	set_cpu_state(c, CPU_STATE_BUSY);
 	set_runs_latency(c, false);
 	scx_bpf_reenqueue_local();
-	/* It may have been summoned, and will not come now. */
+	/* This CPU may have been kicked for a queued task, which it cannot serve now. */
 	kick_cpu_for_queue_head(c, false);
 }
 
@@ -231,7 +415,7 @@ void BPF_STRUCT_OPS(gw_enable, struct task_struct *p)
 	if (!t)
 		return;
 	refresh_task(p, t, scx_bpf_now());
-	/* No credit, or forking would be a way to get ahead. */
+	/* A new task starts with no credit. Otherwise forking would be a way to get ahead. */
 	t->vtime = *AT(task_cpu_ctx(p)->vtime_now, t->tier);
 }
 
@@ -246,7 +430,9 @@ void BPF_STRUCT_OPS(gw_disable, struct task_struct *p)
 	remove_task_load(t);
 	remove_lock_waiter(t);
 	t->waiting_since = 0;
-	/* It becomes real-time as it runs, under its CPU's run-queue lock. No release will follow.
+	/*
+	 * A running task that becomes real-time keeps its CPU, and no cpu_release follows. That
+	 * CPU's run-queue lock is held here.
 	 */
 	if (rq_of(p)->curr == p && !(p->flags & PF_EXITING)) {
 		set_cpu_state(task_cpu_ctx(p), CPU_STATE_BUSY);
@@ -287,8 +473,9 @@ s32 BPF_STRUCT_OPS_SLEEPABLE(gw_init)
 }
 
 /*
- * The kernel would unload the scheduler only after an RCU grace period, during which the departing
- * CPU no longer dispatches. A pinned task that was preempted in a read section would stall it.
+ * Unloads the scheduler as soon as a CPU starts to go offline. The kernel would do so only after an
+ * RCU grace period, during which that CPU no longer dispatches. A pinned task that was preempted in
+ * a read section would then stall the grace period.
  */
 SEC("tp_btf/cpuhp_enter")
 int BPF_PROG(cpu_departs, unsigned int cpu, int target, int step)
