@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* What every BPF file of giveway starts from. */
+/*
+ * Every BPF file of giveway includes this. It brings in the kernel's types and intf.h, and defines
+ * time units, map declarations and a few accessors for tasks.
+ */
 #pragma once
 
 #include <scx/common.bpf.h>
@@ -12,7 +15,10 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-/* An index into a power-of-two array, in a form whose bounds the verifier can see. */
+/*
+ * A pointer to an element of an array whose length is a power of two. The index is masked so that
+ * the verifier can see its bounds.
+ */
 #define AT(array, index)                                                                           \
 	({                                                                                         \
 		u64 __i = (index);                                                                 \

@@ -1,14 +1,16 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Times each bio: from submission to issue (queued) and on to completion (on the device).
- * Counting bios keeps the figures the same whether or not requests are merged.
+ * Times each bio from submission to issue, which is its time in the queue, and from there to
+ * completion, which is its time on the device. Counting bios keeps the figures the same whether or
+ * not requests are merged.
  *
- * A write that needs the disk's cache flushed is timed until that is done. A flush by itself, as an
- * fsync sends, counts as a synchronous write of no bytes.
+ * A write that needs the disk's cache flushed is timed until the flush is done. A flush with no
+ * data, such as fsync sends, counts as a synchronous write of zero bytes.
  *
- * Only the lowest layer counts, so that IO through device mapper or md is counted once.
+ * Only the lowest layer is counted, so that IO through device mapper or md is counted once.
  *
- * The file that includes this defines `struct sender` before it, and the two on_bio_ hooks after.
+ * A file that includes this must define `struct bio_submitter` before the include, and the two
+ * on_bio_ hooks after it.
  */
 #pragma once
 
@@ -24,7 +26,7 @@ struct bio_start {
 	/* When io.max let it through. */
 	u64 unthrottled_at;
 	u64 owner_id;
-	/* Stamped on its way into io.max, and yet to reach the queue. */
+	/* It was recorded on entering io.max, and has not reached the queue yet. */
 	bool before_queue;
 	/* Written, and waiting for the flush that follows. */
 	u32 unflushed_bytes;
@@ -60,7 +62,10 @@ struct {
 	__type(value, u64);
 } disk_issued SEC(".maps");
 
-/* The kernel's view: the nearest cgroup with the io controller. For writeback, the inode's. */
+/*
+ * The cgroup that the kernel charges: the nearest one with the io controller. For writeback, that
+ * is the inode's cgroup.
+ */
 static __always_inline struct cgroup *charged_cgroup(struct bio *bio)
 {
 	if (!bpf_core_field_exists(bio->bi_blkg) || !bio->bi_blkg)
@@ -68,7 +73,9 @@ static __always_inline struct cgroup *charged_cgroup(struct bio *bio)
 	return bpf_core_cast(bio->bi_blkg->blkcg->css.cgroup, struct cgroup);
 }
 
-/* The submitter's own cgroup is more exact, where the IO is the submitter's. */
+/*
+ * Prefers the submitter's own cgroup, which is more exact, if the IO is charged to the submitter.
+ */
 static __always_inline struct cgroup *bio_owner(struct bio *bio)
 {
 	struct task_struct *current = bpf_get_current_task_btf();
@@ -106,7 +113,7 @@ int BPF_PROG(disk_throttle, struct bio *bio)
 {
 	u64 key = (u64)bio;
 
-	/* What remains of a split bio comes by again, and keeps its first stamp. */
+	/* The remainder of a split bio passes here again, and keeps its first start time. */
 	if (bio->__bi_remaining.counter <= 1 || !bpf_map_lookup_elem(&disk_submitted, &key))
 		record_bio_start(bio, true);
 	return 0;
@@ -172,7 +179,7 @@ static long complete_bio(u32 index, struct completion_walk *walk)
 	walk->bytes_left -= bytes;
 	walk->bio = bio->bi_next;
 
-	/* A piece split from a bio has no stamp, and points to that bio. */
+	/* A piece split from a bio has no start time of its own, but points to that bio. */
 	bio_start = bpf_map_lookup_elem(&disk_submitted, &address)
 			    ?: bpf_map_lookup_elem(&disk_submitted, &parent);
 	if (bio_start && walk->awaits_flush) {
@@ -181,13 +188,13 @@ static long complete_bio(u32 index, struct completion_walk *walk)
 	}
 	if (bio_start && !bytes) {
 		bytes = bio_start->unflushed_bytes;
-		/* A flush by itself is never issued. The disk gets one that stands for several. */
+		/* An empty flush is never issued. The disk gets one flush on behalf of several. */
 		if (!bytes)
 			walk->issued_at = bio_start->unthrottled_at;
 	}
 	if (bio_start) {
 		submitted_at = MIN(bio_start->at, walk->issued_at);
-		/* The stamp of a split bio may be for a later piece, which io.max still holds. */
+		/* A split bio's record may describe a later piece that io.max still holds. */
 		if (!bio_start->before_queue)
 			unthrottled_at = MIN(bio_start->unthrottled_at, walk->issued_at);
 		walk->key.cgroup_id = bio_start->owner_id;

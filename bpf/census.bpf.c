@@ -1,12 +1,13 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Every cgroup's use of CPU and memory, and its pressure, in one walk. Reading the same from
- * cgroup files takes several system calls for each, and gives figures from different moments.
+ * A cgroup iterator that collects every cgroup's CPU time, memory use and pressure in one walk.
+ * Reading the same from cgroup files takes several system calls for each cgroup, and gives figures
+ * from different moments.
  */
 #include "counters.bpf.h"
 #include "reclaim.bpf.h"
 
-/* What this needs of kernel types that the bundled vmlinux.h lacks, or has in another form. */
+/* Parts of kernel types that the bundled vmlinux.h lacks, or has in another form. */
 enum cgroup_subsys_id___full {
 	memory_cgrp_id___full
 };
@@ -25,7 +26,7 @@ enum psi_index {
 struct psi_group___full {
 	bool enabled;
 	u64 avg_last_update;
-	/* The first of two rows, which BTF runs together. */
+	/* The kernel's array has two rows, which BTF flattens. This is the first. */
 	u64 total[PSI_STATES];
 } __attribute__((preserve_access_index));
 
@@ -38,7 +39,7 @@ extern void css_rstat_flush(struct cgroup_subsys_state *css) __weak __ksym;
 extern void cgroup_rstat_flush(struct cgroup *cgrp) __weak __ksym;
 
 struct census_row rows[CGROUP_SLOTS];
-/* The cgroups that the last walk met. It may be more than there are rows. */
+/* How many cgroups the last walk visited. This may exceed the number of rows. */
 u32 row_count;
 
 static __always_inline struct cgroup_subsys_state *css_of(struct cgroup *cgrp, u32 controller)

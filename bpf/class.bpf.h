@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* A cgroup's class: that of its nearest labelled ancestor, itself included. */
+/*
+ * Looks up a cgroup's class, for the probes and the scheduler alike. A cgroup has the class of its
+ * own label or else that of its nearest labelled ancestor. With neither, it is normal.
+ */
 #pragma once
 
 #include "base.bpf.h"
@@ -7,7 +10,7 @@
 /* The agent mirrors attributes and config rules here. The probes and the scheduler share it. */
 HASH_MAP(labels, u64, struct label, CGROUP_SLOTS);
 
-/* The agent raises this after each change to `labels`, which outdates every cached class. */
+/* The agent increments this after each change to `labels`, which invalidates every cached class. */
 volatile u64 label_generation;
 
 static __noinline enum qos_class class_of(struct cgroup *cgrp)

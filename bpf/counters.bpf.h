@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Shares out each CPU's perf counters among cgroups. The kernel's own cgroup events would need
- * descriptors for each cgroup on each CPU, and would reprogram the hardware at each switch.
+ * Attributes each CPU's perf counters to cgroups, by reading them at context switches. The kernel's
+ * own cgroup events would need descriptors for each cgroup on each CPU, and would reprogram the
+ * hardware at each switch.
  */
 #pragma once
 
@@ -17,7 +18,7 @@ struct {
 
 struct counter_snapshot {
 	struct bpf_perf_event_value values[NR_COUNTERS];
-	/* That of the task that ran on from there. */
+	/* The css_set of the task that ran after this snapshot. */
 	u64 css_set;
 };
 
@@ -28,7 +29,9 @@ struct {
 	__type(value, struct counter_snapshot);
 } counter_last SEC(".maps");
 
-/* The agent also runs this on each CPU, with no next task, to count a task that never leaves. */
+/*
+ * The agent also runs this on each CPU with no next task, to count a task that never switches out.
+ */
 SEC("raw_tp/sched_switch")
 int BPF_PROG(counter_switch, bool preempt, struct task_struct *prev, struct task_struct *next)
 {
@@ -43,14 +46,17 @@ int BPF_PROG(counter_switch, bool preempt, struct task_struct *prev, struct task
 	if (!last || now.css_set == current_css_set)
 		return 0;
 	now.css_set = now.css_set ?: current_css_set;
-	/* If a task has changed cgroups meanwhile, nobody knows whose the counts are. */
+	/* If the task has changed cgroups since the snapshot, the counts have no known owner. */
 	valid = last->css_set == current_css_set;
 	for (u32 i = 0; i < NR_COUNTERS; i++) {
 		struct bpf_perf_event_value *value = &now.values[i], *before = &last->values[i];
 
 		if (bpf_perf_event_read_value(&counter_events, first + i, value, sizeof(*value)))
 			return 0;
-		/* A stretch in which the counter was lent to another user would skew the ratios. */
+		/*
+		 * Skip an interval in which the counter was multiplexed, which would skew the
+		 * ratios.
+		 */
 		valid &= before->enabled && value->enabled > before->enabled &&
 			 value->enabled - before->enabled == value->running - before->running;
 	}

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Disk latency, by cgroup, disk and direction. */
+/*
+ * The disk latency probe. It takes each completed bio from bios.bpf.h and records its times in
+ * histograms, which are kept for each cgroup, disk and direction.
+ */
 #pragma once
 
 #include "histogram.bpf.h"

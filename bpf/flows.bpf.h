@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Carries a packet's class between its socket and the link. On the link, a pod's packet has no
- * socket, and its addresses may have been translated or wrapped. Its flow's hash is still the same.
+ * Carries a packet's class from its socket to the network interface. At the interface, a pod's
+ * packet has no socket, and its addresses may have been translated or encapsulated. Its flow hash
+ * is still the same, so the class is stored under that hash.
  */
 #pragma once
 
@@ -11,13 +12,13 @@ extern void *bpf_cast_to_kern_ctx(void *context) __ksym;
 
 #define FLOW_SLOTS 65536
 #define CLASS_MASK 3U
-/* A fourth class, for batch that cannot be counted on to send a lost packet again. */
+/* A fourth class, for batch traffic that cannot be relied on to retransmit a lost packet. */
 #define BATCH_NOT_TCP 3U
 #define UNHASHED_TIMEOUT_NS (1 * MS)
 
 /*
- * Each tag is a hash whose low bits are a class. A flow that has lost its slot to another counts
- * as normal, so a collision can let batch through and cannot hold a service back.
+ * Each tag is a flow hash with a class in its low bits. A flow that has lost its slot to another
+ * counts as normal. A collision can therefore let batch through, but cannot slow a service.
  */
 struct flow_tags {
 	u32 sent[FLOW_SLOTS];
@@ -26,7 +27,7 @@ struct flow_tags {
 
 ARRAY_MAP(flows, struct flow_tags, 1);
 
-/* The last packet that a CPU sent with no hash, as an unconnected UDP socket's are. */
+/* The last packet that a CPU sent without a hash, as unconnected UDP sockets do. */
 struct unhashed_packet {
 	u64 packet;
 	u64 expires_at;
@@ -62,8 +63,8 @@ static __always_inline bool tag_matches(u32 tag, u32 hash)
 }
 
 /*
- * IPsec, MPTCP and a bridge's firewall hang state on a packet, which a detour would lose. All that
- * one IPsec tunnel brings also has one hash. Such packets count as normal.
+ * IPsec, MPTCP and a bridge's firewall attach skb extensions, which a redirect would lose. All
+ * traffic from one IPsec tunnel also shares one hash. Such packets count as normal.
  */
 static __always_inline bool has_extensions(struct __sk_buff *skb)
 {
@@ -99,7 +100,7 @@ static __always_inline u32 flow_class(struct __sk_buff *skb, u32 hash, enum net_
 		return *tag & CLASS_MASK;
 	if (!last || last->packet != (u64)bpf_cast_to_kern_ctx(skb))
 		return CLASS_NORMAL;
-	/* The next packet is likely to have the same address. */
+	/* Forget it, because the next sk_buff is likely to be allocated at the same address. */
 	last->packet = 0;
 	return bpf_ktime_get_ns() < last->expires_at ? last->class : CLASS_NORMAL;
 }

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Recording into a histogram. src/sense/histogram.rs reads the same buckets. */
+/*
+ * Records durations in the log-linear histograms that intf.h defines. The agent decodes the same
+ * buckets, so the two must change together.
+ */
 #pragma once
 
 #include "base.bpf.h"
@@ -12,7 +15,7 @@ static __always_inline void shift_if_above(u64 *units, u64 *exponent, int step)
 	}
 }
 
-/* Shifts until 8 to 15 units are left, by halving the range of the shift. */
+/* Finds, by binary search, the shift that leaves 8 to 15 units. */
 static __always_inline u64 histogram_bucket(u64 ns)
 {
 	u64 units = ns >> HIST_UNIT_SHIFT, exponent = 0;

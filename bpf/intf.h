@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* What the probes, the scheduler and the agent share. The agent's bindings come from here. */
+/*
+ * The types and constants that the probes and the scheduler share with the agent. The agent's Rust
+ * bindings are generated from this file.
+ */
 #pragma once
 
 #ifndef __VMLINUX_H__
@@ -42,7 +45,7 @@ struct lineage {
 	u64 ids[LINEAGE_DEPTH];
 };
 
-/* Log-linear buckets: 8 to each doubling, in units of 256 ns, up to 69 s. */
+/* Log-linear buckets: 8 for each power of two, in units of 256 ns, up to 69 s. */
 enum histogram_shape {
 	HIST_UNIT_SHIFT = 8,
 	HIST_SUB_BITS = 3,
@@ -82,7 +85,7 @@ struct io_stats {
 	struct histogram whole;
 	struct histogram queued;
 	struct histogram on_device;
-	/* The whole, less any wait for io.max: the part that other cgroups' IO can lengthen. */
+	/* The total without any wait for io.max. Other cgroups' IO can lengthen only this part. */
 	struct histogram contended;
 };
 
@@ -182,7 +185,7 @@ enum trace_shape {
 	COMMAND_BYTES = 16,
 };
 
-/* A spell on a CPU, or one IO. It has no task where that is not known. */
+/* One run on a CPU, or one IO. The task's fields are empty if the task is not known. */
 struct trace_turn {
 	u64 cgroup_id;
 	u64 end_ns;
@@ -191,7 +194,7 @@ struct trace_turn {
 	char command[COMMAND_BYTES];
 };
 
-/* One wait, for a disk if it names one. */
+/* One wait: for a disk if `disk` names one, and otherwise for a CPU. */
 struct traced_wait {
 	struct trace_turn waiter;
 	u64 delay_ns;
@@ -199,11 +202,11 @@ struct traced_wait {
 	struct io_key disk;
 	u32 bytes;
 	u32 cpu;
-	/* The last that the CPU or the disk gave to anyone, in no order. */
+	/* The most recent runs on that CPU or IOs on that disk, in no particular order. */
 	struct trace_turn before[TRACE_TURNS];
 };
 
-/* What cpu.stat would say about cpu.max, were the fair class in charge. */
+/* The counters that cpu.stat would show for cpu.max under the fair class. */
 struct throttle_stats {
 	u64 periods;
 	u64 throttled_periods;

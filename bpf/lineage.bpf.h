@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Who a measured cgroup's ancestors are. A cgroup can come and go between two of the agent's
- * readings, and its counts must still reach them.
+ * Records the ancestors of each measured cgroup. A cgroup can be created and removed between two of
+ * the agent's readings, and its counts must still be added to its ancestors.
  */
 #pragma once
 

@@ -1,17 +1,20 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Who waits for whose file lock: flock, POSIX and open-file-description locks alike.
+ * Finds which cgroup is waiting for a file lock that another cgroup holds. It covers flock, POSIX
+ * and open-file-description locks.
  *
- * A lock belongs to an open file, and the process that took it may have gone. So each file is noted
- * with the cgroup that last locked it. Waits are noted too, and are matched to holders when the
- * agent asks, because a lock can change hands without waking all who wait for it.
+ * A lock belongs to an open file, and the process that took it may have exited. Each file is
+ * therefore recorded with the cgroup that last locked it. Waits are recorded too. They are matched
+ * to holders only when the agent asks, because a lock can change hands without waking every waiter.
  */
 #include "base.bpf.h"
 
 #define HOLDERS_MAX 32768
 #define WAITS_MAX 1024
 #define LOCKS_PER_FILE_MAX 64
-/* One who is refused a lock is likely to try again, and counts as waiting for this long. */
+/*
+ * A task whose non-blocking request failed is likely to retry, and counts as waiting for this long.
+ */
 #define RETRY_WINDOW_NS (2 * SECOND)
 
 #define F_UNLCK 2
@@ -21,7 +24,7 @@ struct file_lock_wait {
 	u64 cgroup_id;
 	u64 file;
 	u64 inode;
-	/* The request, which lives for as long as its task is blocked. It is 0 after a refusal. */
+	/* The request, which lives while its task is blocked. It is 0 after a failed try-lock. */
 	u64 request;
 	u64 failed_at;
 	s64 start, end;
@@ -103,7 +106,7 @@ int lock_search(struct bpf_iter__task_file *ctx)
 	return 0;
 }
 
-/* A signal ends a wait with no tracepoint. The request's memory may then be anything. */
+/* A signal ends a wait without any tracepoint, after which the request's memory may be reused. */
 static __always_inline bool is_still_waiting(struct file_lock_wait *wait)
 {
 	struct file_lock *request = (void *)wait->request;
@@ -114,7 +117,9 @@ static __always_inline bool is_still_waiting(struct file_lock_wait *wait)
 	       (u64)BPF_CORE_READ(request, c.flc_file) == wait->file;
 }
 
-/* It takes no lock, so a list that changes meanwhile gives an answer that is wrong until the next.
+/*
+ * Records an edge from the waiter to each holder of an overlapping lock. The list is read without
+ * locking, so a concurrent change can give a wrong answer until the next call.
  */
 static long match_holders(struct bpf_map *map, u64 *thread, struct file_lock_wait *wait,
 			  void *unused)

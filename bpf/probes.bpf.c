@@ -1,4 +1,4 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* The probes, as one object. They need no sched_ext. */
+/* Builds the run-queue and disk latency probes as one object. They do not need sched_ext. */
 #include "runq.bpf.h"
 #include "disk.bpf.h"

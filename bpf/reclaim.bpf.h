@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Time that tasks spend freeing memory because the host has none. Reclaim against a cgroup's own
- * limit has other tracepoints, and is not counted.
+ * Measures the time that each cgroup's tasks spend in direct reclaim because the host is short of
+ * memory. Reclaim against a cgroup's own limit has other tracepoints, and is not counted.
  */
 #pragma once
 

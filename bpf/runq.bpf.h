@@ -1,10 +1,11 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Run-queue delay, under any scheduler.
+ * Measures each cgroup's run-queue delay under any scheduler, and how much of it was spent waiting
+ * behind batch tasks.
  *
- * The kernel already stamps a task when it starts to wait (sched_info), so a wake-up needs no
- * hook. That stamp restarts on migration, when the wait so far moves to run_delay. A whole wait
- * is therefore the growth of run_delay plus the time since the stamp.
+ * The kernel already records in sched_info when a task starts to wait, so wake-ups need no hook.
+ * That timestamp restarts on migration, when the wait so far is added to run_delay. A whole wait is
+ * therefore the growth of run_delay plus the time since the timestamp.
  */
 #pragma once
 
@@ -19,7 +20,7 @@ static const struct runq_stats zero_runq_stats;
 struct task_wait_state {
 	u64 run_delay_ns;
 	u64 nvcsw;
-	/* Of the present wait: the part spent behind batch on CPUs that it has since left. */
+	/* The part of the current wait that it spent behind batch on CPUs that it has left. */
 	u64 behind_batch_ns;
 	/* The run_delay up to which that part has been worked out. */
 	u64 accounted_ns;
@@ -135,7 +136,7 @@ int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_st
 	return 0;
 }
 
-/* A waiting task leaves a CPU: what ran there meanwhile is what it waited behind. */
+/* When a waiting task migrates, adds up the time that it waited behind batch on the old CPU. */
 SEC("tp_btf/sched_migrate_task")
 int BPF_PROG(runq_migrate, struct task_struct *task)
 {
@@ -144,7 +145,7 @@ int BPF_PROG(runq_migrate, struct task_struct *task)
 	u64 now, run_delay;
 	u32 cpu;
 
-	/* Its size differs between kernels. */
+	/* The size of on_rq differs between kernels. */
 	if (!BPF_CORE_READ_BITFIELD(task, on_rq))
 		return 0;
 	cpu = rq_of(task)->cpu;

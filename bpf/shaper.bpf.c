@@ -1,31 +1,36 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Holds batch to what online traffic leaves of a link, in both directions. Online packets are only
- * counted. There are two ways to hold batch back.
+ * Limits batch traffic, in both directions, to the bandwidth that online traffic leaves on a link.
+ * That rate is batch's allowance. Online packets are only counted. There are two ways to enforce
+ * the allowance.
  *
- * In place, which is the default: a clock stands for the queue that batch would have at its
- * allowance. The longer that is, the more of its TCP segments are dropped, as RED would, and TCP
- * slows down before a real queue builds. No packet is changed, delayed or sent anywhere else, so it
- * suits every link.
+ * The default is early drop. A virtual clock tracks the backlog that batch would have if it were
+ * sent at its allowance. As in RED, the longer that backlog, the more TCP segments are dropped, so
+ * TCP slows down before a real queue builds. No packet is changed, delayed or redirected, so this
+ * works on every link.
  *
- * By pacing, on links that the config names: a batch packet takes a detour
- * through a veth pair of giveway's,
- * where fq holds it until its time, and then meets the link's own programs and qdiscs as usual:
+ * Pacing is used on the links that the config names. A batch packet is redirected through giveway's
+ * veth pair, where fq holds it until its send time. It then passes through the link's own programs
+ * and qdiscs as usual:
  *
- *   link -> giveway0 (cuts it to the MTU) -> giveway1 (fq) -> giveway0 -> link
+ *   link -> giveway0 (segments it to the MTU) -> giveway1 (fq) -> giveway0 -> link
  *
- * A fast link skips the first step. Held back here, received packets make their senders slow down,
- * so the queue before the link empties too.
+ * A fast link skips the segmentation. Delaying received packets makes their senders slow down, so
+ * the queue upstream of the link drains too.
  */
 #include "flows.bpf.h"
 
-/* After this wait a packet is dropped. Small ones, mostly acknowledgements, get twice as long. */
+/* A packet that would wait longer is dropped. Small ones, mostly ACKs, may wait twice as long. */
 #define MAX_BACKLOG_NS (20 * MS)
-/* A far sender bursts in proportion to what waits here, and its bursts queue before the link. */
+/*
+ * A distant sender bursts in proportion to this backlog, and its bursts queue upstream of the link.
+ */
 #define MAX_RX_BACKLOG_NS (3 * MS)
 #define SMALL_PACKET_BYTES 128
 #define SAMPLE_INTERVAL_NS (4 * MS)
-/* In place, the chance of a drop starts at this backlog, and is a quarter at BACKLOG_NS. */
+/*
+ * With early drop, the chance of a drop starts at this backlog. It is a quarter at MAX_BACKLOG_NS.
+ */
 #define RED_MIN_BACKLOG_NS (500 * US)
 /* A link is quiet when no service has used it for this long, and others use under 2%. */
 #define QUIET_NS (5 * SECOND)
@@ -36,7 +41,7 @@
 #define HEADER_BYTES 66
 #define FRAMING_BYTES 24
 
-/* On the detour, tc_index has this mark, then the packet's locker, and then its lane. */
+/* A redirected packet's tc_index holds this mark, its slot in saved_skb_meta, and its lane. */
 #define REDIRECT_MARK 0xb000
 #define REDIRECT_MARK_MASK 0xf000
 #define LANE_BITS 5
@@ -84,7 +89,10 @@ struct cap {
 	u64 next_send_at;
 };
 
-/* A veth clears these, and a host's own qdiscs and a CNI's limits go by them. */
+/*
+ * Fields to restore after the redirect. A veth clears them, but the host's own qdiscs and a CNI's
+ * limits depend on them.
+ */
 struct skb_meta {
 	u64 expires_at;
 	u32 priority;
@@ -133,7 +141,10 @@ static __always_inline struct cap *lookup_cap(struct __sk_buff *skb, u32 index)
 	return found ? AT(caps, *found) : NULL;
 }
 
-/* Packets that are alike share one. Returns 0, which stays empty, if others have it. */
+/*
+ * Saves the packet's metadata and returns its slot. Packets with equal metadata share a slot. If
+ * the slot is in use for other values, returns slot 0, which is always empty.
+ */
 static __always_inline u32 save_skb_meta(struct __sk_buff *skb, u64 now)
 {
 	u32 priority = skb->priority, queue_mapping = skb->queue_mapping;
@@ -148,7 +159,10 @@ static __always_inline u32 save_skb_meta(struct __sk_buff *skb, u64 now)
 	return slot;
 }
 
-/* Two CPUs may do this at once. One of them then sees no traffic, for one sample. */
+/*
+ * Samples the online rate and recomputes the allowance. If two CPUs do this at once, one of them
+ * sees no traffic for that one sample.
+ */
 static __always_inline void update_allowance(struct lane *lane, struct link_rule *rule, u64 now)
 {
 	u64 since = lane->sampled_at, bytes = 0, packets = 0, rate, headroom;
@@ -162,7 +176,7 @@ static __always_inline void update_allowance(struct lane *lane, struct link_rule
 	}
 	rate = (MAX(bytes, lane->sampled_bytes) - lane->sampled_bytes) / ((now - since) / MS) *
 	       1000;
-	/* It rises fast, and falls over about a tenth of a second. */
+	/* The estimate rises quickly, and decays over about a tenth of a second. */
 	if (rate > lane->online_rate)
 		lane->online_rate += (rate - lane->online_rate) / 4;
 	else
@@ -177,13 +191,13 @@ static __always_inline void update_allowance(struct lane *lane, struct link_rule
 		now < lane->busy_until ? MAX(rule->ceiling - headroom, rule->floor) : rule->quiet;
 }
 
-/* While some are waiting, the rest must follow, or they would overtake. */
+/* While earlier packets are still queued, later ones must queue too or they would overtake. */
 static __always_inline bool is_rate_limited(struct lane *lane, u64 now)
 {
 	return lane->allowance || now < lane->next_send_at;
 }
 
-/* Returns when the packet may go. */
+/* Books the packet's time on the wire, and returns when it may be sent. */
 static __always_inline u64 reserve_send_time(u64 *next_send_at, u64 now, u64 bytes, u64 rate)
 {
 	if (*next_send_at < now)
@@ -203,7 +217,7 @@ static __always_inline int pace(struct __sk_buff *skb, u32 index, u64 now)
 		__sync_fetch_and_add(&lane->dropped, 1);
 		return TCX_DROP;
 	}
-	/* With no allowance it follows those that still wait, so the queue comes to an end. */
+	/* Without a limit, it goes right after the queued packets, so the queue drains. */
 	send_at = allowance ? reserve_send_time(&lane->next_send_at, now, bytes, allowance)
 			    : MAX(now, lane->next_send_at);
 	if (now < lane->busy_until)
@@ -223,7 +237,10 @@ static __always_inline int pace(struct __sk_buff *skb, u32 index, u64 now)
 	return bpf_redirect(queue_ifindex, 0);
 }
 
-/* Only TCP is dropped, because only TCP is sure to send again. The rest still moves the clock. */
+/*
+ * Only TCP is dropped, because only TCP is sure to retransmit. Other packets still add to the
+ * backlog.
+ */
 static __always_inline int drop_early(struct __sk_buff *skb, struct lane *lane, bool is_tcp,
 				      u64 now)
 {
@@ -303,7 +320,7 @@ int shape_received(struct __sk_buff *skb)
 	return shape_packet(skb, bpf_get_hash_recalc(skb), NET_RECEIVED);
 }
 
-/* On both ends of the pair. Nothing else has any business there. */
+/* Runs on both ends of the veth pair, and drops any packet that the shaper did not redirect. */
 SEC("tcx/ingress")
 int shape_detour(struct __sk_buff *skb)
 {

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * How much each batch cgroup has added to each file system. Nothing here runs on a write: a file is
- * noted when batch opens it for writing, and its size is read each round until it is closed.
+ * Tracks how many bytes and inodes each batch cgroup has added to each file system. Nothing here
+ * runs on a write. A file is recorded when a batch task opens it for writing, and its size is read
+ * in each of the agent's rounds until it is closed.
  */
 #include "class.bpf.h"
 
@@ -22,16 +23,16 @@ struct inode_usage {
 	/* Its size when it was last read, and what its owner is charged for it. */
 	u64 last_bytes;
 	struct space_stats charged;
-	/* One that is not batch writes to it too, so nobody knows whose its growth is. */
+	/* A task that is not batch writes to it too, so its growth has no known owner. */
 	bool is_shared;
 };
 
-/* By the inode's address. An entry goes when the kernel frees the inode. */
+/* Keyed by the inode's address. An entry is removed when the kernel frees the inode. */
 HASH_MAP(tracked_inodes, u64, struct inode_usage, FILES_MAX);
 HASH_MAP(open_files, u64, u32, OPEN_FILES_MAX);
 HASH_MAP(space_by_cgroup, struct space_key, struct space_stats, CGROUP_SLOTS);
 
-/* The device of each entry that is new in that map, so that the agent watches it at once. */
+/* Reports the device of each new entry in space_by_cgroup, so that the agent watches it at once. */
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, 64 << 10);
@@ -43,13 +44,16 @@ struct xfs_inode___local {
 	struct inode i_vnode;
 } __attribute__((preserve_access_index));
 
-/* Past this many, a file keeps its entry only while it is open, and then stays charged. */
+/* Above this many entries, a file is tracked only while it is open. Its charge stays afterwards. */
 #define TRACKED_HIGH_WATERMARK (FILES_MAX - 2 * OPEN_FILES_MAX)
 s64 nr_tracked_inodes;
 
 const volatile u64 page_bytes = 4096;
 
-/* Under overlayfs, it is the file below that counts. */
+/*
+ * Whether the inode takes up space on a device or in tmpfs. Under overlayfs, the underlying file is
+ * the one that counts.
+ */
 static __always_inline bool uses_fs_space(struct inode *inode)
 {
 	struct super_block *sb = inode->i_sb;
@@ -66,7 +70,7 @@ static __always_inline u64 inode_bytes(struct inode *inode)
 	if (inode->i_sb->s_magic == XFS_SUPER_MAGIC) {
 		struct xfs_inode___local *own = NULL;
 
-		/* Its module was loaded after this program. */
+		/* The XFS module was loaded after this program, so its types are unknown. */
 		if (!bpf_core_field_exists(own->i_nblocks))
 			return size;
 		own = (void *)((u64)inode - bpf_core_field_offset(own->i_vnode));
@@ -120,7 +124,7 @@ static __always_inline struct inode_usage *track_inode(struct task_struct *task,
 	if (!usage && !bpf_map_update_elem(&tracked_inodes, &key, &new, BPF_NOEXIST))
 		__sync_fetch_and_add(&nr_tracked_inodes, 1);
 	usage = usage ?: bpf_map_lookup_elem(&tracked_inodes, &key);
-	/* Further growth is the new writer's, once the old one has gone. */
+	/* If the previous owner's cgroup is gone, further growth is charged to the new writer. */
 	if (usage && !bpf_map_lookup_elem(&space_by_cgroup, &usage->owner))
 		*usage = new;
 	return usage;
@@ -152,7 +156,7 @@ static __always_inline void track_open_file(struct task_struct *task, struct fil
 	}
 	if (bpf_map_lookup_elem(&open_files, &key))
 		return;
-	/* Batch has not had it open, so what was added meanwhile is not this task's. */
+	/* No batch task had it open, so growth since the last reading is not this task's. */
 	usage->last_bytes = inode_bytes(inode);
 	if (usage->owner.cgroup_id != cgroup_of(task)->kn->id) {
 		charge(usage, -usage->charged.bytes, -usage->charged.inodes);
@@ -198,7 +202,7 @@ int BPF_PROG(space_created, struct mnt_idmap *idmap, struct inode *inode)
 	return 0;
 }
 
-/* A file that has only left the cache stays charged. */
+/* A file that is only evicted from the inode cache, and not deleted, stays charged. */
 SEC("fentry/__destroy_inode")
 int BPF_PROG(space_freed, struct inode *inode)
 {

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Totals that live and die with their cgroup. */
+/*
+ * Running totals for each cgroup, which the reclaim and perf counter probes add to and the cgroup
+ * iterator reads. They are in cgroup storage, so the kernel frees them with the cgroup.
+ */
 #pragma once
 
 #include "base.bpf.h"
@@ -11,7 +14,10 @@ struct {
 	__type(value, struct tally);
 } census_tallies SEC(".maps");
 
-/* NULL until the census has met the cgroup, so that nothing allocates in reclaim or in a switch. */
+/*
+ * Returns NULL until the iterator has visited the cgroup. Only the iterator creates the storage, so
+ * that nothing allocates during reclaim or a context switch.
+ */
 static __always_inline struct tally *current_cgroup_counters(void)
 {
 	struct task_struct *current = bpf_get_current_task_btf();

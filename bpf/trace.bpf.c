@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Single waits over a threshold. `giveway trace` loads this for as long as it runs. */
+/*
+ * Reports each wait for a CPU or a disk that exceeds a threshold, together with what used that CPU
+ * or disk just before. `giveway trace` loads this for as long as it runs.
+ */
 #include "base.bpf.h"
 
 struct bio_submitter {
@@ -47,7 +50,7 @@ static __always_inline void fill_task_info(struct trace_turn *entry, struct task
 	bpf_probe_read_kernel(entry->command, COMMAND_BYTES, task->comm);
 }
 
-/* NULL unless the wait is wanted and there is room. */
+/* Returns NULL if the wait is too short, its cgroup is ignored or the ring buffer is full. */
 static __always_inline struct traced_wait *reserve_event(u64 cgroup_id, u64 delay_ns,
 							 struct trace_history *history)
 {
@@ -66,7 +69,7 @@ static __always_inline struct traced_wait *reserve_event(u64 cgroup_id, u64 dela
 	return event;
 }
 
-/* The reader comes by on a timer. Waking it would cause more waits to report. */
+/* The reader polls on a timer, because waking it would cause more waits to report. */
 static __always_inline void submit_event(struct traced_wait *event)
 {
 	bpf_ringbuf_submit(event, BPF_RB_NO_WAKEUP);

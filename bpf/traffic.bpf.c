@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Each cgroup's traffic and retransmits, in any network namespace. It lets every packet pass. */
+/*
+ * Counts each cgroup's traffic and retransmits, in any network namespace, and tags each flow with
+ * its class for the shaper. It lets every packet pass.
+ */
 #include "class.bpf.h"
 #include "flows.bpf.h"
 #include "lineage.bpf.h"
@@ -33,7 +36,10 @@ static __always_inline struct net_shard *socket_shard(struct sock *sk)
 	return shard;
 }
 
-/* A service may get the same packets, or others with the same hash: a fragment's has no ports. */
+/*
+ * Whether a service may receive this packet too, or others with the same hash. A fragment's hash,
+ * for example, does not cover the ports.
+ */
 static __always_inline bool may_be_shared(struct __sk_buff *skb)
 {
 	struct sk_buff *packet = bpf_cast_to_kern_ctx(skb);

@@ -1,22 +1,23 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * cpu.max and cpu.max.burst. A limited group has a budget that its own and its descendants' run
- * time draws on, and that is topped up, on first use, in each period. What runs past the end of
- * the budget is carried as debt, so the limit holds on average even where a tick is too coarse.
+ * Enforces cpu.max and cpu.max.burst, which the kernel ignores under sched_ext. A limited group has
+ * a budget, which is charged with its own run time and that of its descendants. The budget is
+ * refilled the first time it is used in each period. An overrun is carried forward as debt, so the
+ * limit holds on average even where a tick is too coarse.
  */
 #pragma once
 
 #include "weight.bpf.h"
 
 #define NO_QUOTA (~0ULL)
-/* Run time is billed in lots of at least this, to spare the group's cache line. */
+/* Run time is charged in batches of at least this, to spare the group's cache line. */
 #define QUOTA_CHARGE_MIN_NS (50 * US)
-/* More debt than every CPU can run up in one go comes from overdue turns, and is forgiven. */
+/* Ordinary overruns stay below this. Any more debt comes from overdue turns, and is forgiven. */
 #define DEBT_PER_CPU_MAX_NS (20 * MS)
 
 HASH_MAP(sched_throttles, u64, struct throttle_stats, CGROUP_SLOTS);
 
-/* Until then some group is out of budget, and a queue may hold tasks that must not run. */
+/* Until this time some group is out of budget, so a queue may hold tasks that must not run. */
 u64 throttling_until __attribute__((aligned(64)));
 
 static __always_inline struct throttle_stats *throttle_stats_of(struct group_ctx *g)
@@ -26,7 +27,10 @@ static __always_inline struct throttle_stats *throttle_stats_of(struct group_ctx
 	return lookup_or_add(&sched_throttles, &g->cgroup_id, &none);
 }
 
-/* Returns whether the group has a limit. As in the fair class, a new one starts a new period. */
+/*
+ * Copies the group's limit from the kernel, and returns whether it has one. As in the fair class, a
+ * changed limit starts a new period.
+ */
 static __always_inline bool update_bandwidth(struct group_ctx *g, struct task_group *tg, u64 now)
 {
 	u64 quota = NO_QUOTA, period;
@@ -80,8 +84,8 @@ static __always_inline void refill_budget(struct group_ctx *g, u64 now)
 }
 
 /*
- * Draws `ran_ns` from every limited group above a task, and returns the least budget left. If
- * that is none, returns the time until the next top-up instead, negated.
+ * Charges `ran_ns` to the group and to each of its ancestors that has a limit, and returns the
+ * smallest budget left. If a budget is used up, returns the time until its refill, negated.
  */
 __noinline s64 charge_quota(u32 index, u64 ran_ns, u64 now)
 {

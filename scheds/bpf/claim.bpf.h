@@ -1,10 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Finding a CPU for a task. Each CPU publishes what it offers in a mask of its domain, and a
- * waker claims it by clearing its bit atomically.
+ * Finds a CPU for a task. Each CPU publishes its state as a bit in one of its domain's masks, and a
+ * waker claims the CPU by clearing that bit atomically. The SMT rules are here too, because they
+ * work on the same masks.
  *
- * A claim is a hint: the CPU may move on before the task arrives. enqueue settles the matter,
- * under that CPU's run-queue lock, from cpu_ctx.offer. That is why no victim is taken twice.
+ * A claim is only a hint, because the CPU may switch tasks before the claimant arrives. enqueue
+ * makes the final decision from cpu_ctx.state, under that CPU's run-queue lock. Two wakers
+ * therefore never preempt the same victim.
  */
 #pragma once
 
@@ -29,7 +31,9 @@ static __always_inline void set_cpu_state(struct cpu_ctx *c, enum cpu_state stat
 		c->published_state = state;
 	}
 	if (state != CPU_STATE_BUSY && !(READ_ONCE(*AT(d->state_masks, state)) & c->bit)) {
-		/* Using the old value makes this a full barrier, which may_have_missed() relies on.
+		/*
+		 * Using the old value makes this a full barrier. may_have_missed_task() relies on
+		 * that.
 		 */
 		u64 before = __sync_fetch_and_or(AT(d->state_masks, state), c->bit);
 
@@ -38,7 +42,7 @@ static __always_inline void set_cpu_state(struct cpu_ctx *c, enum cpu_state stat
 	}
 }
 
-/* Another class has the CPU, and may keep it for long. */
+/* Whether a higher scheduling class has the CPU, which it may keep for a long time. */
 static __always_inline bool rt_owns_cpu(struct task_struct *task_on_cpu)
 {
 	struct rq *rq = rq_of(task_on_cpu);
@@ -74,7 +78,10 @@ static __always_inline u64 idle_core_mask(u32 domain)
 				~READ_ONCE(AT(domains, domain)->state_masks[CPU_STATE_IDLE]));
 }
 
-/* The BPF prologue may raise the current task's count by one, so that one is not believed. */
+/*
+ * Whether the task cannot leave its CPU. The BPF prologue may add one to the current task's
+ * migration_disabled, so that task counts as pinned only if the value is above one.
+ */
 static __always_inline bool is_pinned(struct task_struct *p)
 {
 	return p->nr_cpus_allowed == 1 ||
@@ -112,7 +119,7 @@ static __always_inline u64 claimable_mask(struct domain_ctx *d, enum cpu_state s
 	       ~(tier == TIER_BATCH ? batch_excluded_mask(d) : 0);
 }
 
-/* A function of its own: inside the loop below, it trips a bug in the verifier of Linux 6.18. */
+/* This is not inlined, because inside the loop below it trips a verifier bug in Linux 6.18. */
 __noinline s32 claim_cpu_in_domain(struct task_struct *p __arg_trusted, u32 domain,
 				   enum cpu_state state, enum tier tier)
 {
@@ -135,7 +142,9 @@ __noinline s32 claim_remote_cpu(struct task_struct *p __arg_trusted, u32 home, e
 	return cpu;
 }
 
-/* Claims the CPU nearest to `near` that makes this offer and that the task may use. */
+/*
+ * Claims the CPU nearest to `near` that is in this state and that the task may use, or returns -1.
+ */
 static __always_inline s32 claim_cpu(struct task_struct *p, struct cpu_ctx *near,
 				     enum cpu_state state, enum tier tier, bool pinned)
 {
@@ -144,7 +153,7 @@ static __always_inline s32 claim_cpu(struct task_struct *p, struct cpu_ctx *near
 	s32 cpu =
 		candidates ? claim_cpu_in_mask(p, near->domain, state, candidates, near->bit) : -1;
 
-	/* Displacing a hog is not worth leaving the cache for. */
+	/* Preempting a hog does not gain enough to justify leaving the cache. */
 	if (cpu < 0 && !pinned && state != CPU_STATE_HOG &&
 	    summary_others(AT(domains_by_state, state), near->domain))
 		cpu = claim_remote_cpu(p, near->domain, state, tier);
@@ -169,7 +178,7 @@ __noinline s32 find_idle_core_domain(struct task_struct *p __arg_trusted, u32 ho
 	return -1;
 }
 
-/* Whether a task that keeps running shares its core while it could have one to itself. */
+/* Whether a running task shares its core with a busy sibling while a whole core is idle. */
 static __always_inline bool should_move_to_idle_core(struct task_struct *p, struct cpu_ctx *c,
 						     u64 now)
 {
@@ -178,7 +187,7 @@ static __always_inline bool should_move_to_idle_core(struct task_struct *p, stru
 	if (!(siblings & ~READ_ONCE(cpu_domain_ctx(c)->state_masks[CPU_STATE_IDLE])) ||
 	    time_before(now, c->next_core_scan_at))
 		return false;
-	/* Siblings look at different times, or both would leave. */
+	/* The jitter makes siblings check at different times. Otherwise both would leave. */
 	c->next_core_scan_at =
 		now + CORE_SCAN_INTERVAL_NS + bpf_get_prandom_u32() % CORE_SCAN_INTERVAL_NS;
 	return !is_pinned(p) && find_idle_core_domain(p, c->domain) >= 0;
@@ -193,7 +202,7 @@ static __always_inline s32 claim_idle_core(struct task_struct *p, struct cpu_ctx
 					      near->bit);
 }
 
-/* An idle CPU; or else, for a front task, one that runs batch. */
+/* Claims an idle CPU. If there is none, an online task claims a CPU that runs batch. */
 static __always_inline s32 claim_idle_or_batch_cpu(struct task_struct *p, struct cpu_ctx *near,
 						   enum tier tier, bool pinned)
 {
@@ -203,7 +212,7 @@ static __always_inline s32 claim_idle_or_batch_cpu(struct task_struct *p, struct
 					      : cpu;
 }
 
-/* Makes a spare CPU come for a task that is in a queue. */
+/* Claims a CPU for a task that is in a queue, and kicks it so that it dispatches. */
 static __always_inline void kick_cpu(struct task_struct *p, struct cpu_ctx *near, enum tier tier,
 				     bool pinned)
 {
@@ -213,7 +222,10 @@ static __always_inline void kick_cpu(struct task_struct *p, struct cpu_ctx *near
 		scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
 }
 
-/* With smt_exclusive: clears batch off this core, or lets it back. */
+/*
+ * With smt_exclusive, records whether this CPU runs a latency task. It kicks the siblings so that
+ * they stop running batch, or so that they take it up again.
+ */
 static __always_inline void set_runs_latency(struct cpu_ctx *c, bool latency)
 {
 	struct domain_ctx *d = cpu_domain_ctx(c);

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * The clock speed to ask of schedutil, which sees no utilisation under sched_ext and would
- * otherwise stay at its maximum. Other governors ignore this.
+ * Gives schedutil a performance target for each CPU. schedutil sees no utilisation under sched_ext,
+ * and would otherwise stay at its maximum. Other governors ignore the target.
  */
 #pragma once
 
@@ -9,7 +9,7 @@
 
 #define CPUPERF_MAX 1024
 #define CPUPERF_WINDOW_NS (16 * MS)
-/* A service's next request should not find the CPU slowed down. */
+/* A CPU stays at full speed this long after a latency task, ready for the next request. */
 #define LATENCY_BOOST_NS (200 * MS)
 
 static __always_inline void update_cpuperf(struct cpu_ctx *c, struct task_ctx *t, u64 now)

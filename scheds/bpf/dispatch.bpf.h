@@ -1,5 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Choosing what a CPU runs next, and starting it. */
+/*
+ * The parts of ops.dispatch and ops.running. They choose the next task within a tier, steal from
+ * other domains and grant turns. They also start a slice, which means publishing the CPU's new
+ * state and arming its timer if the slice must end early.
+ */
 #pragma once
 
 #include "queue.bpf.h"
@@ -7,15 +11,15 @@
 
 #define MIN_SLICE_NS (100 * US)
 #define LOCK_TURN_NS (500 * US)
-/* Overdue turns are spaced out, unless the watchdog is getting close. */
+/* Overdue turns on a CPU are this far apart, until a wait gets close to the watchdog's limit. */
 #define OVERDUE_SPACING_NS (4 * MS)
 #define OVERDUE_URGENT_NS (18 * SECOND)
 /* How often a busy CPU compares its queue with another domain's. */
 #define BALANCE_INTERVAL_NS (12 * MS)
-/* How long after being counted a task may still be on its way into a queue. */
+/* How long a task may take to appear in a queue after it has been counted in nr_queued. */
 #define ENQUEUE_WINDOW_NS (500 * US)
 #define RETRY_DELAY_NS (20 * US)
-/* What keeps arriving may be for other CPUs only, so a CPU looks again only so often in a row. */
+/* The tasks that keep arriving may all be bound to other CPUs, so retries in a row are limited. */
 #define RETRIES_MAX 2
 
 static __always_inline bool recently_enqueued(struct domain_ctx *d, enum tier tier, u64 now)
@@ -25,9 +29,10 @@ static __always_inline bool recently_enqueued(struct domain_ctx *d, enum tier ti
 }
 
 /*
- * Whether a CPU that has just published an offer may have missed a task. The kernel inserts a
- * task after enqueue returns, so enqueue can find no CPU just as this one finds no task. But
- * enqueue counts the task before it looks, and a CPU publishes before it calls this.
+ * Whether a CPU that has just published its state may have missed a task. The kernel inserts a task
+ * only after enqueue returns, so enqueue can find no CPU at the same moment as this CPU finds no
+ * task. However, enqueue counts the task before it looks for a CPU, and a CPU publishes its state
+ * before it calls this. At least one of the two therefore sees the other.
  */
 static __always_inline bool may_have_missed_task(struct cpu_ctx *c, enum tier tier, u64 now)
 {
@@ -75,7 +80,7 @@ static __always_inline void arm_nohz_timer(struct cpu_ctx *c)
 		arm_cpu_timer(c, SLICE_NS);
 }
 
-/* Returns when the slice must end early, or 0. */
+/* Returns the length of the slice if it must end early, or 0 for a normal slice. */
 __noinline long short_slice_ns(struct task_ctx *t, u32 cpu, u64 now)
 {
 	struct cpu_ctx *c = AT(cpus, cpu);
@@ -103,7 +108,7 @@ __noinline long short_slice_ns(struct task_ctx *t, u32 cpu, u64 now)
 	return budget < (s64)(2 * SLICE_NS) ? MAX(budget, (s64)MIN_SLICE_NS) : 0;
 }
 
-/* A task starts a slice: after a switch, or straight after its last one. */
+/* Starts a slice, either after a context switch or straight after the task's previous slice. */
 static __always_inline void begin_slice(struct task_struct *p, struct task_ctx *t,
 					struct cpu_ctx *c, u64 now)
 {
@@ -132,11 +137,13 @@ static __always_inline void begin_slice(struct task_struct *p, struct task_ctx *
 		arm_nohz_timer(c);
 }
 
-/* What begin_slice comes to for a plain task that is no hog and has no turn. */
+/*
+ * The fast path of begin_slice(), for a task that passes fast_path_ok(), is no hog and has no turn.
+ */
 static __always_inline void begin_slice_fast(struct task_struct *p, struct task_ctx *t,
 					     struct cpu_ctx *c)
 {
-	/* It has woken and come straight here, so the time at which it did is near enough. */
+	/* The task came straight from its wake-up, so that time is close enough to now. */
 	u64 now = t->waiting_since;
 
 	t->waiting_since = 0;
@@ -156,7 +163,10 @@ struct candidate {
 	u64 enqueue_clock;
 };
 
-/* Prefers a queue if the first task in it that this CPU may run is `margin` ahead. */
+/*
+ * Looks at the first task in the queue that this CPU may run. The queue becomes the best candidate
+ * if that task's key, plus `margin`, is lower than the best so far.
+ */
 __noinline int peek_queue(struct candidate *best, u32 queue, u64 margin, u32 cpu)
 {
 	struct task_struct *p;
@@ -176,7 +186,10 @@ __noinline int peek_queue(struct candidate *best, u32 queue, u64 margin, u32 cpu
 	return 0;
 }
 
-/* Whether a queue has tasks, once those at its head that have run out of budget are gone. */
+/*
+ * Whether a queue is worth trying. While any group is throttled, this first moves tasks that are
+ * out of budget away from the head, which may leave the queue empty.
+ */
 static __always_inline bool queue_has_tasks(u32 queue, u32 *length, u64 now)
 {
 	if (!READ_ONCE(*length))
@@ -210,7 +223,10 @@ __noinline int steal_task(u32 cpu, enum tier tier, u64 now)
 	return false;
 }
 
-/* Weights hold across domains because each CPU now and then serves another that lags. */
+/*
+ * From time to time, makes another domain's queue a candidate too. Serving a domain whose virtual
+ * time lags is what makes weights hold across domains.
+ */
 static __always_inline void peek_remote_domain(struct candidate *best, struct cpu_ctx *c,
 					       enum tier tier, u64 now)
 {
@@ -222,7 +238,7 @@ static __always_inline void peek_remote_domain(struct candidate *best, struct cp
 	domain = ctzll(others & -(2ULL << c->last_balance_domain) ?: others);
 	c->last_balance_domain = domain;
 	c->next_balance_at = now + BALANCE_INTERVAL_NS;
-	/* Leaving a cache costs something, and leaving a NUMA node more. */
+	/* The margin stands for the cost of leaving a cache, and doubles across NUMA nodes. */
 	margin = SLICE_NS * nr_online_cpus / 2;
 	if (!(AT(shapes, c->domain)->same_node & 1ULL << domain))
 		margin *= 2;
@@ -237,7 +253,7 @@ enum pick_result {
 	PICK_PREV,
 };
 
-/* The lowest virtual time among the CPU's queue, the domain's and the task now running, if any. */
+/* Picks the lowest virtual time among the CPU's queue, the domain's queue and the previous task. */
 __noinline int pick_min_vtime(u32 cpu, enum tier tier, struct task_ctx *prev_ctx, u64 now)
 {
 	struct cpu_ctx *c = AT(cpus, cpu);
@@ -308,7 +324,9 @@ static __always_inline bool dispatch_lock_holder(struct cpu_ctx *c)
 	       move_to_local(domain_queue(c->domain, QUEUE_LOCK_HOLDERS));
 }
 
-/* The three ways past the front tier. Returns whether one of them has filled the CPU. */
+/*
+ * Tries the three kinds of turn that go ahead of the online tier. Returns whether it found a task.
+ */
 __noinline int dispatch_turn(u32 cpu, u64 now)
 {
 	struct cpu_ctx *c = AT(cpus, cpu);

@@ -1,10 +1,14 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* A task that wants a CPU takes the one that it has come to, or joins a queue. */
+/*
+ * The body of ops.enqueue. The kernel holds the run-queue lock of the task's CPU, so this is where
+ * it is decided whether the task takes that CPU at once or joins a queue. There is a fast path for
+ * the usual wake-up, and a slow path that handles every case.
+ */
 #pragma once
 
 #include "queue.bpf.h"
 
-/* Whether the task may have this CPU at once. The CPU's run-queue lock is held. */
+/* Takes this CPU for the task if it may run at once. The CPU's run-queue lock is held. */
 static __always_inline bool try_take_cpu(struct task_struct *p, struct task_ctx *t,
 					 struct cpu_ctx *c)
 {
@@ -32,8 +36,9 @@ static __always_inline bool try_take_cpu(struct task_struct *p, struct task_ctx 
 }
 
 /*
- * Whether a pinned task that has just woken would be this CPU's next choice anyway. It then skips
- * the queue, and the CPU skips dispatch. A free task never does: another CPU may be spare sooner.
+ * Whether a pinned task that has just woken would be this CPU's next choice anyway. If so, the task
+ * skips the queue and the CPU skips dispatch. A task that can migrate never does this, because
+ * another CPU may become free sooner.
  */
 static __always_inline bool would_run_next(struct task_ctx *t, struct cpu_ctx *c, u64 now)
 {
@@ -51,7 +56,7 @@ static __always_inline void insert_local(struct task_struct *p, struct cpu_ctx *
 	scx_bpf_dsq_insert(p, SCX_DSQ_LOCAL, SLICE_NS, flags);
 }
 
-/* The short path for a task that has just woken. Returns false if it does not apply. */
+/* The fast path for a task that has just woken. Returns false if it does not apply. */
 static __always_inline bool enqueue_fast(struct task_struct *p, struct task_ctx *t,
 					 struct cpu_ctx *c, u64 flags, u64 now)
 {
@@ -64,7 +69,7 @@ static __always_inline bool enqueue_fast(struct task_struct *p, struct task_ctx 
 		   !would_run_next(t, c, now)) {
 		return false;
 	}
-	/* Nothing of its tier waits for this CPU, so its virtual time needs no aligning. */
+	/* No task of its tier waits for this CPU, so its virtual time needs no clamping. */
 	t->waiting_since = now;
 	insert_local(p, c, flags);
 	return true;
@@ -98,7 +103,7 @@ __noinline int enqueue_slow(struct task_struct *p __arg_trusted, struct task_ctx
 		insert_local(p, c, flags | SCX_ENQ_PREEMPT);
 		return 0;
 	}
-	/* select_cpu may have claimed this CPU, and it goes unused. */
+	/* select_cpu may have claimed this CPU. The task is not taking it, so restore its bit. */
 	if (c->state != CPU_STATE_BUSY)
 		set_cpu_state(c, c->state);
 	if (threads_per_core > 1 && flags & SCX_ENQ_LAST && may_run && !pinned &&

@@ -1,10 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Priority inversion. While a front task sleeps on a kernel lock, that lock is "wanted", and a
- * batch task that owns it or is next in line for it gets short turns ahead of the front tier.
+ * Limits priority inversion on kernel locks. While an online task sleeps on a mutex or an rwsem,
+ * the lock is listed in awaited_locks. A batch task that owns a listed lock, or that is itself
+ * waiting for it, gets short turns ahead of the online tier.
  *
- * Batch cannot ask for this: it takes a front task's wait, it ends with that wait, and it draws
- * on a budget for each CPU. Locks held in user space (futexes, flock) are left to the floor.
+ * A batch task cannot obtain these turns by itself. They start only when an online task waits, they
+ * end with that wait, and they are charged to a budget on each CPU. Locks held in user space
+ * (futexes, flock) get no turns, and their holders rely on the floor.
  */
 #pragma once
 
@@ -16,7 +18,7 @@
 #define LCB_F_WRITE (1 << 2)
 #define LCB_F_MUTEX (1 << 5)
 
-/* A lock is named by its address, with its kind in the low bits. */
+/* A lock is identified by its address, with its kind in the low bits. */
 #define LOCK_MUTEX 1
 #define LOCK_RWSEM 2
 #define LOCK_KIND 3ULL
@@ -24,7 +26,7 @@
 #define RWSEM_READER_OWNED 1
 #define TASK_UNINTERRUPTIBLE 2
 #define TASK_NOLOAD 0x400
-/* Batch that merely waits for a spare CPU gets one sooner than this, and needs no turn. */
+/* A batch task that is only waiting for a free CPU gets one sooner than this, and needs no turn. */
 #define RCU_BOOST_DELAY_NS (100 * MS)
 /* Longer than any runnable task goes without being refreshed. */
 #define BATCH_SEEN_TIMEOUT_NS (30 * SECOND)
@@ -32,7 +34,10 @@
 u64 lock_waiter_mask __attribute__((aligned(64)));
 u64 awaited_locks[64];
 
-/* Not contention_end too: that fires inside every contended spinlock, and would lengthen it. */
+/*
+ * Records the lock that the current task is about to wait for. contention_end is not hooked,
+ * because it fires inside every contended spinlock and would lengthen the critical section.
+ */
 SEC("tp_btf/contention_begin")
 int BPF_PROG(lock_wait, void *lock, unsigned int flags)
 {
@@ -48,7 +53,10 @@ int BPF_PROG(lock_wait, void *lock, unsigned int flags)
 	return 0;
 }
 
-/* The owner's address and flags; of readers, the last to come. 0 if free or of another kind. */
+/*
+ * Returns the owner's address and flags. Of several readers, only the last to arrive is known.
+ * Returns 0 if the lock is free, or is neither a mutex nor an rwsem.
+ */
 static __always_inline u64 read_lock_owner(u64 lock)
 {
 	void *address = (void *)(lock & ~LOCK_KIND);
@@ -80,14 +88,20 @@ static __always_inline bool is_lock_holder(struct task_struct *p, struct task_ct
 	       blocks_online_task(p, t->blocked_on);
 }
 
-/* It was preempted in an RCU read section a while ago. No grace period ends until it runs. */
+/*
+ * Whether the task was preempted in an RCU read section a while ago. No grace period can end until
+ * it runs again.
+ */
 static __always_inline bool blocks_rcu(struct task_struct *p, struct task_ctx *t, u64 now)
 {
 	return bpf_core_field_exists(p->rcu_blocked_node) &&
 	       time_after(now, t->waiting_since + RCU_BOOST_DELAY_NS) && p->rcu_blocked_node;
 }
 
-/* Returns the lock's bit, or 0 if no batch runs here or 64 other waiters have taken them all. */
+/*
+ * Lists the lock as awaited, and returns the waiter's bit. Returns 0 if the host has run no batch
+ * lately, or if other waiters have taken all 64 bits.
+ */
 __noinline long add_lock_waiter(u64 lock, u32 cpu)
 {
 	u64 word, free = ~READ_ONCE(lock_waiter_mask), bit = free & -free;
@@ -99,7 +113,7 @@ __noinline long add_lock_waiter(u64 lock, u32 cpu)
 		return 0;
 	*AT(awaited_locks, ctzll(bit)) = lock;
 
-	/* The queues need searching unless the lock is plainly with a front task. */
+	/* The queues must be scanned unless an online task is known to own the lock. */
 	word = read_lock_owner(lock);
 	owner = bpf_core_cast((void *)(word & ~OWNER_FLAGS), struct task_struct);
 	if (!(word & ~OWNER_FLAGS) || word & RWSEM_READER_OWNED ||
@@ -112,7 +126,10 @@ __noinline long add_lock_waiter(u64 lock, u32 cpu)
 static __always_inline void update_lock_wait(struct task_struct *p, struct task_ctx *t,
 					     struct cpu_ctx *c, bool runnable)
 {
-	/* Nothing says when it got the lock, so any other kind of sleep must. */
+	/*
+	 * No event reports that the task got the lock, so any stop that does not look like a lock
+	 * wait clears the record.
+	 */
 	if (runnable ||
 	    (p->__state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) != TASK_UNINTERRUPTIBLE ||
 	    BPF_CORE_READ_BITFIELD_PROBED(p, in_iowait))

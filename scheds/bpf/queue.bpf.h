@@ -1,5 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Where a task waits, and moving it when that changes. Every queue is ordered by a key. */
+/*
+ * The queues, each of which is a DSQ ordered by a key. This file decides in which queue a task
+ * belongs and counts the tasks in each. It also has the scans, which move a waiting task when it
+ * becomes overdue, changes class, runs out of quota, gets quota back or holds an awaited lock.
+ */
 #pragma once
 
 #include "claim.bpf.h"
@@ -7,21 +11,24 @@
 #include "timer.bpf.h"
 
 /*
- * The kernel ejects a scheduler that leaves a task waiting for 30 s. One that has waited this
- * long gets a very short turn, whatever held it back: its tier, its weight or its limit.
+ * The kernel ejects a scheduler that leaves a task waiting for 30 s. A task that has waited this
+ * long gets a very short turn, whether its tier, its weight or its limit held it back.
  */
 #define OVERDUE_NS (10 * SECOND)
-/* A throttled task is looked at this often at least, in case its limit has been raised. */
+/* A throttled task is checked at least this often, in case its limit has been raised. */
 #define THROTTLE_RECHECK_NS (100 * MS)
-/* The pause after a sweep, for each task seen, keeps sweeping to a few percent of one CPU. */
+/*
+ * After a scan, the next waits this long for each task seen. That keeps scanning to a few percent
+ * of one CPU.
+ */
 #define SCAN_PAUSE_NS (20 * US)
 /* Roughly what it costs to look at one queued task. */
 #define SCAN_COST_NS 200
 
-/* Interrupts are off during a dispatch, so it leaves further moves to the next. */
+/* Interrupts are off during dispatch, so a scan leaves any further moves to the next dispatch. */
 #define MOVES_MAX 64
 
-/* Queue ids are DSQ ids. 0 is none. */
+/* A queue's id is its DSQ id. The id 0 means no queue. */
 #define FIRST_DOMAIN_QUEUE QUEUE_KIND_SLOTS
 #define FIRST_CPU_QUEUE (FIRST_DOMAIN_QUEUE + MAX_DOMAINS * QUEUE_KIND_SLOTS)
 
@@ -56,7 +63,10 @@ static __always_inline u32 *queue_nr_queued(u32 queue)
 
 static __always_inline void account_enqueue(u32 queue, u64 now)
 {
-	/* Using the old value makes this a full barrier, ahead of the search for a CPU. */
+	/*
+	 * Using the old value makes this a full barrier, so the count precedes the search for a
+	 * CPU.
+	 */
 	u32 before = __sync_fetch_and_add(queue_nr_queued(queue), 1);
 
 	if (queue < FIRST_CPU_QUEUE && queue_kind_of(queue) <= QUEUE_BATCH) {
@@ -75,7 +85,10 @@ static __always_inline void account_dequeue(struct task_ctx *t)
 		__sync_fetch_and_add(queue_nr_queued(queue), -1);
 }
 
-/* Throttled tasks come out in order of virtual time, or the first out would take every CPU. */
+/*
+ * A small delay that releases throttled tasks in order of virtual time. Without it, the tasks that
+ * happened to come out first would take every CPU.
+ */
 static __always_inline u64 unthrottle_delay(struct task_struct *p, struct task_ctx *t,
 					    struct cpu_ctx *c)
 {
@@ -88,7 +101,10 @@ struct queue_target {
 	u64 key;
 };
 
-/* The queue in which a task belongs. Tasks that may run are keyed by t->vtime, not `key`. */
+/*
+ * Returns the queue in which a task belongs. For the online and batch queues `key` is not set,
+ * because they are ordered by t->vtime.
+ */
 static __always_inline struct queue_target select_queue(struct task_struct *p, struct task_ctx *t,
 							struct cpu_ctx *c, bool pinned, u64 now)
 {
@@ -107,7 +123,10 @@ static __always_inline struct queue_target select_queue(struct task_struct *p, s
 					    : domain_queue(c->domain, t->tier)};
 }
 
-/* What follows from a task joining a queue of the other kinds. */
+/*
+ * Makes sure that a task in the throttled, overdue or lock holders' queue will be served, by arming
+ * the domain timer for the first and by kicking a CPU for the other two.
+ */
 __noinline int kick_or_arm_timer(struct task_struct *p __arg_trusted, u32 queue, u64 key, u64 now)
 {
 	struct cpu_ctx *c = task_cpu_ctx(p);
@@ -134,8 +153,10 @@ __noinline int kick_cpu_for_task(struct task_struct *p __arg_trusted, enum tier 
 }
 
 /*
- * The CPU that was summoned for a task may have taken another, or gone to a real-time task. In the
- * first case, the other's CPU comes instead, unless affinity forbids it.
+ * Kicks a CPU for the first task in the domain's online queue. The CPU that was kicked for it
+ * earlier may have taken a different task, or been lost to a real-time task. In the first case, the
+ * CPU that was kicked for that different task serves this one, unless affinity forbids it.
+ * `only_if_affine` restricts the kick to that exception.
  */
 static __always_inline void kick_cpu_for_queue_head(struct cpu_ctx *c, bool only_if_affine)
 {
@@ -152,7 +173,7 @@ static __always_inline void kick_cpu_for_queue_head(struct cpu_ctx *c, bool only
 	}
 }
 
-/* Fills in where a queued task belongs now. Returns false if that is where it is. */
+/* Computes where a queued task belongs now. Returns false if it should stay where it is. */
 __noinline int needs_requeue(struct task_struct *p __arg_trusted, struct task_ctx *t, u32 queue,
 			     u64 now, struct queue_target *target)
 {
@@ -163,7 +184,10 @@ __noinline int needs_requeue(struct task_struct *p __arg_trusted, struct task_ct
 	if (queue_kind_of(queue) == QUEUE_THROTTLED || moved_or_relabelled(p, t))
 		refresh_task_if_stale(p, t, now);
 	*target = select_queue(p, t, c, is_pinned(p), now);
-	/* Out of budget, lock holders are still first in line for the floor. */
+	/*
+	 * When the lock budget is spent, lock holders stay here and are first in line for the
+	 * floor.
+	 */
 	if (queue_kind_of(queue) == QUEUE_LOCK_HOLDERS)
 		return queue_kind_of(target->queue) == QUEUE_OVERDUE;
 	if (target->queue == queue)
@@ -267,7 +291,10 @@ __noinline int run_deferred_work(u32 cpu, u64 now)
 	return 0;
 }
 
-/* A front task has just gone to sleep on a lock. The search is paid for from the lock budget. */
+/*
+ * Scans the batch and throttled queues of every domain for the holder of a lock on which an online
+ * task has just gone to sleep. The cost of the scan is charged to this CPU's lock budget.
+ */
 __noinline int scan_for_lock_holder(u32 cpu, u64 now)
 {
 	struct cpu_ctx *c = AT(cpus, cpu);

@@ -1,29 +1,33 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* The scheduler's state: for each task, each CPU and each domain. */
+/*
+ * The scheduler's state for each task, each CPU and each domain, and the topology that the agent
+ * fills in before loading. The end of the file has the summaries, which let a search across domains
+ * skip those that have nothing to give.
+ */
 #pragma once
 
 #include "base.bpf.h"
 
-/* Slices end at the first tick after this. Anything shorter takes an alarm. */
+/* A slice ends at the first tick after this much run time. A shorter one needs the CPU timer. */
 #define SLICE_NS (3 * MS)
 
-/* A CPU serves the batch tier only when it has nothing from the front tier. */
+/* A CPU serves the batch tier only when it has nothing from the online tier. */
 enum tier {
 	TIER_ONLINE, /* latency and normal */
 	TIER_BATCH,
 	NR_TIERS,
 };
 
-/* What a CPU is doing, from the point of view of a task that wants it. */
+/* What a CPU is running, as far as it matters to a task that wants the CPU. */
 enum cpu_state {
 	CPU_STATE_IDLE,
 	CPU_STATE_BATCH,
-	/* A front task that has used a whole slice, or has asked to be last. */
+	/* An online task that has run for a whole slice since it woke, or that is sched_idle. */
 	CPU_STATE_HOG,
 	CPU_STATE_BUSY,
 };
 
-/* A short run that is granted out of order, and that nothing preempts. */
+/* A turn is a short run granted out of the usual order. A CPU counts as busy during one. */
 enum turn {
 	TURN_NONE,
 	TURN_FLOOR,
@@ -43,7 +47,7 @@ enum queue_kind {
 };
 
 struct task_ctx {
-	/* What the cached fields below were worked out from, and when. */
+	/* What the cached fields below were computed from, and when. */
 	u64 css_set;
 	u64 task_group;
 	u64 label_generation;
@@ -53,48 +57,48 @@ struct task_ctx {
 	enum tier tier;
 	u32 group;
 	u32 weight;
-	/* Virtual time per unit of run time: 1 / its share of the tier, times COST_ONE. */
+	/* Virtual time per unit of run time: INV_SHARE_ONE divided by its share of the tier. */
 	u64 inv_share;
 	bool has_quota;
-	/* SCHED_IDLE, or under a cpu.idle that is not giveway's. */
+	/* The task is SCHED_IDLE, or is below a cpu.idle that giveway did not set. */
 	bool sched_idle;
 
 	/* Whether the run before its last sleep was a whole slice or more. */
 	bool was_hog;
-	/* The queue whose count includes it, or 0. */
+	/* The queue whose nr_queued includes this task, or 0. */
 	u32 queue;
-	/* The group, tier and weight under which it is counted as contending, or 0. */
+	/* The group, tier and weight with which it is counted in the group loads, or 0. */
 	u64 load_entry;
 	u64 vtime;
-	/* The clock of the CPU that last queued it, as it was then. */
+	/* The vtime_now of the CPU that last queued it, at that moment. */
 	u64 enqueue_clock;
 	u64 waiting_since;
 	/* sum_exec_runtime when it was last charged. */
 	u64 charged_ns;
 	/* Run time since its last sleep. */
 	u64 since_wakeup_ns;
-	/* Run time that cpu.max has yet to hear of. */
+	/* Run time that has not yet been charged to cpu.max. */
 	u64 pending_quota_ns;
-	/* The kernel lock it last had to wait for, and its bit in wanted_mask. */
+	/* The kernel lock that it last had to wait for, and its bit in lock_waiter_mask. */
 	u64 blocked_on;
 	u64 waiter_bit;
 };
 
-/* Changed only under this CPU's run-queue lock, except `waiting`. */
+/* Changed only under this CPU's run-queue lock, except for nr_queued. */
 struct cpu_ctx {
 	u32 id;
 	u32 domain;
 	u64 bit;
 	enum cpu_state state;
-	/* The domain's mask in which its bit may be set. */
+	/* The state in whose mask this CPU's bit may be set. */
 	enum cpu_state published_state;
-	/* What dispatch granted to the task about to start, and what the running one has. */
+	/* The turn that dispatch granted to the next task, and that of the running task. */
 	enum turn next_turn;
 	enum turn turn;
 	u32 nr_queued[NR_TIERS];
-	/* The virtual time being served here, in each tier. */
+	/* This CPU's virtual clock for each tier. */
 	u64 vtime_now[NR_TIERS];
-	/* A task is in the kernel's own queue for this CPU, or dispatch is looking for one. */
+	/* A task is in this CPU's local DSQ, or dispatch is looking for one. */
 	bool has_next_task;
 	bool timer_armed;
 	u8 nr_retries;
@@ -108,7 +112,7 @@ struct cpu_ctx {
 	u64 next_balance_at;
 	u64 next_core_scan_at;
 	u32 last_balance_domain;
-	/* Tasks looked at in the present sweep, and moved out of the present queue. */
+	/* Tasks examined in the current scan, and tasks moved out of the current queue. */
 	u32 nr_scanned;
 	u32 nr_moved;
 	u64 busy_ns;
@@ -118,15 +122,15 @@ struct cpu_ctx {
 } __attribute__((aligned(64)));
 
 struct domain_ctx {
-	/* For each offer, the CPUs that make it. Clearing a bit claims that CPU. */
+	/* For each state, the CPUs that are in it. Clearing a bit claims that CPU. */
 	u64 state_masks[CPU_STATE_BUSY + 1];
-	/* CPUs that run a latency task. Kept only if smt_exclusive. */
+	/* The CPUs that run a latency task. This is maintained only with smt_exclusive. */
 	u64 latency_mask;
 
 	/* Tasks in each queue. Reading this is cheaper than asking the kernel. */
 	u32 nr_queued[QUEUE_KIND_SLOTS] __attribute__((aligned(64)));
 	u64 last_enqueue_at;
-	/* Work that the heartbeat has found for the next CPU to dispatch. */
+	/* Flags for the work that the next CPU to dispatch in this domain must do. */
 	u32 deferred_work;
 
 	u64 unthrottle_at __attribute__((aligned(64)));
@@ -159,7 +163,7 @@ static __always_inline struct task_ctx *create_task_ctx(struct task_struct *p)
 	return bpf_task_storage_get(&sched_tasks, p, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
 }
 
-/* NULL while memory has been too short to create it. Such a task is served as normal. */
+/* Returns NULL if there was no memory for a context. Such a task is served as normal. */
 static __always_inline struct task_ctx *lookup_task_ctx(struct task_struct *p)
 {
 	return bpf_task_storage_get(&sched_tasks, p, 0, 0);
@@ -186,9 +190,10 @@ static __always_inline void count_decision(struct cpu_ctx *c, enum decision deci
 	     __left &= __left - 1)
 
 /*
- * A summary has a bit for each domain that may have something (an idle CPU, a waiting task), so
- * that a search skips the others. It is shared by the whole machine, so it is written rarely: a
- * bit is set when it is found missing, and cleared by a searcher that finds nothing behind it.
+ * A summary is a word with a bit for each domain that may have something, such as an idle CPU or a
+ * queued task. A search skips the other domains. The whole machine shares the word, so it is
+ * written rarely: a bit is set only if it is missing, and is cleared only by a searcher that finds
+ * nothing in that domain.
  */
 static __always_inline void summary_set(u64 *summary, u32 domain)
 {
@@ -196,7 +201,10 @@ static __always_inline void summary_set(u64 *summary, u32 domain)
 		__sync_fetch_and_or(summary, 1ULL << domain);
 }
 
-/* Evaluates `present`, and drops the domain from the summary if it is false. */
+/*
+ * Returns `present`. If that is false, clears the domain's bit and then tests again, so that a CPU
+ * that made it true in the meantime does not lose the bit.
+ */
 #define summary_test_or_clear(summary, domain, present)                                            \
 	({                                                                                         \
 		bool __present = (present);                                                        \
@@ -214,11 +222,11 @@ static __always_inline u64 summary_others(u64 *summary, u32 domain)
 	return nr_domains > 1 ? READ_ONCE(*summary) & ~(1ULL << domain) : 0;
 }
 
-/* Takes a domain out of `candidates`: one in the same NUMA node while there is one. */
+/* Removes one domain from `candidates` and returns it, preferring the same NUMA node. */
 static __always_inline u32 pop_nearest_domain(u64 *candidates, u32 domain)
 {
 	u64 near = *candidates & AT(shapes, domain)->same_node ?: *candidates;
-	/* Each domain starts with the one after it, so that they do not all pick the same. */
+	/* Each domain starts from its own successor, so that they do not all pick the same one. */
 	u64 next = near & -(1ULL << domain) ?: near;
 
 	next &= -next;

@@ -1,5 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* What a task is entitled to, and what it has used. */
+/*
+ * Per-task accounting. The first half computes and caches a task's class, its share and whether it
+ * has a quota. The second half charges its run time to virtual time, cpu.max, the batch floor and
+ * the lock budget.
+ */
 #pragma once
 
 #include "bandwidth.bpf.h"
@@ -12,7 +16,10 @@
 #define FLOOR_RATIO 100
 #define FLOOR_TURN_NS (500 * US)
 #define FLOOR_PERIOD_NS (FLOOR_RATIO * FLOOR_TURN_NS)
-/* Lock holders get up to one part in LOCK_RATIO, and can save up for LOCK_SAVINGS_NS. */
+/*
+ * Lock holders get up to one part in LOCK_RATIO of each CPU. Unused budget accumulates for at most
+ * LOCK_BUDGET_WINDOW_NS.
+ */
 #define LOCK_RATIO 50
 #define LOCK_BUDGET_WINDOW_NS (500 * MS)
 
@@ -22,7 +29,7 @@ u64 batch_seen_at __attribute__((aligned(64)));
 /* A walk from a task's group to the root. */
 struct group_walk {
 	struct task_group *group;
-	/* The weight with which the branch below contends in `group`. */
+	/* The weight with which the child on the task's path competes inside `group`. */
 	u64 weight;
 	u64 inv_share;
 	bool has_quota;
@@ -40,7 +47,7 @@ __noinline int group_walk_step(struct group_walk *walk, enum tier tier, u64 now)
 	tg = bpf_core_cast(walk->group, struct task_group);
 	parent = bpf_core_cast(tg->parent, struct task_group);
 	if (!(g = lookup_group(tg->css.id))) {
-		/* The fair class enforces what could not be enforced here. */
+		/* Unload, so that the fair class enforces the settings that cannot be tracked. */
 		scx_bpf_exit(0, "more than %d cgroups use the CPU controller", MAX_CGROUPS);
 		return false;
 	}
@@ -143,7 +150,10 @@ static __always_inline void charge_runtime(struct task_struct *p, struct task_ct
 
 	now = scx_bpf_now();
 	if (t->tier == TIER_BATCH) {
-		/* A turn that overran, in a long system call say, is paid for in full. */
+		/*
+		 * Running batch postpones the floor. A floor turn that overran, for example in a
+		 * long system call, postpones it in proportion, by up to a second.
+		 */
 		c->next_floor_at = MIN(MAX(c->next_floor_at, now - ran) + ran * FLOOR_RATIO,
 				       now + (c->turn == TURN_FLOOR ? SECOND : FLOOR_PERIOD_NS));
 	}
@@ -155,7 +165,7 @@ static __always_inline void charge_runtime(struct task_struct *p, struct task_ct
 	}
 }
 
-/* The short path for a brief run that ends in sleep. Returns false if it does not apply. */
+/* The fast path for a brief run that ends in sleep. Returns false if it does not apply. */
 static __always_inline bool charge_runtime_fast(struct task_struct *p, struct task_ctx *t,
 						struct cpu_ctx *c)
 {
@@ -171,7 +181,10 @@ static __always_inline bool charge_runtime_fast(struct task_struct *p, struct ta
 	return true;
 }
 
-/* The usual case, which has short paths: a front task with no limit, no queue and no lock. */
+/*
+ * The fast paths apply to the usual case: an online task that has no quota, is in no queue and is
+ * not waiting for a lock.
+ */
 static __always_inline bool fast_path_ok(struct task_ctx *t)
 {
 	return !(t->tier | t->has_quota | t->queue | t->waiter_bit);
@@ -182,7 +195,10 @@ static __always_inline bool is_hog(struct task_ctx *t)
 	return t->since_wakeup_ns >= SLICE_NS || t->sched_idle;
 }
 
-/* A task that has just woken, ran briefly last time, and has not had more than its share. */
+/*
+ * A hog yields to an online task that has just woken, ran briefly last time, and has not had more
+ * than its share.
+ */
 static __always_inline bool may_preempt_hog(struct task_ctx *t, struct cpu_ctx *c)
 {
 	return t->tier == TIER_ONLINE && !t->since_wakeup_ns && !t->was_hog && !t->sched_idle &&

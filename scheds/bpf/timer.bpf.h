@@ -1,5 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Timers: an alarm for each CPU, and a heartbeat for each domain. They only make CPUs dispatch. */
+/*
+ * The two kinds of timer. Each CPU has a one-shot timer that ends a slice early or retries a
+ * dispatch. Each domain has a periodic timer that notices when its queues need a scan. Neither
+ * moves a task: they only set flags and kick a CPU, and dispatch does the work.
+ */
 #pragma once
 
 #include "class.bpf.h"
@@ -10,9 +14,9 @@
 #define NEVER (~0ULL)
 
 enum deferred_work_flag {
-	/* Look at every queued task: it may be overdue, or have changed class. */
+	/* Examine every queued task, because it may be overdue or have changed class. */
 	WORK_SCAN_QUEUES = 1 << 0,
-	/* Let out the throttled tasks whose period has ended. */
+	/* Release the throttled tasks whose period has ended. */
 	WORK_UNTHROTTLE = 1 << 1,
 };
 
@@ -20,11 +24,14 @@ struct timer {
 	struct bpf_timer timer;
 };
 
-/* The agent sizes both. */
+/* The CPU timers and the domain timers. The agent sets the size of both maps. */
 ARRAY_MAP(sched_alarms, struct timer, 1);
 ARRAY_MAP(sched_heartbeat, struct timer, 1);
 
-/* Moving a task between cgroups tells the scheduler nothing unless its CPU controller changes. */
+/*
+ * Counts moves between cgroups. sched_ext reports a move only if it changes the task's CPU
+ * controller group, but any move can change the task's class.
+ */
 u64 cgroup_moves;
 
 SEC("tp_btf/cgroup_attach_task")
@@ -58,7 +65,9 @@ static int domain_timer_fn(void *map, u32 *domain, struct timer *timer)
 	u64 now = scx_bpf_now(), changes = label_generation + cgroup_moves, spare, next;
 	u32 deferred_work = 0, index;
 
-	/* CPUs that were idle before the scheduler loaded have yet to say so. */
+	/*
+	 * On the first run, kick the CPUs that were already idle so that they publish their state.
+	 */
 	if (!d->timer_expires_at) {
 		for_each_bit(index, AT(shapes, *domain)->present)
 			scx_bpf_kick_cpu(*AT(AT(shapes, *domain)->cpus, index), SCX_KICK_IDLE);
@@ -69,13 +78,13 @@ static int domain_timer_fn(void *map, u32 *domain, struct timer *timer)
 		d->last_scan_at = now;
 		deferred_work |= WORK_SCAN_QUEUES;
 	}
-	/* The second case is a release time that was lost in a race. */
+	/* The second condition recovers an unthrottle time that was lost in a race. */
 	if (now >= d->unthrottle_at || (d->unthrottle_at == NEVER && d->nr_queued[QUEUE_THROTTLED]))
 		deferred_work |= WORK_UNTHROTTLE;
 	if (deferred_work)
 		__sync_fetch_and_or(&d->deferred_work, deferred_work);
 
-	/* A CPU that runs a front task dispatches within a slice anyway. */
+	/* A CPU that runs an online task dispatches within a slice anyway. */
 	spare = d->state_masks[CPU_STATE_IDLE] ?: d->state_masks[CPU_STATE_BATCH];
 	if (d->deferred_work && spare)
 		scx_bpf_kick_cpu(*AT(AT(shapes, *domain)->cpus, ctzll(spare)), SCX_KICK_PREEMPT);
@@ -87,7 +96,10 @@ static int domain_timer_fn(void *map, u32 *domain, struct timer *timer)
 	return 0;
 }
 
-/* A lost race between two CPUs here delays the release by a heartbeat or a period. */
+/*
+ * Makes the domain timer fire no later than `when`. If two CPUs race here, the release is late by
+ * one timer interval or one cpu.max period.
+ */
 static __always_inline void schedule_unthrottle(u32 domain, u64 when, u64 now)
 {
 	struct domain_ctx *d = AT(domains, domain);

@@ -1,21 +1,22 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Virtual time: run time divided by share. The lowest runs first.
+ * Virtual time is run time divided by share. Within a tier, the lowest runs first.
  *
- * Each CPU has its own clock for each tier, because CPUs that share no tasks (cpusets) serve
- * virtual time at different rates. Clocks never go back, so the CPU that keyed a task always gets
- * to it. They come together by jumping ahead, which a CPU does only when no task's place is lost
- * by it: when it has nothing of that tier to run, or when all that waits for it is from further on.
+ * Each CPU has its own virtual clock for each tier, because CPUs that share no tasks, as with
+ * cpusets, advance through virtual time at different rates. A clock never goes back, so the CPU
+ * that queued a task always reaches that task's key. Clocks converge by jumping forward. A CPU
+ * jumps only when no waiting task would lose its place: either it has nothing of that tier to run,
+ * or everything that waits for it has a later key.
  */
 #pragma once
 
 #include "weight.bpf.h"
 
 #define HOG_CREDIT_SLICES 8
-/* More than any task's debt. */
+/* No task's virtual time is legitimately this far ahead of a clock. */
 #define VTIME_LEAD_MAX (1ULL << 46)
 
-/* Close to the furthest that any CPU's clock has got. Written about once a slice. */
+/* Roughly the highest vtime_now of any CPU. It is written about once a slice. */
 u64 max_vtime[NR_TIERS] __attribute__((aligned(64)));
 
 /* How far a clock moves during one slice, when all CPUs that the task may use are busy. */
@@ -25,8 +26,9 @@ static __always_inline u64 vtime_per_slice(struct task_struct *p)
 }
 
 /*
- * How far behind a clock a task may be. One that has not slept may be further: CPUs choose at the
- * same tick, so one of them often picks a later task while this one is on its way to the queue.
+ * How far a task's virtual time may lag behind a clock. A task that has not slept may lag further.
+ * CPUs choose at the same tick, so one of them often picks a later task while this one is still on
+ * its way to the queue.
  */
 static __always_inline u64 max_vtime_credit(struct task_struct *p, struct task_ctx *t)
 {
@@ -39,13 +41,16 @@ static __always_inline void raise_vtime(u64 *time, u64 earliest)
 		*time = earliest;
 }
 
-/* For a CPU that has nothing of this tier to run. */
+/* Moves the CPU's clock up to max_vtime. The CPU must have nothing of this tier to run. */
 static __always_inline void sync_cpu_vtime(struct cpu_ctx *c, enum tier tier)
 {
 	raise_vtime(AT(c->vtime_now, tier), READ_ONCE(*AT(max_vtime, tier)));
 }
 
-/* A task that comes to a CPU keeps a bounded credit, and a few of its own slices of debt. */
+/*
+ * Clamps a task's virtual time around the clock of the CPU that it arrives at. It keeps a bounded
+ * credit, and at most a few of its own slices of debt.
+ */
 static __always_inline void clamp_task_vtime(struct task_struct *p, struct task_ctx *t,
 					     struct cpu_ctx *c)
 {
@@ -58,13 +63,13 @@ static __always_inline void clamp_task_vtime(struct task_struct *p, struct task_
 	t->enqueue_clock = vtime_now;
 }
 
-/* The task starts a slice in its proper order. */
+/* Advances the CPU's clock to a task that is starting a slice in virtual time order. */
 static __always_inline void update_cpu_vtime(struct task_ctx *t, struct cpu_ctx *c, enum tier tier,
 					     u64 credit)
 {
 	u64 *vtime_now = AT(c->vtime_now, tier), *global_max = AT(max_vtime, tier);
 
-	/* Too far behind, or so far behind after a long sleep that it seems to be ahead. */
+	/* The task lags too far, or slept so long that its time wrapped and seems to be ahead. */
 	if (t->vtime - (*vtime_now - credit) > VTIME_LEAD_MAX)
 		t->vtime = *vtime_now - credit;
 	raise_vtime(vtime_now, t->vtime);
@@ -72,7 +77,10 @@ static __always_inline void update_cpu_vtime(struct task_ctx *t, struct cpu_ctx 
 		WRITE_ONCE(*global_max, *vtime_now);
 }
 
-/* Returns the virtual time used. Tasks that keep starting at the clock must not hold it still. */
+/*
+ * Returns the virtual time used by a task's first run after waking, and advances the clock too.
+ * Otherwise tasks that keep waking at the clock's value would hold it still.
+ */
 static __always_inline u64 charge_wakeup_vtime(struct task_struct *p, struct task_ctx *t,
 					       u64 *vtime_now, u64 ran)
 {
@@ -89,7 +97,7 @@ static __always_inline void charge_vtime(struct task_struct *p, struct task_ctx 
 				      : charge_wakeup_vtime(p, t, AT(c->vtime_now, t->tier), ran);
 
 	if (unlikely(t->since_wakeup_ns < SLICE_NS && t->since_wakeup_ns + ran >= SLICE_NS)) {
-		/* Threads that start together would otherwise keep running as one long convoy. */
+		/* Jitter, or threads that start together would keep running as one long convoy. */
 		step = step / 2 + step / 256 * (bpf_get_prandom_u32() % 256);
 	}
 	t->vtime += step;

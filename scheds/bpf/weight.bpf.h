@@ -1,13 +1,13 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * cpu.weight, nice and cpu.idle.
+ * Enforces cpu.weight, nice and cpu.idle, which the kernel ignores under sched_ext.
  *
- * The hierarchy is flattened. Each group knows the weight that contends inside it, so a task's
- * share of its tier is the product, up the hierarchy, of its branch's weight over that load. Its
- * virtual time advances by run time over share, and the lowest virtual time runs first.
+ * The hierarchy is flattened. Each group tracks its load, which is the total weight of the tasks
+ * and child groups that compete inside it. At each level, the child on a task's path gets its
+ * weight divided by that load. The product over all levels is the task's share of its tier.
  *
- * Settings are read from the kernel's own task_group. That needs no callback, which 6.12 lacks
- * for most of them, and no help from the agent.
+ * Settings are read from the kernel's own task_group. That needs no help from the agent and no
+ * callback, which Linux 6.12 lacks for most of them.
  */
 #pragma once
 
@@ -28,9 +28,10 @@
 
 struct group_ctx {
 	/*
-	 * For each tier: the contending weight inside, shifted left, beside the group's own. One
-	 * atomic add then tells both whether the group has just started or stopped contending and
-	 * what it weighs, which keeps its parent's load exact without a lock.
+	 * For each tier, the load inside the group shifted left by WEIGHT_BITS, with the group's
+	 * own weight in the low bits. One atomic add then reveals both whether the group has just
+	 * started or stopped competing and what it weighs. That keeps the parent's load exact
+	 * without a lock.
 	 */
 	s64 load[NR_TIERS];
 	u64 average_load[NR_TIERS];
@@ -80,7 +81,10 @@ static __always_inline void set_group_weight(struct group_ctx *g, enum tier tier
 		add_group_load(g->parent, tier, weight - old);
 }
 
-/* The load while there is any, so that a throttled group wakes up to the one that it had. */
+/*
+ * Returns the moving average of the load. Only a load above zero is sampled, so that a throttled
+ * group resumes with the average that it had.
+ */
 static __always_inline u64 average_load(struct group_ctx *g, enum tier tier, u64 now)
 {
 	u64 elapsed = time_delta(now, *AT(g->sampled_at, tier)),
@@ -90,18 +94,20 @@ static __always_inline u64 average_load(struct group_ctx *g, enum tier tier, u64
 	if (elapsed >= LOAD_SAMPLE_NS &&
 	    (load = READ_ONCE(*AT(g->load, tier)) >> WEIGHT_BITS) > 0) {
 		bool rising = load > *average;
-		/* The gap is what is rounded, so that a steady load is reached exactly. */
+		/* Round the gap and not the average, so that a steady load is reached exactly. */
 		u64 gap = rising ? load - *average : *average - load;
 
 		gap = gap * (LOAD_DECAY_NS - MIN(elapsed, LOAD_DECAY_NS / 4)) / LOAD_DECAY_NS;
-		/* A crowd that has just arrived is charged as one at once. */
+		/* When many tasks arrive at once, the average jumps straight to the new load. */
 		*average = load > 4 * *average ? load : rising ? load - gap : load + gap;
 		*AT(g->sampled_at, tier) = now;
 	}
 	return *average;
 }
 
-/* Returns the group's weight, and sets *meek if someone other than giveway made it idle. */
+/*
+ * Returns the group's weight. Sets *sched_idle if cpu.idle was set by someone other than giveway.
+ */
 static __always_inline u32 group_weight(struct task_group *tg, u64 cgroup_id, bool *sched_idle)
 {
 	struct label *label;
@@ -116,8 +122,8 @@ static __always_inline u32 group_weight(struct task_group *tg, u64 cgroup_id, bo
 }
 
 /*
- * A task is counted in its groups' loads only once it has had to compete. One that wakes on a
- * spare CPU and soon sleeps again writes to nothing that other CPUs share.
+ * A task is counted in its groups' loads only once it has had to compete for a CPU. A task that
+ * wakes on a free CPU and soon sleeps again therefore never writes to these shared counters.
  */
 static __always_inline u64 load_entry_of(struct task_ctx *t)
 {
