@@ -3,15 +3,17 @@
 use super::*;
 
 /// Those about one host, in the order of a first visit.
-const PAGES: [&str; 8] = [
-    "host",
-    "classes",
-    "config",
-    "watching",
-    "controller",
-    "isolation",
-    "monitoring",
-    "inspecting",
+const PAGES: [&str; 10] = [
+    "tutorial",
+    "how-to/label-workloads",
+    "how-to/configure",
+    "how-to/diagnose",
+    "how-to/recordings",
+    "how-to/protect-network",
+    "how-to/protect-disk-space",
+    "how-to/monitor",
+    "how-to/inspect",
+    "how-to/install",
 ];
 
 #[test]
