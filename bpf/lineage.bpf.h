@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Who a measured cgroup's ancestors are. A cgroup can come and go between two of the agent's
- * readings, and its counts must still reach them.
+ * Records the ancestors of each measured cgroup. A cgroup can be created and removed between two of
+ * the agent's readings, and its counts must still be added to its ancestors.
  */
 #pragma once
 
@@ -12,7 +12,7 @@ HASH_MAP(lineages, u64, struct lineage, CGROUP_SLOTS);
 /* Samples lost because a map was full or memory was short. */
 u64 dropped_samples;
 
-static __noinline void note_lineage(struct cgroup *cgrp)
+static __noinline void record_ancestors(struct cgroup *cgrp)
 {
 	u64 id = cgrp->kn->id;
 	struct lineage lineage = {};

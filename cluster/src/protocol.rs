@@ -20,11 +20,11 @@ const CPU_MILLIS_MAX: u64 = 100_000_000;
 const MEMORY_BYTES_MAX: u64 = 1 << 50;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Letter {
+pub struct ReportRequest {
     pub version: u32,
     pub node: String,
-    /// From the last answer. Each is good for one letter, so none can be replayed, and no clocks
-    /// need agree.
+    /// The ticket from the last response. Each is valid for one request, which prevents replays
+    /// without synchronised clocks.
     pub ticket: String,
     pub report: NodeReport,
     /// The id of the policy that the link keeps, for an agent that restarts.
@@ -33,18 +33,18 @@ pub struct Letter {
     /// Why the agent would not take the policy that it was last sent.
     #[serde(default)]
     pub policy_error: Option<String>,
-    /// What the link cannot do.
+    /// The link's current faults.
     #[serde(default)]
     pub problems: Vec<String>,
-    /// The link has never heard the agent, which may be in a dry run.
+    /// The agent has never responded to the link, so it may be in a dry run.
     #[serde(default)]
     pub is_agent_unheard: bool,
-    /// Present if the node's NodeManager is giveway's to size.
+    /// This is present if giveway manages the size of the node's NodeManager.
     #[serde(default)]
     pub yarn: Option<Confinement>,
 }
 
-/// How a link fares in making YARN's containers batch.
+/// Whether the link is succeeding in making YARN's containers batch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Confinement {
@@ -53,50 +53,50 @@ pub struct Confinement {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Reply {
+pub struct ReportResponse {
     pub ticket: String,
-    /// Present unless both the link and the agent have it.
+    /// This is present unless both the link and the agent already have it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
 }
 
-/// The body of every answer that is not a success.
+/// The body of every error response.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Refusal {
+pub struct ErrorResponse {
     pub error: String,
-    /// With 409, the ticket to use.
+    /// With status 409, this is the ticket to retry with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ticket: Option<String>,
 }
 
-impl Letter {
-    /// Cuts it to what the reporter takes.
-    pub fn clip(&mut self) {
+impl ReportRequest {
+    /// Truncates lists and strings to the limits that the reporter accepts.
+    pub fn truncate(&mut self) {
         self.report.removals.truncate(LIST_MAX);
         self.problems.truncate(LIST_MAX);
         self.texts().for_each(|text| text.truncate(text.floor_char_boundary(TEXT_BYTES_MAX)));
     }
 
-    pub fn parse(body: &[u8]) -> Result<Letter> {
-        let mut letter: Letter = serde_json::from_slice(body)?;
-        for version in [letter.version, letter.report.version] {
+    pub fn parse(body: &[u8]) -> Result<ReportRequest> {
+        let mut request: ReportRequest = serde_json::from_slice(body)?;
+        for version in [request.version, request.report.version] {
             ensure!(version == VERSION, "this reporter reads version {VERSION}, not {version}");
         }
-        let lent = &letter.report.reclaimable;
+        let lent = &request.report.reclaimable;
         ensure!(
             lent.cpu_millis <= CPU_MILLIS_MAX && lent.memory_bytes <= MEMORY_BYTES_MAX,
             "no node lends over 100,000 CPUs or 1 PiB"
         );
         ensure!(
-            letter.report.removals.len().max(letter.problems.len()) <= LIST_MAX,
+            request.report.removals.len().max(request.problems.len()) <= LIST_MAX,
             "a list may have {LIST_MAX} entries"
         );
         ensure!(
-            letter.texts().all(|text| text.len() <= TEXT_BYTES_MAX),
+            request.texts().all(|text| text.len() <= TEXT_BYTES_MAX),
             "a text may have {TEXT_BYTES_MAX} bytes"
         );
-        Ok(letter)
+        Ok(request)
     }
 
     fn texts(&mut self) -> impl Iterator<Item = &mut String> {
@@ -123,11 +123,15 @@ mod tests {
         let long = "\"é".repeat(5000);
         let removals = vec![wire!(Removal { cgroup: long.clone(), why: long.clone() }); 500];
         let report = wire!(NodeReport { version: 1, removals: removals });
-        let mut letter =
-            Letter { version: 1, report, problems: vec![long; 500], ..Letter::default() };
-        assert!(Letter::parse(&serde_json::to_vec(&letter).unwrap()).is_err());
-        letter.clip();
-        let body = serde_json::to_vec(&letter).unwrap();
-        assert!(body.len() <= BODY_BYTES_MAX && Letter::parse(&body).is_ok());
+        let mut request = ReportRequest {
+            version: 1,
+            report,
+            problems: vec![long; 500],
+            ..ReportRequest::default()
+        };
+        assert!(ReportRequest::parse(&serde_json::to_vec(&request).unwrap()).is_err());
+        request.truncate();
+        let body = serde_json::to_vec(&request).unwrap();
+        assert!(body.len() <= BODY_BYTES_MAX && ReportRequest::parse(&body).is_ok());
     }
 }

@@ -1,29 +1,33 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* The scheduler's state: for each task, each CPU and each domain. */
+/*
+ * The scheduler's state for each task, each CPU and each domain, and the topology that the agent
+ * fills in before loading. The end of the file has the summaries, which let a search across domains
+ * skip those that have nothing to give.
+ */
 #pragma once
 
 #include "base.bpf.h"
 
-/* Slices end at the first tick after this. Anything shorter takes an alarm. */
+/* A slice ends at the first tick after this much run time. A shorter one needs the CPU timer. */
 #define SLICE_NS (3 * MS)
 
-/* A CPU serves the batch tier only when it has nothing from the front tier. */
+/* A CPU serves the batch tier only when it has nothing from the online tier. */
 enum tier {
-	TIER_FRONT, /* latency and normal */
+	TIER_ONLINE, /* latency and normal */
 	TIER_BATCH,
 	NR_TIERS,
 };
 
-/* What a CPU is doing, from the point of view of a task that wants it. */
-enum offer {
-	OFFER_IDLE,
-	OFFER_BATCH,
-	/* A front task that has used a whole slice, or has asked to be last. */
-	OFFER_HOG,
-	OFFER_NOTHING,
+/* What a CPU is running, as far as it matters to a task that wants the CPU. */
+enum cpu_state {
+	CPU_STATE_IDLE,
+	CPU_STATE_BATCH,
+	/* An online task that has run for a whole slice since it woke, or that is sched_idle. */
+	CPU_STATE_HOG,
+	CPU_STATE_BUSY,
 };
 
-/* A short run that is granted out of order, and that nothing preempts. */
+/* A turn is a short run granted out of the usual order. A CPU counts as busy during one. */
 enum turn {
 	TURN_NONE,
 	TURN_FLOOR,
@@ -33,7 +37,7 @@ enum turn {
 
 /* Each domain has one queue of each kind. A CPU has the first two, for pinned tasks. */
 enum queue_kind {
-	QUEUE_FRONT = TIER_FRONT,
+	QUEUE_ONLINE = TIER_ONLINE,
 	QUEUE_BATCH = TIER_BATCH,
 	QUEUE_THROTTLED,
 	QUEUE_OVERDUE,
@@ -43,7 +47,7 @@ enum queue_kind {
 };
 
 struct task_ctx {
-	/* What the cached fields below were worked out from, and when. */
+	/* What the cached fields below were computed from, and when. */
 	u64 css_set;
 	u64 task_group;
 	u64 label_generation;
@@ -53,64 +57,64 @@ struct task_ctx {
 	enum tier tier;
 	u32 group;
 	u32 weight;
-	/* Virtual time per unit of run time: 1 / its share of the tier, times COST_ONE. */
-	u64 cost;
-	bool limited;
-	/* SCHED_IDLE, or under a cpu.idle that is not giveway's. */
-	bool meek;
+	/* Virtual time per unit of run time: INV_SHARE_ONE divided by its share of the tier. */
+	u64 inv_share;
+	bool has_quota;
+	/* The task is SCHED_IDLE, or is below a cpu.idle that giveway did not set. */
+	bool sched_idle;
 
 	/* Whether the run before its last sleep was a whole slice or more. */
 	bool was_hog;
-	/* The queue whose count includes it, or 0. */
+	/* The queue whose nr_queued includes this task, or 0. */
 	u32 queue;
-	/* The group, tier and weight under which it is counted as contending, or 0. */
-	u64 contending;
+	/* The group, tier and weight with which it is counted in the group loads, or 0. */
+	u64 load_entry;
 	u64 vtime;
-	/* The clock of the CPU that last queued it, as it was then. */
-	u64 keyed_at;
+	/* The vtime_now of the CPU that last queued it, at that moment. */
+	u64 enqueue_clock;
 	u64 waiting_since;
 	/* sum_exec_runtime when it was last charged. */
 	u64 charged_ns;
 	/* Run time since its last sleep. */
-	u64 burst_ns;
-	/* Run time that cpu.max has yet to hear of. */
-	u64 unbilled_ns;
-	/* The kernel lock it last had to wait for, and its bit in wanted_mask. */
-	u64 lock;
-	u64 wanted_bit;
+	u64 since_wakeup_ns;
+	/* Run time that has not yet been charged to cpu.max. */
+	u64 pending_quota_ns;
+	/* The kernel lock that it last had to wait for, and its bit in lock_waiter_mask. */
+	u64 blocked_on;
+	u64 waiter_bit;
 };
 
-/* Changed only under this CPU's run-queue lock, except `waiting`. */
+/* Changed only under this CPU's run-queue lock, except for nr_queued. */
 struct cpu_ctx {
 	u32 id;
 	u32 domain;
 	u64 bit;
-	enum offer offer;
-	/* The domain's mask in which its bit may be set. */
-	enum offer published;
-	/* What dispatch granted to the task about to start, and what the running one has. */
+	enum cpu_state state;
+	/* The state in whose mask this CPU's bit may be set. */
+	enum cpu_state published_state;
+	/* The turn that dispatch granted to the next task, and that of the running task. */
 	enum turn next_turn;
 	enum turn turn;
-	u32 waiting[NR_TIERS];
-	/* The virtual time being served here, in each tier. */
-	u64 clock[NR_TIERS];
-	/* A task is in the kernel's own queue for this CPU, or dispatch is looking for one. */
-	bool has_successor;
-	bool alarm_set;
-	u8 second_looks;
+	u32 nr_queued[NR_TIERS];
+	/* This CPU's virtual clock for each tier. */
+	u64 vtime_now[NR_TIERS];
+	/* A task is in this CPU's local DSQ, or dispatch is looking for one. */
+	bool has_next_task;
+	bool timer_armed;
+	u8 nr_retries;
 	bool yielded;
-	bool seek_lock_holder;
+	bool need_holder_scan;
 	bool runs_latency;
-	u32 speed;
-	u64 floor_at;
-	u64 overdue_at;
+	u32 cpuperf;
+	u64 next_floor_at;
+	u64 next_overdue_at;
 	u64 lock_budget_full_at;
-	u64 balance_at;
-	u64 seek_core_at;
-	u32 balanced_with;
-	/* Tasks looked at in the present sweep, and moved out of the present queue. */
-	u32 swept;
-	u32 moves;
+	u64 next_balance_at;
+	u64 next_core_scan_at;
+	u32 last_balance_domain;
+	/* Tasks examined in the current scan, and tasks moved out of the current queue. */
+	u32 nr_scanned;
+	u32 nr_moved;
 	u64 busy_ns;
 	u64 busy_since;
 	u64 latency_ran_at;
@@ -118,22 +122,22 @@ struct cpu_ctx {
 } __attribute__((aligned(64)));
 
 struct domain_ctx {
-	/* For each offer, the CPUs that make it. Clearing a bit claims that CPU. */
-	u64 offers[OFFER_NOTHING + 1];
-	/* CPUs that run a latency task. Kept only if smt_exclusive. */
-	u64 latency;
+	/* For each state, the CPUs that are in it. Clearing a bit claims that CPU. */
+	u64 state_masks[CPU_STATE_BUSY + 1];
+	/* The CPUs that run a latency task. This is maintained only with smt_exclusive. */
+	u64 latency_mask;
 
 	/* Tasks in each queue. Reading this is cheaper than asking the kernel. */
-	u32 waiting[QUEUE_KIND_SLOTS] __attribute__((aligned(64)));
-	u64 arrived_at;
-	/* Work that the heartbeat has found for the next CPU to dispatch. */
-	u32 chores;
+	u32 nr_queued[QUEUE_KIND_SLOTS] __attribute__((aligned(64)));
+	u64 last_enqueue_at;
+	/* Flags for the work that the next CPU to dispatch in this domain must do. */
+	u32 deferred_work;
 
-	u64 release_at __attribute__((aligned(64)));
-	u64 heartbeat_at;
-	u64 swept_at;
-	u64 may_sweep_at;
-	u64 swept_changes;
+	u64 unthrottle_at __attribute__((aligned(64)));
+	u64 timer_expires_at;
+	u64 last_scan_at;
+	u64 next_scan_allowed_at;
+	u64 scanned_changes;
 } __attribute__((aligned(64)));
 
 /*
@@ -154,29 +158,29 @@ struct domain_ctx domains[MAX_DOMAINS];
 
 TASK_MAP(sched_tasks, struct task_ctx);
 
-static __always_inline struct task_ctx *create_ctx(struct task_struct *p)
+static __always_inline struct task_ctx *create_task_ctx(struct task_struct *p)
 {
 	return bpf_task_storage_get(&sched_tasks, p, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
 }
 
-/* NULL while memory has been too short to create it. Such a task is served as normal. */
-static __always_inline struct task_ctx *ctx_of(struct task_struct *p)
+/* Returns NULL if there was no memory for a context. Such a task is served as normal. */
+static __always_inline struct task_ctx *lookup_task_ctx(struct task_struct *p)
 {
 	return bpf_task_storage_get(&sched_tasks, p, 0, 0);
 }
 
 /* This is what scx_bpf_task_cpu() returns, without the cost of a call. */
-static __always_inline struct cpu_ctx *cpu_of(struct task_struct *p)
+static __always_inline struct cpu_ctx *task_cpu_ctx(struct task_struct *p)
 {
 	return AT(cpus, p->thread_info.cpu);
 }
 
-static __always_inline struct domain_ctx *domain_of(struct cpu_ctx *c)
+static __always_inline struct domain_ctx *cpu_domain_ctx(struct cpu_ctx *c)
 {
 	return AT(domains, c->domain);
 }
 
-static __always_inline void count(struct cpu_ctx *c, enum decision decision)
+static __always_inline void count_decision(struct cpu_ctx *c, enum decision decision)
 {
 	c->decisions[decision]++;
 }
@@ -186,9 +190,10 @@ static __always_inline void count(struct cpu_ctx *c, enum decision decision)
 	     __left &= __left - 1)
 
 /*
- * A summary has a bit for each domain that may have something (an idle CPU, a waiting task), so
- * that a search skips the others. It is shared by the whole machine, so it is written rarely: a
- * bit is set when it is found missing, and cleared by a searcher that finds nothing behind it.
+ * A summary is a word with a bit for each domain that may have something, such as an idle CPU or a
+ * queued task. A search skips the other domains. The whole machine shares the word, so it is
+ * written rarely: a bit is set only if it is missing, and is cleared only by a searcher that finds
+ * nothing in that domain.
  */
 static __always_inline void summary_set(u64 *summary, u32 domain)
 {
@@ -196,8 +201,11 @@ static __always_inline void summary_set(u64 *summary, u32 domain)
 		__sync_fetch_and_or(summary, 1ULL << domain);
 }
 
-/* Evaluates `present`, and drops the domain from the summary if it is false. */
-#define summary_confirm(summary, domain, present)                                                  \
+/*
+ * Returns `present`. If that is false, clears the domain's bit and then tests again, so that a CPU
+ * that made it true in the meantime does not lose the bit.
+ */
+#define summary_test_or_clear(summary, domain, present)                                            \
 	({                                                                                         \
 		bool __present = (present);                                                        \
 		if (!__present) {                                                                  \
@@ -214,11 +222,11 @@ static __always_inline u64 summary_others(u64 *summary, u32 domain)
 	return nr_domains > 1 ? READ_ONCE(*summary) & ~(1ULL << domain) : 0;
 }
 
-/* Takes a domain out of `candidates`: one in the same NUMA node while there is one. */
-static __always_inline u32 take_nearest(u64 *candidates, u32 domain)
+/* Removes one domain from `candidates` and returns it, preferring the same NUMA node. */
+static __always_inline u32 pop_nearest_domain(u64 *candidates, u32 domain)
 {
 	u64 near = *candidates & AT(shapes, domain)->same_node ?: *candidates;
-	/* Each domain starts with the one after it, so that they do not all pick the same. */
+	/* Each domain starts from its own successor, so that they do not all pick the same one. */
 	u64 next = near & -(1ULL << domain) ?: near;
 
 	next &= -next;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use giveway_cluster::remote::Access;
+use giveway_cluster::client::ClientOptions;
 use giveway_common::terminal::table;
 use kube::Client;
 use tokio::time::sleep;
@@ -24,7 +24,7 @@ const WRITES_PER_SECOND: f64 = 100.0;
 #[derive(Parser)]
 struct Arguments {
     #[command(flatten)]
-    access: Access,
+    access: ClientOptions,
     /// The reporter's process
     #[arg(long)]
     pid: i32,
@@ -43,6 +43,12 @@ struct Reading {
     writes: f64,
     reports: u64,
     failures: u64,
+}
+
+/// The reporter's load during one phase.
+struct Load {
+    cores: f64,
+    writes_per_second: f64,
 }
 
 struct Meter {
@@ -79,11 +85,7 @@ impl Meter {
     }
 
     /// Returns the cores used and the writes each second, from now until `work` is done.
-    async fn phase(
-        &mut self,
-        name: &str,
-        work: impl Future<Output = Result<()>>,
-    ) -> Result<(f64, f64)> {
+    async fn phase(&mut self, name: &str, work: impl Future<Output = Result<()>>) -> Result<Load> {
         eprintln!("{name}");
         let before = self.read().await?;
         work.await?;
@@ -100,14 +102,14 @@ impl Meter {
             format!("{writes:.0}"),
             format!("{:.1}", writes / seconds),
         ]);
-        Ok((cores, writes / seconds))
+        Ok(Load { cores, writes_per_second: writes / seconds })
     }
 }
 
-async fn until(mut is_so: impl FnMut() -> bool) -> Result<()> {
+async fn until(mut condition: impl FnMut() -> bool) -> Result<()> {
     let start = Instant::now();
-    while !is_so() {
-        ensure!(start.elapsed() < Duration::from_secs(900), "the nodes did not settle");
+    while !condition() {
+        ensure!(start.elapsed() < Duration::from_secs(900), "the nodes did not converge");
         sleep(Duration::from_millis(50)).await;
     }
     Ok(())
@@ -169,13 +171,13 @@ async fn main() -> Result<()> {
         table(&["PHASE", "SECONDS", "REPORTS/S", "FAILED", "CORES", "WRITES", "WRITES/S"]);
     println!("\n{}\n\n{race}\nPeak memory: {mebibytes} MiB", rows.add_rows(meter.rows).trim_fmt());
     ensure!(
-        mebibytes < 500 && phases.iter().all(|&(cores, _)| cores < 1.0),
+        mebibytes < 500 && phases.iter().all(|load| load.cores < 1.0),
         "the target is one core and 500 MiB"
     );
     ensure!(
-        phases.iter().all(|&(_, rate)| rate <= 1.05 * WRITES_PER_SECOND),
+        phases.iter().all(|load| load.writes_per_second <= 1.05 * WRITES_PER_SECOND),
         "writes passed their limit"
     );
-    ensure!(phases[1].1 < 0.1, "writes did not stop when nothing changed");
+    ensure!(phases[1].writes_per_second < 0.1, "writes did not stop when nothing changed");
     Ok(())
 }

@@ -1,5 +1,9 @@
-//! The command line.
+//! The command line. This is the only module that connects the link and the reporter to Kubernetes
+//! and YARN.
 
+mod leader;
+mod link;
+mod reporter;
 mod status;
 
 use std::process::ExitCode;
@@ -11,21 +15,20 @@ use giveway_common::terminal;
 use giveway_common::text::printable;
 use tokio::runtime::Builder;
 
-use crate::remote::Access;
-use crate::{link, reporter};
+use crate::client::ClientOptions;
 
 /// Offers the capacity that giveway's nodes lend to a cluster's scheduler.
 #[derive(Parser)]
 #[command(name = "giveway-cluster", version)]
 enum Command {
     /// On each node: label pods and containers, and carry the agent's reports to the reporter
-    Link(link::Options),
+    Link(link::LinkOptions),
     /// Advertise the nodes' spare capacity, withdraw it, and evict batch work
-    Reporter(reporter::Options),
+    Reporter(reporter::ReporterOptions),
     /// Show what the fleet lends, and how its services fare
     Status {
         #[command(flatten)]
-        access: Access,
+        access: ClientOptions,
         /// Print JSON, with every node
         #[arg(long)]
         json: bool,
@@ -44,10 +47,10 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<()> {
-    // Each failure that kube would log comes back to its caller, which logs it once.
+    // kube's own logs are off, because each failure is returned to its caller, which logs it once.
     terminal::start_logging("info,kube_client=off,kube_runtime=off", std::io::stderr);
     crate::set_up_tls();
-    // A task or thread that has died would leave the rest looking well.
+    // Exit on any panic, or the process would look healthy with one of its tasks dead.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
@@ -75,10 +78,14 @@ fn run(command: Command) -> Result<()> {
     outcome
 }
 
-/// As a container's first process, the program would otherwise ignore these.
-pub(crate) async fn stop_signal() -> Result<()> {
+/// Waits for SIGTERM or SIGINT. As PID 1 of a container, the program would otherwise ignore them.
+async fn stop_signal() -> Result<()> {
     use tokio::signal::unix::{SignalKind, signal};
     let (mut term, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tokio::select! { _ = term.recv() => Ok(()), _ = interrupt.recv() => Ok(()) }
+}
+
+fn host_name() -> std::io::Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/hostname")?.trim().to_lowercase())
 }

@@ -1,7 +1,9 @@
-//! Kubernetes: `host` runs in the link, and `control` in the reporter. Both class pods alike.
+//! The Kubernetes integration. `host` runs in the link, and `controller` runs in the reporter. Both
+//! classify pods with `class`.
 
 mod class;
-pub mod control;
+pub mod config_map;
+pub mod controller;
 pub mod host;
 mod pod;
 
@@ -10,11 +12,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use futures::StreamExt;
+use giveway_common::fault::FaultLatch;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
-
-use giveway_common::fault::FaultLatch;
 
 const BATCH_CPU: &str = "kubernetes.io/batch-cpu";
 const BATCH_MEMORY: &str = "kubernetes.io/batch-memory";
@@ -25,26 +26,27 @@ const WATCH_PAUSE: Duration = Duration::from_secs(2);
 
 pub async fn connect() -> Result<Client> {
     let mut config = kube::Config::infer().await.context("cannot find a Kubernetes cluster")?;
-    // Its retries would escape the limit on writes, and sit on a refused eviction.
+    // kube's own retries would bypass the limit on writes, and would keep repeating a refused
+    // eviction.
     config.default_retry = false;
     config.connect_timeout = Some(TIMEOUT);
-    // Or a list could wait for ever on a server that has vanished.
+    // Without this, a list could wait forever on a server that has vanished.
     config.read_timeout = Some(Duration::from_secs(WATCH_SECONDS.into()) + 2 * TIMEOUT);
     Ok(config.try_into()?)
 }
 
-/// An API call, with a time limit, and an error that holds the API's own words.
-pub async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+/// Awaits an API call with a timeout. An error includes the API server's message.
+async fn with_timeout<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
     match tokio::time::timeout(TIMEOUT, call).await.context("the API server did not answer")? {
-        Err(kube::Error::Api(status)) => Err(anyhow!(Refused(*status))),
+        Err(kube::Error::Api(status)) => Err(anyhow!(ApiError(*status))),
         other => Ok(other?),
     }
 }
 
 #[derive(Debug)]
-struct Refused(kube::core::Status);
+struct ApiError(kube::core::Status);
 
-impl std::fmt::Display for Refused {
+impl std::fmt::Display for ApiError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.0.message)?;
         let mut causes = self.0.details.iter().flat_map(|details| &details.causes);
@@ -53,12 +55,12 @@ impl std::fmt::Display for Refused {
 }
 
 /// The HTTP status with which the API refused a call.
-fn code_of(error: &anyhow::Error) -> Option<u16> {
-    error.downcast_ref().map(|Refused(status)| status.code)
+fn status_code(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref().map(|ApiError(status)| status.code)
 }
 
-/// Hands over each change, for ever.
-async fn watch<K>(api: Api<K>, fields: &str, trouble: &FaultLatch, mut take: impl FnMut(Event<K>))
+/// Passes each watch event to `on_event`, and retries forever.
+async fn watch<K>(api: Api<K>, fields: &str, fault: &FaultLatch, mut on_event: impl FnMut(Event<K>))
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {
@@ -66,22 +68,22 @@ where
     let mut events = watcher::watcher(api, config).boxed();
     let mut has_failed = false;
     loop {
-        // A watch that has resumed says nothing until something changes.
+        // A resumed watch is silent until something changes, so silence clears the fault.
         let event = match tokio::time::timeout(2 * TIMEOUT, events.next()).await {
             Ok(Some(event)) => event,
             Ok(None) => return,
             Err(_) => {
                 if std::mem::take(&mut has_failed) {
-                    trouble.check(anyhow::Ok(()));
+                    fault.check(anyhow::Ok(()));
                 }
                 continue;
             }
         };
         match event {
-            // This one comes before any request has been made.
-            Ok(Event::Init) => take(Event::Init),
-            event => match trouble.check(event) {
-                Some(event) => take(event),
+            // `Init` comes before any request is made, so it does not prove that the watch works.
+            Ok(Event::Init) => on_event(Event::Init),
+            event => match fault.check(event) {
+                Some(event) => on_event(event),
                 None => {
                     has_failed = true;
                     tokio::time::sleep(WATCH_PAUSE.mul_f64(0.5 + fastrand::f64())).await;

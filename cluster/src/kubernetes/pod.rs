@@ -1,4 +1,4 @@
-//! The little that giveway reads of a pod, and the sums over its containers.
+//! The fields of a pod that giveway reads, and the sums over its containers.
 
 use std::collections::BTreeMap;
 
@@ -11,19 +11,19 @@ use serde::Deserialize;
 use super::{BATCH_CPU, BATCH_MEMORY};
 use crate::scheduler::Amount;
 
-pub type Pod = Object<Spec, Status>;
+pub type Pod = Object<PodSpec, PodStatus>;
 pub type Quantities = BTreeMap<String, String>;
 
-/// On a static pod's copy in the API, with the id that the kubelet knows it by.
+/// The annotation on a mirror pod that holds the UID by which the kubelet knows the static pod.
 const MIRROR: &str = "kubernetes.io/config.mirror";
 /// As a limit, this means that there is none.
 pub const UNLIMITED: u64 = u64::MAX;
 /// The scheduler and the kubelet drop a pod in any other phase from their sums.
-pub const LIVING: &str = "status.phase!=Succeeded,status.phase!=Failed";
+pub const NON_TERMINATED: &str = "status.phase!=Succeeded,status.phase!=Failed";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Spec {
+pub struct PodSpec {
     pub node_name: String,
     pub priority: i32,
     containers: Vec<Container>,
@@ -35,20 +35,20 @@ pub struct Spec {
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
     pub name: String,
-    resources: Resources,
+    resources: ResourceRequirements,
     restart_policy: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-struct Resources {
+struct ResourceRequirements {
     requests: Quantities,
     limits: Quantities,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Status {
+pub struct PodStatus {
     pub qos_class: String,
     /// Set once the kubelet has admitted the pod.
     pub start_time: Option<String>,
@@ -68,11 +68,12 @@ pub fn all(client: Client) -> Api<Pod> {
     Api::all_with(client, &ApiResource::erase::<v1::Pod>(&()))
 }
 
-pub fn mirrored(pod: &Pod) -> Option<&str> {
+pub fn mirror_uid(pod: &Pod) -> Option<&str> {
     pod.metadata.annotations.as_ref()?.get(MIRROR).map(String::as_str)
 }
 
-/// Rounded up, as Kubernetes does. What is too large to read counts as the most that there is.
+/// Parses a quantity and rounds it up, as Kubernetes does. One that is too large becomes
+/// `u64::MAX`.
 fn quantity(of: &Quantities, name: &str, scale: f64) -> Option<u64> {
     let parsed = ParsedQuantity::try_from(of.get(name)?.as_str()).ok();
     // The small step undoes the error of writing 0.07 in binary.
@@ -89,8 +90,12 @@ pub fn batch_amount(of: &Quantities) -> Option<Amount> {
         .map(|_| Amount { cpu_millis: cpu.unwrap_or(0), memory_bytes: memory.unwrap_or(0) })
 }
 
-fn native(of: &Quantities) -> [Option<u64>; 2] {
-    [quantity(of, "cpu", 1e3), quantity(of, "memory", 1.0)]
+/// Reads the ordinary `cpu` and `memory` resources. A missing one counts as 0.
+fn native_amount(of: &Quantities) -> Amount {
+    Amount {
+        cpu_millis: quantity(of, "cpu", 1e3).unwrap_or(0),
+        memory_bytes: quantity(of, "memory", 1.0).unwrap_or(0),
+    }
 }
 
 impl Container {
@@ -100,19 +105,10 @@ impl Container {
 
     /// The lower of its batch limit and its ordinary one. A limit of 0 is none.
     pub fn limits(&self) -> Amount {
-        let lower = |batch: u64, native: Option<u64>| {
-            [Some(batch), native]
-                .into_iter()
-                .flatten()
-                .filter(|&limit| limit > 0)
-                .min()
-                .unwrap_or(UNLIMITED)
+        let lower = |batch: u64, native: u64| {
+            [batch, native].into_iter().filter(|&limit| limit > 0).min().unwrap_or(UNLIMITED)
         };
-        let (batch, [cpu, memory]) = (self.batch_limits(), native(&self.resources.limits));
-        Amount {
-            cpu_millis: lower(batch.cpu_millis, cpu),
-            memory_bytes: lower(batch.memory_bytes, memory),
-        }
+        self.batch_limits().zip(native_amount(&self.resources.limits), lower)
     }
 
     pub fn batch_limits(&self) -> Amount {
@@ -120,7 +116,7 @@ impl Container {
     }
 }
 
-impl Spec {
+impl PodSpec {
     pub fn all_containers(&self) -> impl Iterator<Item = &Container> {
         self.init_containers.iter().chain(&self.containers)
     }
@@ -130,35 +126,34 @@ impl Spec {
         self.all_containers().any(|c| c.requests() != none || c.batch_limits() != none)
     }
 
-    /// What the scheduler counts.
+    /// The pod's batch requests, as kube-scheduler counts them.
     pub fn requests(&self) -> Amount {
         [self.peak(Container::requests), batch_amount(&self.overhead).unwrap_or_default()]
             .into_iter()
             .sum()
     }
 
-    /// One container without a limit leaves the pod without it.
+    /// If any container has no limit, the pod has none.
     pub fn limits(&self) -> Amount {
-        let [cpu_millis, memory_bytes] = native(&self.overhead).map(|amount| amount.unwrap_or(0));
-        [self.peak(Container::limits), Amount { cpu_millis, memory_bytes }].into_iter().sum()
+        [self.peak(Container::limits), native_amount(&self.overhead)].into_iter().sum()
     }
 
-    /// The most at any time. Each init container runs beside the sidecars before it, and the
-    /// others beside them all.
+    /// The peak over the pod's life. Each init container runs beside the sidecars declared before
+    /// it, and the main containers run beside all sidecars.
     fn peak(&self, amount: impl Fn(&Container) -> Amount) -> Amount {
         let (mut sidecars, mut peak) = (Amount::default(), Amount::default());
         for container in &self.init_containers {
             let together = sidecars.zip(amount(container), u64::saturating_add);
-            peak = peak.zip(together, u64::max);
+            peak = peak.max(together);
             if container.restart_policy == "Always" {
                 sidecars = together;
             }
         }
-        peak.zip(self.containers.iter().map(amount).chain([sidecars]).sum(), u64::max)
+        peak.max(self.containers.iter().map(amount).chain([sidecars]).sum())
     }
 }
 
-impl Status {
+impl PodStatus {
     /// Each started container's name, and its id without the runtime's prefix.
     pub fn container_ids(&self) -> impl Iterator<Item = (&str, &str)> {
         let all = self.init_container_statuses.iter().chain(&self.container_statuses);
@@ -186,7 +181,7 @@ mod tests {
             let init: Vec<_> =
                 init.iter().map(|&(millis, sidecar)| container(millis, sidecar)).collect();
             let spec = json!({ "initContainers": init, "containers": [container(100, false), container(20, false)] });
-            serde_json::from_value::<Spec>(spec).unwrap().requests().cpu_millis
+            serde_json::from_value::<PodSpec>(spec).unwrap().requests().cpu_millis
         };
         let sums = [
             cpu(&[(50, false)]),
@@ -202,7 +197,7 @@ mod tests {
         let both = json!({ "resources": { "limits": { "cpu": "70m", BATCH_CPU: "1k", BATCH_MEMORY: "1Gi" } } });
         let spec =
             json!({ "containers": [both, container(30, false)], "overhead": { "cpu": "0.1" } });
-        let limits = serde_json::from_value::<Spec>(spec).unwrap().limits();
+        let limits = serde_json::from_value::<PodSpec>(spec).unwrap().limits();
         assert_eq!(limits, Amount { cpu_millis: 200, memory_bytes: UNLIMITED });
     }
 

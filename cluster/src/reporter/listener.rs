@@ -1,4 +1,4 @@
-//! Takes connections, within limits, and tells the routes who is at the other end.
+//! Accepts connections within limits, and tells the routes who the peer is.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use giveway_common::fault::FaultLatch;
 use governor::{DefaultKeyedRateLimiter, Quota};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -19,16 +20,16 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::tls::{Acceptor, client_names};
-use giveway_common::fault::FaultLatch;
 
 const CONNECTIONS_MAX: u64 = 50_000;
-/// Kept for talking to schedulers, however many clients there are.
+/// File descriptors reserved for calls to the schedulers, however many clients there are.
 const FILES_RESERVED: u64 = 256;
 const NEW_FROM_EACH_ADDRESS: Quota = quota(20, 100);
-/// For a handshake, and for the head of each request.
+/// The timeout for a TLS handshake, and for the headers of each request.
 const TIMEOUT: Duration = Duration::from_secs(15);
 const HEAD_BYTES_MAX: usize = 32 << 10;
-/// On average. A certificate is checked only when a connection starts.
+/// The average lifetime of a connection. It is limited because certificates are checked only in the
+/// handshake.
 const LIFETIME: Duration = Duration::from_secs(3600);
 
 pub const fn quota(each_second: u32, burst: u32) -> Quota {
@@ -38,13 +39,13 @@ pub const fn quota(each_second: u32, burst: u32) -> Quota {
 
 #[derive(Clone)]
 pub enum Peer {
-    /// On the listener that only loopback can reach.
+    /// A client of the loopback listener.
     Local,
-    /// With the names in its certificate, if it has shown one.
-    Remote(IpAddr, Option<Arc<[String]>>),
+    /// A TLS client, with the DNS names in its certificate if it presented one.
+    Remote { address: IpAddr, names: Option<Arc<[String]>> },
 }
 
-/// With room for a whole fleet to connect at once.
+/// Listens with a backlog large enough for a whole fleet to connect at once.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
@@ -56,42 +57,45 @@ pub async fn serve(listener: TcpListener, tls: Option<Acceptor>, router: Router)
     let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, hard)| {
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
     });
-    let seats =
+    let permits =
         if tls.is_some() { files.saturating_sub(FILES_RESERVED).min(CONNECTIONS_MAX) } else { 64 };
-    let seats = Arc::new(Semaphore::new(seats as usize));
-    let arrivals = DefaultKeyedRateLimiter::keyed(NEW_FROM_EACH_ADDRESS);
-    let trouble = FaultLatch::new("take connections");
+    let permits = Arc::new(Semaphore::new(permits as usize));
+    let rate_limiter = DefaultKeyedRateLimiter::keyed(NEW_FROM_EACH_ADDRESS);
+    let fault = FaultLatch::new("accept connections");
     for count in 0u64.. {
-        let Some((stream, from)) = trouble.check(listener.accept().await) else {
+        let Some((stream, from)) = fault.check(listener.accept().await) else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
         if count % 4096 == 0 {
-            arrivals.retain_recent();
+            rate_limiter.retain_recent();
         }
-        let (Ok(()), Ok(seat)) =
-            (arrivals.check_key(&from.ip()), Arc::clone(&seats).try_acquire_owned())
+        let (Ok(()), Ok(permit)) =
+            (rate_limiter.check_key(&from.ip()), Arc::clone(&permits).try_acquire_owned())
         else {
             continue;
         };
         let (tls, router) = (tls.clone(), router.clone());
         tokio::spawn(async move {
-            attend(stream, from.ip(), tls, router).await;
-            drop(seat);
+            accept(stream, from.ip(), tls, router).await;
+            drop(permit);
         });
     }
 }
 
-async fn attend(stream: TcpStream, from: IpAddr, tls: Option<Acceptor>, router: Router) {
+async fn accept(stream: TcpStream, from: IpAddr, tls: Option<Acceptor>, router: Router) {
     let _ = stream.set_nodelay(true);
-    let Some(tls) = tls else { return Box::pin(converse(stream, Peer::Local, router)).await };
+    let Some(tls) = tls else {
+        return Box::pin(serve_connection(stream, Peer::Local, router)).await;
+    };
     if let Ok(Ok(stream)) = Box::pin(timeout(TIMEOUT, tls.get().accept(stream))).await {
-        let peer = Peer::Remote(from, client_names(stream.get_ref().1).map(Arc::from));
-        converse(Box::new(stream), peer, router).await;
+        let peer =
+            Peer::Remote { address: from, names: client_names(stream.get_ref().1).map(Arc::from) };
+        serve_connection(Box::new(stream), peer, router).await;
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: Router) {
+async fn serve_connection(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: Router) {
     let routes = TowerToHyperService::new(router);
     let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(peer.clone());

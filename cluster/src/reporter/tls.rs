@@ -1,4 +1,4 @@
-//! The reporter's certificate, and those of its clients. Renewed files are taken up while it runs.
+//! The reporter's TLS certificate, and the verification of its clients. Renewed files are reloaded.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use giveway_common::fault::FaultLatch;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -13,9 +14,8 @@ use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig, ServerConnection};
 use tokio_rustls::TlsAcceptor;
 
+use crate::http::read;
 use crate::lock;
-use crate::remote::read;
-use giveway_common::fault::FaultLatch;
 
 const RELOAD_PERIOD: Duration = Duration::from_secs(10);
 
@@ -36,14 +36,14 @@ pub struct Files {
 pub struct Acceptor(Arc<Mutex<TlsAcceptor>>);
 
 impl Acceptor {
-    pub fn follow(files: Files) -> Result<Acceptor> {
+    pub fn watch(files: Files) -> Result<Acceptor> {
         let acceptor = Acceptor(Arc::new(files.load()?.into()));
-        let (follower, trouble) = (acceptor.clone(), FaultLatch::new("reload the certificates"));
+        let (handle, fault) = (acceptor.clone(), FaultLatch::new("reload the certificates"));
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(RELOAD_PERIOD).await;
-                if let Some(fresh) = trouble.check(files.load()) {
-                    *lock(&follower.0) = fresh;
+                if let Some(fresh) = fault.check(files.load()) {
+                    *lock(&handle.0) = fresh;
                 }
             }
         });

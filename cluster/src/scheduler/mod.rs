@@ -1,84 +1,92 @@
-//! The one thing that the reporter knows of Kubernetes and of YARN, and what those two share.
+//! The reporter's interface to Kubernetes and YARN, and the code that their controllers share.
 
+mod amount;
+mod blocker;
+mod budget;
+mod counters;
+mod environment;
 mod queue;
+mod retry;
 #[cfg(test)]
 pub mod simulation;
 
 use std::collections::BTreeMap;
-use std::iter::Sum;
 use std::sync::Arc;
 use std::time::Instant;
 
 use giveway_api::Removal;
-use serde::{Deserialize, Serialize};
 
-pub use queue::{Pace, Queue, Urgency};
+pub use amount::Amount;
+pub use blocker::{Blocker, LENDING, Reason};
+pub use environment::Environment;
+pub use queue::{Throttle, Urgency, WorkQueue};
+pub use retry::RetryTimer;
 
-use crate::config::Config;
-use crate::protocol::Letter;
+use crate::config::{Config, SchedulerKind};
+use crate::protocol::ReportRequest;
 
-/// No method may wait: a scheduler catches up with its orders at its own pace, so that one that is
-/// down holds up nothing else.
+/// A cluster scheduler, as the reporter sees it. No method may block: each scheduler reconciles in
+/// the background, so that one that is down does not delay the other.
 pub trait Scheduler: Send + Sync {
-    fn name(&self) -> &'static str;
+    fn kind(&self) -> SchedulerKind;
 
     /// The nodes on which it has ever advertised capacity, so that silent ones can be found.
     fn nodes(&self) -> Vec<String>;
 
-    /// Each report passes here first.
-    fn hear(&self, _letter: &Letter) {}
+    /// Receives each report before the node's desired state is computed.
+    fn on_report(&self, _request: &ReportRequest) {}
 
-    /// `None` if it has no such node.
-    fn view(&self, node: &str) -> Option<View>;
+    /// Returns `None` if the scheduler has no such node.
+    fn view(&self, node: &str) -> Option<NodeView>;
 
-    /// Replaces the last order for this node. It comes with each report, and each second.
-    fn instruct(&self, node: &str, order: Order);
+    /// Replaces the node's desired state. It is called for each report and at each resync.
+    fn set_desired(&self, node: &str, desired: DesiredState);
 
-    /// What it cannot do at present.
+    /// Returns the scheduler's current faults.
     fn problems(&self) -> Vec<String>;
 }
 
 /// What a scheduler knows of a node.
 #[derive(Clone, Debug, Default)]
-pub struct View {
+pub struct NodeView {
     pub labels: Arc<BTreeMap<String, String>>,
     pub advertised: Amount,
     pub allocated: Amount,
-    /// The most that it can come to hold there without a new order: it counts the standing order,
-    /// and writes whose fate is unknown. `None` if it has yet to find out.
+    /// The most that the scheduler could allocate on the node without a new desired state, counting
+    /// writes whose outcome is unknown. It is `None` until the scheduler knows.
     pub ceiling: Option<Amount>,
-    pub appetite: Appetite,
-    /// What it does not lend out of its share, even while it is idle.
+    pub demand: Demand,
+    /// The part of its share that the other scheduler may not borrow, even while this one is idle.
     pub reserve: Amount,
-    /// A reason of its own for which it places no batch work there.
-    pub halt: Option<Halt>,
+    /// The scheduler's own reason for placing no batch work on the node.
+    pub blocker: Option<Blocker>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Appetite {
-    /// It is about to answer for the first time, and may turn out to have borrowed.
-    Unheard,
-    /// It can place nothing on this node.
-    Closed,
+pub enum Demand {
+    /// The scheduler has not responded yet, and may turn out to have borrowed capacity.
+    Unknown,
+    /// The scheduler cannot place work on this node.
+    Blocked,
     #[default]
-    Sated,
-    /// Batch work has lately waited for room, somewhere in its cluster.
-    Hungry,
+    Idle,
+    /// Batch work has recently been pending somewhere in the scheduler's cluster.
+    Pending,
 }
 
-impl Appetite {
-    /// Hunger lasts a while, or each job that comes and goes would resize every node twice.
-    pub fn since(waited_at: Option<Instant>, setting: &Setting) -> Appetite {
-        let lasts = setting.config.fleet.growth_interval.duration();
-        match waited_at.filter(|&time| setting.now <= time + lasts) {
-            Some(_) => Appetite::Hungry,
-            None => Appetite::Sated,
+impl Demand {
+    /// Demand stays `Pending` for a while, or each short job would resize every node twice.
+    pub fn since(last_pending_at: Option<Instant>, ctx: &Context) -> Demand {
+        let lasts = ctx.config.fleet.growth_interval.duration();
+        match last_pending_at.filter(|&time| ctx.now <= time + lasts) {
+            Some(_) => Demand::Pending,
+            None => Demand::Idle,
         }
     }
 }
 
-/// What a scheduler's next step depends on, beside its own knowledge.
-pub struct Setting<'a> {
+/// The inputs of a reconcile, other than the scheduler's own cache.
+pub struct Context<'a> {
     pub config: &'a Config,
     pub now: Instant,
     /// The fleet's cap on evictions has room.
@@ -87,91 +95,39 @@ pub struct Setting<'a> {
     pub is_lease_in_doubt: bool,
 }
 
-/// What to advertise of one resource. It is set 5% under the offer, so that a small fall needs no
-/// write, and it grows only by a tenth or more, and by `step`. Without a `step` it does not grow.
-pub fn damp(advertised: u64, floor: u64, offer: u64, step: Option<u64>) -> u64 {
-    let aim = (offer - offer / 20).max(floor);
-    let is_worth_it = |step: u64| aim >= advertised.saturating_add(step.max(advertised / 10));
+/// Returns how much of one resource to advertise. The target is 5% under the offer, so that a small
+/// decrease needs no write. Growth must be at least a tenth and at least `step`. Without a `step`,
+/// there is no growth.
+pub fn with_hysteresis(advertised: u64, floor: u64, offer: u64, step: Option<u64>) -> u64 {
+    let target = (offer - offer / 20).max(floor);
+    let is_worth_it = |step: u64| target >= advertised.saturating_add(step.max(advertised / 10));
     if advertised > offer.max(floor) || step.is_some_and(is_worth_it) {
-        aim
+        target
     } else {
         advertised.max(floor)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Order {
-    /// What batch may hold in all, or why no more may come.
-    pub offer: Result<Amount, Halt>,
-    /// What it may go on holding, if the node has said. Beyond that, batch lives on what services need.
+pub struct DesiredState {
+    /// The total that batch work may be allocated, or the reason why no more may start.
+    pub offer: Result<Amount, Blocker>,
+    /// How much may stay allocated, if the node has reported it. Anything more is capacity that
+    /// services need.
     pub keep: Option<Amount>,
     pub removals: Vec<Removal>,
     /// Remove all batch work.
     pub drain: bool,
 }
 
-impl Order {
-    /// One that asks for no removal.
-    pub fn of(offer: Result<Amount, Halt>) -> Order {
-        Order { keep: offer.as_ref().ok().copied(), offer, removals: Vec::new(), drain: false }
-    }
-}
-
-pub const DRY_RUN: &str = "DryRun";
-pub const NO_SPARE_CAPACITY: &str = "NoSpareCapacity";
-pub const POLICY_PENDING: &str = "PolicyPending";
-pub const STALE: &str = "Stale";
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Halt {
-    /// One word in CamelCase. docs/cluster.md lists them.
-    pub reason: &'static str,
-    pub message: String,
-    /// It has nothing to do with this node's own services, so it is the less urgent.
-    pub is_fleet_wide: bool,
-}
-
-impl Halt {
-    pub fn new(reason: &'static str, message: impl Into<String>) -> Halt {
-        Halt { reason, message: message.into(), is_fleet_wide: false }
-    }
-
-    pub fn no_spare_capacity() -> Halt {
-        Halt::new(NO_SPARE_CAPACITY, "services and other batch work leave no room")
-    }
-
-    pub fn fleet_wide(reason: &'static str, message: impl Into<String>) -> Halt {
-        Halt { is_fleet_wide: true, ..Halt::new(reason, message) }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Amount {
-    pub cpu_millis: u64,
-    pub memory_bytes: u64,
-}
-
-impl Amount {
-    pub fn zip(self, other: Amount, merge: impl Fn(u64, u64) -> u64) -> Amount {
-        Amount {
-            cpu_millis: merge(self.cpu_millis, other.cpu_millis),
-            memory_bytes: merge(self.memory_bytes, other.memory_bytes),
+impl DesiredState {
+    /// Returns a desired state that evicts nothing.
+    pub fn of(offer: Result<Amount, Blocker>) -> DesiredState {
+        DesiredState {
+            keep: offer.as_ref().ok().copied(),
+            offer,
+            removals: Vec::new(),
+            drain: false,
         }
-    }
-
-    pub fn max(self, other: Amount) -> Amount {
-        self.zip(other, u64::max)
-    }
-
-    /// In both resources.
-    pub fn covers(self, other: Amount) -> bool {
-        self.max(other) == self
-    }
-}
-
-impl Sum for Amount {
-    fn sum<I: Iterator<Item = Amount>>(amounts: I) -> Amount {
-        amounts.fold(Amount::default(), |sum, amount| sum.zip(amount, u64::saturating_add))
     }
 }

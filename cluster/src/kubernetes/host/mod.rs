@@ -1,51 +1,65 @@
-//! On the node: gives each pod's cgroup its class, its name and its batch limits.
+//! The Kubernetes node plugin, which gives each pod's cgroup its class, name and batch limits.
 //!
-//! The runtime asks before it creates each container (NRI), which is what puts those in force
-//! before the program starts. A watch on the API supplies the pods' specs, and is followed on its
-//! own too, for runtimes without NRI and for labels that change.
+//! The runtime calls the plugin through NRI before it creates each container, so these are in force
+//! before the program starts. A watch on the API supplies the pods' specs. It also drives a
+//! reconcile loop, which covers runtimes without NRI and labels that change.
 
+mod cgroup;
 mod labeller;
 mod layout;
 mod nri;
-mod treatment;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 
 use anyhow::Result;
+use giveway_common::fault::FaultLatch;
 
 pub use labeller::Labeller;
 pub use layout::pod_uid_in;
 
 use super::{pod, watch};
+use crate::plugin::NodePlugin;
 
-use giveway_common::fault::FaultLatch;
+struct KubernetesPlugin {
+    labeller: Arc<Labeller>,
+    faults: Vec<FaultLatch>,
+}
 
-/// Why no new batch pod may start, if none may.
-pub type Gate = Arc<Mutex<Option<String>>>;
+impl NodePlugin for KubernetesPlugin {
+    fn block_admission(&self, reason: Option<&str>) {
+        self.labeller.block_admission(reason);
+    }
 
-/// Returns the faults that the reporter should hear of.
+    fn problems(&self) -> Vec<String> {
+        self.faults.iter().filter_map(FaultLatch::text).collect()
+    }
+}
+
+/// Starts the pod watch, the NRI server and the labeller's loop.
 pub fn start(
     client: kube::Client,
     node: &str,
     nri_socket: PathBuf,
     labeller: &Arc<Labeller>,
-) -> Result<[FaultLatch; 3]> {
-    let troubles = ["watch the pods", "label a pod", "act before containers start (NRI)"]
-        .map(FaultLatch::with);
-    let [watching, labelling, hooking] = troubles.clone();
+) -> Result<Arc<dyn NodePlugin>> {
+    let watch_fault = FaultLatch::new("watch the pods");
+    let label_fault = FaultLatch::new("label a pod");
+    let nri_fault = FaultLatch::new("act before containers start (NRI)");
+    let faults = vec![watch_fault.clone(), label_fault.clone(), nri_fault.clone()];
+    let plugin = KubernetesPlugin { labeller: Arc::clone(labeller), faults };
     let labeller = Arc::clone(labeller);
 
     let (fields, watcher) =
-        (format!("spec.nodeName={node},{}", pod::LIVING), Arc::clone(&labeller));
+        (format!("spec.nodeName={node},{}", pod::NON_TERMINATED), Arc::clone(&labeller));
     tokio::spawn(async move {
-        watch(pod::all(client), &fields, &watching, |event| watcher.learn(event)).await
+        watch(pod::all(client), &fields, &watch_fault, |event| watcher.on_pod_event(event)).await
     });
-    let hook = Arc::clone(&labeller);
+    let handler = Arc::clone(&labeller);
     thread::Builder::new()
         .name("nri".into())
-        .spawn(move || nri::serve(&nri_socket, &*hook, &hooking))?;
-    thread::Builder::new().name("labeller".into()).spawn(move || labeller.patrol(&labelling))?;
-    Ok(troubles)
+        .spawn(move || nri::serve(&nri_socket, &*handler, &nri_fault))?;
+    thread::Builder::new().name("labeller".into()).spawn(move || labeller.run(&label_fault))?;
+    Ok(Arc::new(plugin))
 }

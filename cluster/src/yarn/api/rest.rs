@@ -16,12 +16,12 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{CLUSTER, kerberos};
+use crate::http::read_body;
 use crate::lock;
-use crate::remote::body_of;
 
 /// Enough to list a large cluster.
 const TIMEOUT: Duration = Duration::from_secs(10);
-const COMPLAINT_CHARS_MAX: usize = 300;
+const MESSAGE_CHARS_MAX: usize = 300;
 
 pub struct Rest {
     client: Client,
@@ -33,29 +33,32 @@ pub struct Rest {
 
 struct Server {
     url: Url,
-    /// What it gave in return for a Kerberos ticket.
+    /// The session cookie that the server returned for a Kerberos ticket.
     cookie: Mutex<Option<String>>,
     /// A KDC that hangs must not tie up a thread for each retry.
-    kdc_turn: std::sync::Arc<tokio::sync::Mutex<()>>,
+    kdc_lock: std::sync::Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Debug)]
-struct Refused(StatusCode, String);
+struct HttpError {
+    status: StatusCode,
+    detail: String,
+}
 
-impl std::fmt::Display for Refused {
+impl std::fmt::Display for HttpError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let what = match self.0 {
+        let what = match self.status {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => "it refuses the credential",
             StatusCode::TEMPORARY_REDIRECT => "it is not the active one",
             _ => "it refuses",
         };
-        write!(f, "{what} ({}){}", self.0, self.1)
+        write!(f, "{what} ({}){}", self.status, self.detail)
     }
 }
 
 /// The HTTP status with which a ResourceManager refused a call.
 pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
-    error.downcast_ref().map(|Refused(status, _)| *status)
+    error.downcast_ref().map(|HttpError { status, .. }| *status)
 }
 
 impl Rest {
@@ -68,19 +71,20 @@ impl Rest {
         let client = builder.timeout(TIMEOUT).user_agent("giveway").build()?;
         let server = |mut url: Url| {
             url.set_path(&format!("{}/", url.path().trim_end_matches('/')));
-            Server { url, cookie: Mutex::default(), kdc_turn: Default::default() }
+            Server { url, cookie: Mutex::default(), kdc_lock: Default::default() }
         };
         let servers = urls.into_iter().map(server).collect();
         Ok(Rest { client, servers, active: AtomicUsize::new(0), user, principal })
     }
 
-    /// Asks all at once, so that a dead one holds up nothing. Returns the active one's version.
+    /// Probes all servers concurrently, so that a dead one causes no delay. Returns the active
+    /// one's version.
     pub async fn find_active(&self) -> Result<String> {
         let probe = async |index: usize| {
             let server = &self.servers[index];
-            let answer: Value = self.read(server, &format!("{CLUSTER}/info")).await?;
+            let response: Value = self.read(server, &format!("{CLUSTER}/info")).await?;
             let fact = |name| {
-                answer["clusterInfo"][name]
+                response["clusterInfo"][name]
                     .as_str()
                     .with_context(|| format!("{} is not a ResourceManager", server.url))
             };
@@ -123,21 +127,21 @@ impl Rest {
         self.call(server, route, None).await.and_then(parse).context(server.url.clone())
     }
 
-    /// The server says whether it wants Kerberos.
+    /// Makes a request, and repeats it with a Kerberos ticket if the server asks for one.
     async fn call(&self, server: &Server, route: &str, body: Option<&Value>) -> Result<Vec<u8>> {
         let mut url = server.url.join(route)?;
         url.query_pairs_mut().append_pair("user.name", &self.user);
-        let send = async |proof: Option<(HeaderName, String)>| {
+        let send = async |credential: Option<(HeaderName, String)>| {
             let request = match body {
                 Some(body) => self.client.post(url.clone()).json(body),
                 None => self.client.get(url.clone()),
             };
             let request =
                 request.header(ACCEPT, "application/json").header("X-XSRF-Header", "giveway");
-            let request = proof
+            let request = credential
                 .into_iter()
                 .fold(request, |request, (name, value)| request.header(name, value));
-            // /conf hangs up after its answer and does not say so.
+            // /conf closes the connection after its response, without announcing that.
             let request = if route.starts_with("conf") {
                 request.header(CONNECTION, "close")
             } else {
@@ -156,8 +160,8 @@ impl Rest {
             *lock(&server.cookie) =
                 cookie.and_then(|text| text.split(';').next()).map(str::to_owned);
         }
-        let (status, body) = (response.status(), body_of(response).await?);
-        ensure!(status == StatusCode::OK, anyhow!(Refused(status, complaint(&body))));
+        let (status, body) = (response.status(), read_body(response).await?);
+        ensure!(status == StatusCode::OK, anyhow!(HttpError { status, detail: message(&body) }));
         Ok(body)
     }
 
@@ -165,9 +169,9 @@ impl Rest {
         let (host, principal) =
             (server.url.host_str().unwrap_or_default().to_owned(), self.principal.clone());
         let ask = async {
-            let turn = server.kdc_turn.clone().lock_owned().await;
+            let guard = server.kdc_lock.clone().lock_owned().await;
             tokio::task::spawn_blocking(move || {
-                let _turn = turn;
+                let _guard = guard;
                 kerberos::authorization(&host, principal.as_deref())
             })
             .await?
@@ -180,11 +184,11 @@ fn headers(response: &Response, name: HeaderName) -> impl Iterator<Item = &str> 
     response.headers().get_all(name).into_iter().filter_map(|value| value.to_str().ok())
 }
 
-/// The server's own words, from YARN's JSON or from Jetty's.
-fn complaint(body: &[u8]) -> String {
-    let answer: Value = serde_json::from_slice(body).unwrap_or_default();
-    let message = answer["RemoteException"]["message"].as_str().or(answer["message"].as_str());
+/// Extracts the server's error message from YARN's JSON or from Jetty's.
+fn message(body: &[u8]) -> String {
+    let response: Value = serde_json::from_slice(body).unwrap_or_default();
+    let message = response["RemoteException"]["message"].as_str().or(response["message"].as_str());
     message
-        .map(|text| format!(": {}", String::from_iter(text.chars().take(COMPLAINT_CHARS_MAX))))
+        .map(|text| format!(": {}", String::from_iter(text.chars().take(MESSAGE_CHARS_MAX))))
         .unwrap_or_default()
 }

@@ -17,13 +17,20 @@ const PREFIX: &str = "yarn.resourcemanager";
 
 #[derive(Default)]
 pub struct Site {
-    /// Each value, and whether it is final. Hadoop ignores a name in the wrong case, so giveway must.
-    properties: HashMap<String, (String, bool)>,
+    /// Names are case-sensitive, as they are in Hadoop.
+    properties: HashMap<String, Property>,
     files: usize,
 }
 
+struct Property {
+    value: String,
+    /// A later file cannot override a final property.
+    is_final: bool,
+}
+
 impl Site {
-    /// With core-site.xml and capacity-scheduler.xml, if they are beside it.
+    /// Reads yarn-site.xml, and also core-site.xml and capacity-scheduler.xml if they are beside
+    /// it.
     pub fn read(path: &Path) -> Result<Site> {
         let beside = |name| Some(path.with_file_name(name)).filter(|file| file.exists());
         let mut site = Site::default();
@@ -31,7 +38,8 @@ impl Site {
             site.load(file)?;
         }
         if let Some(file) = beside("capacity-scheduler.xml") {
-            // Nothing but that scheduler reads it.
+            // Only the capacity scheduler reads this file, so other properties in it have no
+            // effect.
             let mut own = Site::default();
             own.load(&file)?;
             own.properties.retain(|name, _| name.starts_with("yarn.scheduler.capacity."));
@@ -52,20 +60,20 @@ impl Site {
         let document = Document::parse(&text).with_context(|| printable(path))?;
         let root = document.root_element();
         ensure!(
-            is(root, "configuration") || is(root, "property"),
+            has_tag(root, "configuration") || has_tag(root, "property"),
             "{} has no <configuration>",
             printable(path)
         );
-        // A stack, since nesting may be deep.
+        // Use a stack and not recursion, because nesting may be deep.
         let mut waiting = vec![root];
         while let Some(node) = waiting.pop() {
-            let target = node.attribute("href").filter(|_| is(node, "include"));
+            let target = node.attribute("href").filter(|_| has_tag(node, "include"));
             let file = target.map(|target| {
                 path.with_file_name("").join(target.trim().trim_start_matches("file://"))
             });
-            let has_fallback = || node.children().any(|child| is(child, "fallback"));
+            let has_fallback = || node.children().any(|child| has_tag(child, "fallback"));
             match file {
-                _ if is(node, "property") => self.take(node),
+                _ if has_tag(node, "property") => self.add_property(node),
                 Some(file) if file.exists() || !has_fallback() => self.load(&file)?,
                 _ => waiting.extend(node.children().rev()),
             }
@@ -73,43 +81,43 @@ impl Site {
         Ok(())
     }
 
-    fn take(&mut self, property: Node) {
+    fn add_property(&mut self, property: Node) {
         let field = |name| {
             let texts = |child: Node| {
                 String::from_iter(
                     child.children().filter(Node::is_text).filter_map(|part| part.text()),
                 )
             };
-            let text = property.children().find(|&child| is(child, name)).map(texts);
+            let text = property.children().find(|&child| has_tag(child, name)).map(texts);
             text.or(property.attribute(name).map(str::to_owned)).map(|text| text.trim().to_owned())
         };
         let Some((name, value)) = field("name").zip(field("value")) else { return };
         let is_final = field("final").is_some_and(|text| text.eq_ignore_ascii_case("true"));
-        if !value.is_empty() && self.properties.get(&name).is_none_or(|(_, is_fixed)| !is_fixed) {
-            self.properties.insert(name, (value, is_final));
+        if !value.is_empty() && self.properties.get(&name).is_none_or(|old| !old.is_final) {
+            self.properties.insert(name, Property { value, is_final });
         }
     }
 
-    /// With each `${NAME}` and `${env.NAME}` filled in.
+    /// Returns a property with each `${NAME}` and `${env.NAME}` expanded.
     pub fn get(&self, name: &str) -> Result<Option<String>> {
-        let raw = |name: &str| self.properties.get(name).map(|(value, _)| value.clone());
+        let raw = |name: &str| self.properties.get(name).map(|property| property.value.clone());
         let Some(mut value) = raw(name) else { return Ok(None) };
         for _ in 0..SUBSTITUTIONS_MAX {
             let Some(start) = value.rfind("${") else { return Ok(Some(value)) };
             let end =
                 start + value[start..].find('}').with_context(|| format!("{name} lacks a }}"))?;
             let variable = &value[start + 2..end];
-            let meaning =
+            let replacement =
                 match variable.strip_prefix("env.").map(|rest| rest.split_once(":-").ok_or(rest)) {
-                    Some(Ok((variable, usual))) => {
-                        std::env::var(variable).ok().or(Some(usual.to_owned()))
+                    Some(Ok((variable, default))) => {
+                        std::env::var(variable).ok().or(Some(default.to_owned()))
                     }
                     Some(Err(variable)) => std::env::var(variable).ok(),
                     None => raw(variable),
                 };
-            let meaning =
-                meaning.with_context(|| format!("{name} uses {variable:?}, which is not set"))?;
-            value.replace_range(start..=end, &meaning);
+            let replacement = replacement
+                .with_context(|| format!("{name} uses {variable:?}, which is not set"))?;
+            value.replace_range(start..=end, &replacement);
             ensure!(value.len() <= VALUE_BYTES_MAX, "{name} is over 64 KiB");
         }
         bail!("{name} takes over {SUBSTITUTIONS_MAX} substitutions")
@@ -140,7 +148,7 @@ impl Site {
                 .ok()
                 .filter(|url| url.path() == "/")
                 .with_context(|| format!("{address:?} is not a host and a port"))?;
-            // That is where it listens, and not how it is reached.
+            // 0.0.0.0 is a bind address, and cannot be connected to.
             if url.host_str() == Some("0.0.0.0") {
                 let host = host.filter(|host| host != "0.0.0.0");
                 url.set_host(Some(
@@ -159,7 +167,7 @@ impl Site {
     }
 }
 
-fn is(node: Node, name: &str) -> bool {
+fn has_tag(node: Node, name: &str) -> bool {
     node.is_element() && node.tag_name().name().eq_ignore_ascii_case(name)
 }
 
@@ -228,7 +236,7 @@ mod tests {
 
     #[test]
     fn each_mistake_is_named() {
-        for (lines, complaint) in [
+        for (lines, message) in [
             ("", "nor yarn.resourcemanager.hostname is set"),
             ("rm.hostname=${rm.hostname}", "over 20 substitutions"),
             ("rm.hostname=${nothing}", "\"nothing\", which is not set"),
@@ -238,7 +246,7 @@ mod tests {
             ("<property>", "at 3:"),
         ] {
             let error = format!("{:#}", addresses(lines).unwrap_err());
-            assert!(error.contains(complaint), "{lines} gave {error}");
+            assert!(error.contains(message), "{lines} gave {error}");
         }
     }
 }

@@ -1,7 +1,7 @@
-//! On the node: makes YARN's containers batch.
+//! The YARN node plugin, which makes YARN's containers batch.
 //!
-//! LinuxContainerExecutor with cgroups starts them in its hierarchy, which is labelled. Otherwise
-//! they start in the NodeManager's cgroup, and are moved to that same hierarchy.
+//! LinuxContainerExecutor with cgroups starts them in its hierarchy, which the plugin labels.
+//! Otherwise they start in the NodeManager's cgroup, and the plugin moves them to that hierarchy.
 
 mod confiner;
 mod processes;
@@ -16,32 +16,37 @@ use clap::Args;
 use giveway_common::fault::FaultLatch;
 use tracing::warn;
 
-use confiner::{Confiner, Home, homes_in_pod};
+use confiner::{Confiner, NodeManagerCgroup, cgroups_in_pod};
 
 use crate::config::Pattern;
-use crate::kubernetes::host::Labeller;
 use crate::lock;
+use crate::plugin::{NodePlugin, PodLocator};
 use crate::protocol::Confinement;
 
 /// How long a container that must be moved can run before it is batch.
 const PERIOD: Duration = Duration::from_millis(100);
-const PERIODS_TO_A_PATROL: usize = 10;
+const PERIODS_PER_RESYNC: usize = 10;
 
 const STUCK_AFTER: Duration = Duration::from_secs(30);
 
-/// The problem that a patrol found, if any, and when that was.
-type Finding = (Option<String>, Instant);
+/// The result of one full resync.
+#[derive(Clone)]
+struct Resync {
+    problem: Option<String>,
+    finished_at: Instant,
+}
 
-/// What the last patrol found.
-#[derive(Clone, Default)]
-pub struct Standing(Arc<Mutex<Option<Finding>>>);
+#[derive(Default)]
+struct YarnPlugin {
+    /// This is `None` on a node that has no NodeManager.
+    last_resync: Mutex<Option<Resync>>,
+}
 
-impl Standing {
-    /// What the reporter should hear. `None` on a node that has no NodeManager.
-    pub fn get(&self) -> Option<Confinement> {
-        let (problem, time) = lock(&self.0).clone()?;
-        let stuck =
-            (time.elapsed() > STUCK_AFTER).then(|| "is stuck reading YARN's processes".into());
+impl NodePlugin for YarnPlugin {
+    fn confinement(&self) -> Option<Confinement> {
+        let Resync { problem, finished_at } = lock(&self.last_resync).clone()?;
+        let stuck = (finished_at.elapsed() > STUCK_AFTER)
+            .then(|| "is stuck reading YARN's processes".into());
         Some(Confinement { problem: stuck.or(problem) })
     }
 }
@@ -49,7 +54,7 @@ impl Standing {
 #[derive(Args)]
 #[group(id = "yarn-places")]
 #[command(next_help_heading = "YARN")]
-pub struct Places {
+pub struct PluginOptions {
     /// Lend to the NodeManager in this cgroup, such as /system.slice/nodemanager.service
     #[arg(long = "yarn-cgroup", value_name = "CGROUP", value_parser = cgroup_path)]
     cgroup: Option<PathBuf>,
@@ -61,7 +66,7 @@ pub struct Places {
     hierarchy: PathBuf,
 }
 
-/// From a directory, or the form in /proc/PID/cgroup, to a path below the root.
+/// Converts a directory, or a line of /proc/PID/cgroup, to a path relative to the cgroup root.
 fn cgroup_path(text: &str) -> Result<PathBuf> {
     let path = Path::new(text.trim().trim_start_matches("0::"));
     let path =
@@ -83,59 +88,64 @@ fn pod_pattern(text: &str) -> Result<Pattern> {
     Ok(text.to_owned().try_into()?)
 }
 
-impl Places {
+impl PluginOptions {
     pub fn is_given(&self) -> bool {
         self.cgroup.is_some() || self.pod.is_some()
     }
 }
 
-pub fn start(places: Places, root: &Path, pods: Option<Arc<Labeller>>) -> Result<Standing> {
-    let standing = Standing::default();
-    if !places.is_given() {
-        return Ok(standing);
-    }
+pub fn start(
+    options: PluginOptions,
+    root: &Path,
+    pods: Option<Arc<dyn PodLocator>>,
+) -> Result<Arc<dyn NodePlugin>> {
     let (service, hierarchy) =
-        (places.cgroup.map(|path| root.join(path)), root.join(places.hierarchy));
+        (options.cgroup.map(|path| root.join(path)), root.join(options.hierarchy));
     ensure!(
-        service.iter().all(|home| !home.starts_with(&hierarchy) && !hierarchy.starts_with(home)),
+        service
+            .iter()
+            .all(|cgroup| !cgroup.starts_with(&hierarchy) && !hierarchy.starts_with(cgroup)),
         "--yarn-cgroup and --yarn-hierarchy must not be inside each other"
     );
     if let Some(dir) = service.as_ref().filter(|dir| !dir.exists()) {
         warn!("nothing is lent to YARN until {dir:?} exists");
     }
-    let homes = move || match (&service, places.pod.as_ref().zip(pods.as_ref())) {
-        (Some(dir), _) => vec![Home { dir: dir.clone(), is_in_pod: false }],
+    let cgroups = move || match (&service, options.pod.as_ref().zip(pods.as_ref())) {
+        (Some(dir), _) => vec![NodeManagerCgroup { dir: dir.clone(), is_in_pod: false }],
         (_, pods) => pods
             .iter()
             .flat_map(|(name, pods)| pods.pods_named(name))
-            .flat_map(|pod| homes_in_pod(&pod))
+            .flat_map(|pod| cgroups_in_pod(&pod))
             .collect(),
     };
-    let (mut confiner, trouble) =
+    let (mut confiner, fault) =
         (Confiner::new(hierarchy), FaultLatch::new("make YARN's containers batch"));
-    let shown = standing.clone();
-    let patrol = move |gathered: Result<()>, confiner: &mut Confiner| {
-        let homes = homes();
-        // A service's cgroup goes each time that it stops.
-        let is_here = homes.iter().any(|home| home.dir.exists() || shown.get().is_some());
+    let plugin = Arc::new(YarnPlugin::default());
+    let status = Arc::clone(&plugin);
+    let resync = move |moved: Result<()>, confiner: &mut Confiner| {
+        let cgroups = cgroups();
+        // A systemd service's cgroup is removed each time that the service stops.
+        let is_here =
+            cgroups.iter().any(|cgroup| cgroup.dir.exists() || status.confinement().is_some());
         if is_here {
-            trouble.check(confiner.patrol(&homes).and(gathered));
+            fault.check(confiner.resync(&cgroups).and(moved));
         }
-        *lock(&shown.0) = is_here.then(|| (trouble.text(), Instant::now()));
+        *lock(&status.last_resync) =
+            is_here.then(|| Resync { problem: fault.text(), finished_at: Instant::now() });
     };
-    // Before the first report, which would otherwise disown the NodeManager.
-    patrol(Ok(()), &mut confiner);
+    // Resync before the first report, which would otherwise say that there is no NodeManager.
+    resync(Ok(()), &mut confiner);
     thread::Builder::new().name("yarn".into()).spawn(move || {
         loop {
-            let rounds = (0..PERIODS_TO_A_PATROL).map(|_| {
+            let rounds = (0..PERIODS_PER_RESYNC).map(|_| {
                 thread::sleep(PERIOD);
-                confiner.gather().map(drop)
+                confiner.move_containers().map(drop)
             });
-            let gathered = Vec::from_iter(rounds).into_iter().collect();
-            patrol(gathered, &mut confiner);
+            let moved = Vec::from_iter(rounds).into_iter().collect();
+            resync(moved, &mut confiner);
         }
     })?;
-    Ok(standing)
+    Ok(plugin)
 }
 
 #[cfg(test)]

@@ -4,29 +4,36 @@ use std::io::{Read, Write};
 
 use anyhow::{Result, ensure};
 
-/// On this the runtime calls the plugin, and on the other the plugin calls the runtime.
+/// The runtime calls the plugin on the first channel, and the plugin calls the runtime on the
+/// second.
 pub const PLUGIN: u32 = 1;
 pub const RUNTIME: u32 = 2;
 
-/// The length, the call's number, the kind of message and its flags.
+/// A header holds the length, the call's number, the kind of message and its flags.
 const HEAD_BYTES: usize = 10;
 /// ttrpc's own limit.
 const MESSAGE_BYTES_MAX: usize = 4 << 20;
 const REQUEST: u8 = 1;
 const RESPONSE: u8 = 2;
 
-pub struct Trunk<S> {
+pub struct Multiplexer<S> {
     socket: S,
     unread: [Vec<u8>; 2],
+}
+
+pub struct Received {
+    pub channel: u32,
+    pub call: u32,
+    pub message: Vec<u8>,
 }
 
 fn number_at(bytes: &[u8], offset: usize) -> Option<u32> {
     Some(u32::from_be_bytes(*bytes.get(offset..)?.first_chunk()?))
 }
 
-impl<S: Read + Write> Trunk<S> {
+impl<S: Read + Write> Multiplexer<S> {
     pub fn new(socket: S) -> Self {
-        Trunk { socket, unread: Default::default() }
+        Multiplexer { socket, unread: Default::default() }
     }
 
     pub fn send(&mut self, channel: u32, call: u32, message: &[u8]) -> Result<()> {
@@ -36,8 +43,8 @@ impl<S: Read + Write> Trunk<S> {
         Ok(self.socket.write_all(&[numbers.as_flattened(), &[kind, 0], message].concat())?)
     }
 
-    /// The next whole message, after its channel and its call's number.
-    pub fn receive(&mut self) -> Result<(u32, u32, Vec<u8>)> {
+    /// Blocks until either channel has a whole message.
+    pub fn receive(&mut self) -> Result<Received> {
         loop {
             for (channel, unread) in (PLUGIN..).zip(&mut self.unread) {
                 let Some((length, call)) = number_at(unread, 0).zip(number_at(unread, 4)) else {
@@ -47,11 +54,8 @@ impl<S: Read + Write> Trunk<S> {
                 let end = HEAD_BYTES + length as usize;
                 if unread.len() >= end {
                     let rest = unread.split_off(end);
-                    return Ok((
-                        channel,
-                        call,
-                        std::mem::replace(unread, rest).split_off(HEAD_BYTES),
-                    ));
+                    let message = std::mem::replace(unread, rest).split_off(HEAD_BYTES);
+                    return Ok(Received { channel, call, message });
                 }
             }
             let mut head = [[0; 4]; 2];
@@ -88,13 +92,15 @@ mod tests {
         for cut in 0..15 {
             let frames =
                 [frame(1, &stream[..cut]), frame(2, &message(7, "")), frame(1, &stream[cut..])];
-            let mut trunk = Trunk::new(VecDeque::from(frames.concat()));
-            let received = [(); 3].map(|()| trunk.receive().unwrap());
+            let mut mux = Multiplexer::new(VecDeque::from(frames.concat()));
+            let received = [(); 3]
+                .map(|()| mux.receive().unwrap())
+                .map(|got| (got.channel, got.call, got.message));
             assert_eq!(
                 received,
                 [(2, 7, vec![]), (1, 1, b"first".to_vec()), (1, 3, b"second".to_vec())]
             );
-            assert!(trunk.receive().is_err());
+            assert!(mux.receive().is_err());
         }
     }
 }
