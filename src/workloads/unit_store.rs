@@ -108,7 +108,7 @@ mod tests {
     #[test]
     fn format_1_is_read_and_written_unchanged() -> Result<()> {
         let with_priority = r#"{"version":1,"class":"batch","priority":-3}"#;
-        let samples = [include_str!("../../../tests/released/unit-label.json"), with_priority];
+        let samples = [include_str!("../../tests/released/unit-label.json"), with_priority];
         let dir = tempfile::tempdir()?;
         let [old, new] = ["old", "more/new"].map(|name| Unit(dir.path().join(name)));
         for sample in samples {
