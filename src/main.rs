@@ -1,23 +1,20 @@
 //! giveway makes batch cgroups give way to latency-sensitive ones.
 //!
+//! The modules are layers, and each imports only those below it: `cli`, `ui`, `agent`, `config`,
+//! `resources`, `engine`, `jobs`, `workloads`, `kernel` and `model`. tests/layers.rs checks that.
+//!
 //! Data flows one way. Each resource collects its part of a snapshot, its policy and the `engine` turn
-//! that into a plan, and the resource and `jobs` put the plan in force through `kernel`. `sched` keeps
-//! the BPF scheduler loaded, `serve` answers questions, `store` keeps files, and `agent` is the loop
-//! around them. `top`, `trace` and `report` are commands that run outside it.
+//! that into a plan, and the resource and `jobs` put the plan in force through `kernel`. The `agent` is
+//! the loop around them.
 
-mod act;
 mod agent;
 mod cli;
 mod config;
-mod decide;
 mod engine;
-mod host;
 mod jobs;
 mod kernel;
 mod model;
 mod resources;
-mod sched;
-mod sense;
 mod ui;
 mod workloads;
 

@@ -6,9 +6,9 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::config::Config;
-use crate::host::protections::Survey;
 use crate::kernel::sched_ext::{self, SchedExtState};
 use crate::kernel::{Mount, build_config, privilege};
+use crate::resources;
 use crate::text::unicode;
 
 const OLDEST_KERNEL: (u32, u32) = (6, 12);
@@ -53,10 +53,12 @@ pub fn all(config: Result<Config>) -> Vec<Check> {
     checks.extend(options(&release));
     checks.extend([btf(), scheduler(), isolation(), cgroups(), privileges()]);
     match config {
-        Ok(config) => checks.extend(Survey::take(&config).protections.into_iter().map(|known| {
-            let verdict = if known.active { Verdict::Ok } else { Verdict::Off };
-            Check { verdict, ..Check::ok(&known.name, known.detail) }
-        })),
+        Ok(config) => {
+            checks.extend(resources::protections(&config.settings()).into_iter().map(|known| {
+                let verdict = if known.active { Verdict::Ok } else { Verdict::Off };
+                Check { verdict, ..Check::ok(&known.name, known.detail) }
+            }))
+        }
         Err(error) => checks.push(Check::failed("config", format!("{error:#}"), "mend the file")),
     }
     checks

@@ -7,7 +7,6 @@ use giveway_api::{Response, Status, VERSION};
 
 use super::Agent;
 use crate::agent::server::{Command, Detail, Listing};
-use crate::sense::Extent;
 use crate::wire;
 
 impl Agent {
@@ -21,7 +20,7 @@ impl Agent {
             Command::Report => return self.cluster.waiting.push(reply),
             Command::Policy(policy) => self.apply_policy(policy),
             Command::Status(detail) => {
-                self.read_probes(Extent::All);
+                self.update_totals();
                 self.apply_changes();
                 Response::Status(Box::new(self.status(detail)))
             }
@@ -48,13 +47,14 @@ impl Agent {
 
     fn status(&self, detail: Detail) -> Status {
         use giveway_api::{Agent, Probes};
+        let cpu = &self.enforcer.resources.cpu;
         let listing = Listing {
             tree: self.watcher.tree(),
             classes: &self.classes,
-            net: &self.enforcer.net,
-            ledger: &self.ledger,
-            sensor: &self.control.sensor,
-            throttles: self.supervisor.throttles(),
+            cpu,
+            totals: &self.totals,
+            sampler: &self.control.sampler,
+            throttles: cpu.scheduler.throttles(),
             detail,
         };
         wire!(Status {
@@ -65,14 +65,14 @@ impl Agent {
                 uptime_ns: self.started.elapsed().as_nanos() as u64,
                 config_error: self.config_error.clone(),
             }),
-            scheduler: self.supervisor.status(),
+            scheduler: cpu.scheduler.status(),
             probes: wire!(Probes {
                 disk_missing: self.probes.disk_missing().map(str::to_owned),
                 dropped_samples: self.probes.dropped_samples(),
             }),
             reclaimable: self.control.plan.reclaimable(),
             controller: self.control.status(&self.enforcer),
-            protections: self.control.protections(&self.supervisor.status(), &self.enforcer),
+            protections: self.enforcer.protections(&self.control.missing),
             resources: self.control.plan.resources.clone(),
             cgroups: listing.cgroups(),
         })

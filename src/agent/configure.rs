@@ -76,11 +76,10 @@ impl Agent {
     fn configure(&mut self, config: Config) {
         self.config = config;
         self.enforcer.level = self.options.level(&self.config);
-        self.configure_probes();
+        self.configure_resources();
         self.apply();
         self.apply_command_rules();
-        self.supervisor.configure(self.config.scheduler);
-        self.supervisor.supervise(&self.labels, self.watcher.mount());
+        self.supervise_scheduler();
         self.warn_if_batch();
     }
 
@@ -102,12 +101,10 @@ impl Agent {
         Ok(())
     }
 
-    pub(super) fn configure_probes(&mut self) {
-        self.control.sensor.surroundings.survey_again();
-        self.enforcer.config = self.config.clone();
-        self.enforcer.resources.iter_mut().for_each(|resource| resource.configure(&self.config));
-        if self.probes.measure_traffic(self.config.network.enabled, self.watcher.mount()) {
-            self.enforcer.fences.use_flows(self.probes.flows());
+    pub(super) fn configure_resources(&mut self) {
+        self.enforcer.config = self.config.settings();
+        for resource in self.enforcer.resources.iter_mut() {
+            resource.configure(&self.enforcer.config, &mut self.probes);
         }
     }
 
@@ -126,9 +123,9 @@ impl Agent {
 
     /// First undoes what was done to the processes for their class.
     pub(super) fn remove_match_cgroups(&mut self) -> bool {
-        self.enforcer.unlabel_match_cgroups();
+        self.enforcer.match_cgroups.unlabel();
         self.watcher.sync();
         self.apply_changes();
-        self.enforcer.remove_match_cgroups()
+        self.enforcer.match_cgroups.remove_all()
     }
 }

@@ -6,22 +6,21 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use giveway_api::{Decision, Explanation, Mode, Pressure, Protection, Scheduler, VERSION};
+use giveway_api::{Decision, Explanation, Pressure, VERSION};
 use giveway_common::fault::FaultLatch;
 use giveway_common::lock;
 use tracing::{info, warn};
 
+use super::enforcer::Enforcer;
 use super::format;
-use crate::act::{EnforcementLevel, Enforcer};
-use crate::agent::store::history;
-use crate::agent::store::recording::Recorder;
+use super::snapshot::Sampler;
+use super::store::history;
+use super::store::recording::Recorder;
 use crate::config::Config;
 use crate::engine::Controller;
-use crate::host::protections::{PROJECT_QUOTAS, protection};
-use crate::kernel::Mount;
 use crate::kernel::worker::{self, DISK_TIMEOUT, Worker};
-use crate::model::{Plan, Snapshot, Step};
-use crate::sense::{Sensor, Sources};
+use crate::kernel::{Mount, Probes, View};
+use crate::model::{Plan, Snapshot};
 use crate::wire;
 
 const DECISIONS_KEPT: usize = 256;
@@ -31,10 +30,10 @@ const BACKLOG: usize = 30;
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Control {
-    pub sensor: Sensor,
+    pub sampler: Sampler,
     controller: Controller,
     pub plan: Plan,
-    missing: BTreeMap<String, String>,
+    pub missing: BTreeMap<String, String>,
     pressure: Option<Pressure>,
     decisions: VecDeque<Decision>,
     actions: BTreeMap<String, u64>,
@@ -56,7 +55,7 @@ impl Control {
                 .map(Recorder::open)
                 .transpose()?
                 .map(|recorder| Arc::new(recorder.into())),
-            sensor: Sensor::new(config, mount)?,
+            sampler: Sampler::new(mount),
             controller: crate::resources::controller(history::load(&state_dir)),
             plan: Plan::default(),
             missing: BTreeMap::new(),
@@ -72,13 +71,20 @@ impl Control {
         })
     }
 
-    /// Senses and decides.
-    pub fn think(&mut self, sources: &Sources, enforcer: &mut Enforcer) -> Plan {
-        let mut snapshot = self.sensor.snapshot(sources, &mut enforcer.resources);
+    /// Takes a snapshot, and returns the plan that follows from it.
+    pub fn decide(
+        &mut self,
+        config: &Config,
+        view: View,
+        probes: &Probes,
+        enforcer: &mut Enforcer,
+    ) -> Plan {
+        let mut snapshot =
+            self.sampler.take(&enforcer.config, view, probes, &mut enforcer.resources);
         snapshot.failures.clone_from(&enforcer.failures);
         enforcer.jobs.collect(&mut snapshot);
-        self.record(&snapshot, sources.config);
-        let plan = self.controller.decide(&snapshot, sources.config);
+        self.record(&snapshot, config);
+        let plan = self.controller.decide(&snapshot, &enforcer.config);
         for (source, why) in
             snapshot.missing.iter().filter(|(source, _)| !self.missing.contains_key(*source))
         {
@@ -88,14 +94,14 @@ impl Control {
         for decision in &plan.reasons.decisions {
             info!(
                 "{}{}",
-                if enforcer.level == EnforcementLevel::Full { "" } else { "dry run: " },
+                if enforcer.is_dry_run() { "dry run: " } else { "" },
                 format::decision(decision).join("; ")
             );
             *self.actions.entry(decision.action.name().to_owned()).or_default() += 1;
             self.decisions.push_back(decision.clone());
         }
         self.decisions.drain(..self.decisions.len().saturating_sub(DECISIONS_KEPT));
-        self.state_dir.clone_from(&sources.config.controller.state_dir);
+        self.state_dir.clone_from(&config.controller.state_dir);
         if self.saved_at.elapsed() >= SAVE_PERIOD {
             self.save();
         }
@@ -109,12 +115,12 @@ impl Control {
 
     fn record(&self, snapshot: &Snapshot, config: &Config) {
         let Some(recorder) = self.recorder.clone() else { return };
-        let (snapshot, history, trouble) =
+        let (snapshot, history, fault) =
             (snapshot.clone(), self.controller.history().clone(), self.recording.clone());
         let config = config.to_record();
         let write = move || {
             let mut recorder = lock(&recorder);
-            trouble.check(recorder.write(&snapshot, &history, config));
+            fault.check(recorder.write(&snapshot, &history, config));
         };
         if !self.writer.try_submit(write) {
             self.recording.check(Err::<(), _>(anyhow::anyhow!(
@@ -125,9 +131,9 @@ impl Control {
 
     fn save(&mut self) {
         self.saved_at = Instant::now();
-        let (dir, history, trouble) =
+        let (dir, history, fault) =
             (self.state_dir.clone(), self.controller.history().clone(), self.saving.clone());
-        self.writer.try_submit(move || _ = trouble.check(history::save(&dir, &history)));
+        self.writer.try_submit(move || _ = fault.check(history::save(&dir, &history)));
     }
 
     pub fn stop(mut self) {
@@ -141,7 +147,7 @@ impl Control {
         use giveway_api::Controller;
         let own_problems = [&self.saving, &self.recording].into_iter().filter_map(FaultLatch::text);
         wire!(Controller {
-            dry_run: enforcer.level != EnforcementLevel::Full,
+            dry_run: enforcer.is_dry_run(),
             admitting: self.plan.not_admitting_because.is_none(),
             not_admitting_because: self.plan.not_admitting_because.clone(),
             restraints: self.plan.reasons.restraints.clone(),
@@ -150,33 +156,6 @@ impl Control {
             problems: own_problems.chain(self.workers.clone()).chain(enforcer.problems()).collect(),
             actions: self.actions.clone(),
         })
-    }
-
-    /// What the host allows, less what has failed or is only being tried.
-    pub fn protections(&self, scheduler: &Scheduler, enforcer: &Enforcer) -> Vec<Protection> {
-        let mut all =
-            Vec::from_iter(enforcer.resources.iter().flat_map(|resource| resource.probe()));
-        all.extend(self.sensor.surroundings.protections());
-        let mut failures = BTreeMap::from_iter(enforcer.fences.problems());
-        let quota = enforcer.failures.iter().find(|failure| failure.step == Step::Quota);
-        failures.extend(quota.map(|failure| (PROJECT_QUOTAS, failure.cause.clone())));
-        failures.extend(self.missing.get("disk").map(|why| ("disk_latency", why.clone())));
-        for known in all.iter_mut().filter(|known| known.active) {
-            let failure =
-                self.missing.get(&known.name).or(failures.get(known.name.as_str())).cloned();
-            if let Some(why) = failure
-                .or((enforcer.level != EnforcementLevel::Full).then(|| "this is a dry run".into()))
-            {
-                *known = protection(&known.name, Err(why));
-            }
-        }
-        let cpu = match scheduler.mode {
-            Mode::SchedExt => Ok("giveway's scheduler".into()),
-            Mode::Fallback => Ok("cpu.idle alone".into()),
-            _ => Err("the agent only observes".into()),
-        };
-        all.insert(0, protection("cpu", cpu));
-        all
     }
 
     pub fn explain(&self, enforcer: &Enforcer) -> Explanation {

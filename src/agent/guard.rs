@@ -14,9 +14,10 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::SigSet;
 
+use super::enforcer;
 use super::lock::InstanceLock;
 use super::view;
-use crate::act;
+use crate::jobs::FREEZE;
 use crate::kernel::privilege;
 use crate::kernel::{Dir, Mount, undo};
 use crate::model::Classes;
@@ -99,14 +100,14 @@ pub fn run(agent: Option<u32>) -> Result<()> {
         let _ = thaw(&mount);
     }
     let _lock = InstanceLock::take_for_cleanup(agent)?;
-    act::free_jobs(view(&Watcher::start(mount)?, &Classes::default()))
+    enforcer::free_jobs(view(&Watcher::start(mount)?, &Classes::default()))
 }
 
 /// The records stay. When the agent goes on, it sees these writes and freezes the jobs again.
 fn thaw(mount: &Mount) -> Result<()> {
-    let is_frozen = |dir: &Dir| undo::names(dir).iter().any(|name| name == "cgroup.freeze");
+    let is_frozen = |dir: &Dir| undo::names(dir).iter().any(|name| name == FREEZE.file);
     let watcher = Watcher::start(mount.clone())?;
     let dirs = watcher.tree().iter().map(|node| mount.dir(&node.path));
-    dirs.filter(is_frozen).for_each(|dir| _ = dir.write("cgroup.freeze", "0"));
+    dirs.filter(is_frozen).for_each(|dir| _ = dir.write(FREEZE.file, "0"));
     Ok(())
 }

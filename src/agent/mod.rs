@@ -5,14 +5,17 @@ mod cluster;
 mod commands;
 mod configure;
 mod control;
+mod enforcer;
 pub mod format;
 pub mod guard;
 mod lock;
 mod server;
 #[cfg(test)]
 mod simulation;
+mod snapshot;
 mod start;
 pub mod store;
+mod totals;
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -29,23 +32,21 @@ use nix::sys::signalfd::SignalFd;
 use sd_notify::NotifyState;
 use tracing::{info, warn};
 
-use crate::act::{EnforcementLevel, Enforcer};
-use crate::agent::server::{Command, CommandReceiver, CommandSender, MetricsServer};
 use crate::config::Config;
-use crate::kernel::labels::Labels;
-use crate::kernel::sched_ext;
+use crate::engine::EnforcementLevel;
+use crate::kernel::labels::LabelMap;
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
-use crate::kernel::{Alarm, Mount, View};
+use crate::kernel::{Alarm, Mount, Probes, View, sched_ext};
 use crate::model::Classes;
-use crate::resources;
-use crate::sched::Supervisor;
-use crate::sense::{Extent, Ledger, Probes, Sources};
-use crate::workloads::{Scanner, UnitLabels};
-use crate::workloads::{Watcher, classify};
+use crate::resources::Resources;
+use crate::workloads::{Scanner, UnitLabels, Watcher, classify};
 use cluster::Cluster;
 use control::Control;
+use enforcer::Enforcer;
 use guard::Guard;
+use server::{Command, CommandReceiver, CommandSender, MetricsServer};
 pub use start::run;
+use totals::CgroupTotals;
 
 const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 /// Percentiles cover the present window and the one before it.
@@ -83,6 +84,10 @@ fn tell_systemd(state: NotifyState) {
     let _ = sd_notify::notify(&[state]);
 }
 
+fn warn_if_unread(outcome: Result<()>) {
+    outcome.unwrap_or_else(|error| warn!("cannot read the probes: {error:#}"));
+}
+
 struct Agent {
     options: Options,
     /// The file, and the file under the cluster's policy.
@@ -100,16 +105,15 @@ struct Agent {
     window_started: Instant,
     watcher: Watcher,
     probes: Probes,
-    ledger: Ledger,
+    totals: CgroupTotals,
     classes: Classes,
-    labels: Labels,
+    labels: LabelMap,
     unit_labels: UnitLabels,
     enforcer: Enforcer,
     control: Control,
     guard: Guard,
     alarm: Alarm,
     scanner: Option<Scanner>,
-    supervisor: Supervisor,
     commands: Arc<CommandSender>,
     metrics: Option<MetricsServer>,
 }
@@ -122,13 +126,14 @@ impl Agent {
         mount: Mount,
         commands: Arc<CommandSender>,
     ) -> Result<Agent> {
-        let probes = Probes::attach()
+        let probes = Probes::attach(mount.clone())
             .map_err(|error| anyhow!("{error:#}; `giveway doctor` may know why"))?;
         let watcher = Watcher::start(mount.clone())?;
         let control = Control::new(&config, &mount, options.record.as_deref())?;
         let alarm = Alarm::new()?;
-        let resources = resources::all(&probes, &mount, &alarm)?;
-        let mut enforcer = Enforcer::new(options.level(&config), config.clone(), resources)?;
+        let settings = config.settings();
+        let resources = Resources::new(&settings, options.observe, &alarm)?;
+        let mut enforcer = Enforcer::new(options.level(&config), settings, resources);
         if !options.observe {
             enforcer.jobs.watch_locks();
         }
@@ -146,16 +151,15 @@ impl Agent {
             deferred: Vec::new(),
             started: Instant::now(),
             window_started: Instant::now(),
-            ledger: Ledger::default(),
+            totals: CgroupTotals::default(),
             classes: Classes::default(),
-            labels: Labels::new(probes.labels()?),
+            labels: LabelMap::new(probes.labels()?),
             unit_labels: UnitLabels::new()?,
             enforcer,
             control,
             guard: Guard::new(),
             alarm,
             scanner: None,
-            supervisor: Supervisor::new(config.scheduler, options.observe),
             metrics: None,
             options,
             config,
@@ -168,13 +172,13 @@ impl Agent {
     }
 
     fn start(&mut self) {
-        self.configure_probes();
+        self.configure_resources();
         self.apply();
         self.apply_command_rules();
         self.control();
-        self.supervisor.supervise(&self.labels, self.watcher.mount());
+        self.supervise_scheduler();
         self.warn_if_batch();
-        let mode = self.supervisor.status().mode.name();
+        let mode = self.enforcer.resources.cpu.scheduler.mode().name();
         info!(mode, cgroups = self.watcher.tree().len(), "giveway is running");
         tell_systemd(NotifyState::Ready);
     }
@@ -209,7 +213,7 @@ impl Agent {
                 }
                 self.start_reload(None);
             }
-            self.supervisor.supervise(&self.labels, self.watcher.mount());
+            self.supervise_scheduler();
             for (command, reply) in receiver.take() {
                 self.answer(command, reply);
             }
@@ -235,45 +239,35 @@ impl Agent {
         self.control.supervise_workers();
         self.control();
         if !self.cluster.waiting.is_empty() {
-            let dry_run = self.enforcer.level != EnforcementLevel::Full;
-            let mode = self.supervisor.status().mode;
+            let (mode, dry_run) =
+                (self.enforcer.resources.cpu.scheduler.mode(), self.enforcer.is_dry_run());
             self.cluster.report(&self.control.plan, self.watcher.tree(), mode, dry_run);
         }
         let view = view(&self.watcher, &self.classes);
         self.enforcer.resync_some(view);
         self.unit_labels.sync();
         if let Some(scanner) = &self.scanner {
-            self.enforcer.nest(view, scanner.matches());
+            self.enforcer.match_cgroups.reconcile(view, scanner.matches());
         }
 
         // Histograms are costly to read, and the kernel keeps them until someone asks.
-        let has_leftovers = self.control.sensor.take_saw_strangers() || self.probes.has_orphans();
         if self.window_started.elapsed() >= WINDOW {
-            self.read_probes(Extent::All);
+            self.update_totals();
             self.window_started = Instant::now();
-            self.ledger.start_window();
-            self.supervisor.forget_removed(self.watcher.tree());
+            self.totals.start_window();
+            self.enforcer.resources.cpu.scheduler.forget_removed(self.watcher.tree());
             self.write_labels();
-        } else if has_leftovers {
-            self.read_probes(Extent::Removed);
+        } else if self.probes.has_removed() {
+            warn_if_unread(self.totals.add_removed(&mut self.probes, &mut self.watcher));
         }
     }
 
-    /// Senses, decides and acts.
+    /// Takes a snapshot, decides, and puts the plan in force.
     fn control(&mut self) {
         self.watcher.sync();
         self.apply_changes();
-        let sources = Sources {
-            config: &self.config,
-            mount: self.watcher.mount(),
-            tree: self.watcher.tree(),
-            classes: &self.classes,
-            probes: &self.probes,
-            mode: self.supervisor.status().mode,
-            throttled: self.supervisor.newly_throttled(),
-            lanes: self.enforcer.fences.take_lanes(),
-        };
-        let mut plan = self.control.think(&sources, &mut self.enforcer);
+        let cgroups = view(&self.watcher, &self.classes);
+        let mut plan = self.control.decide(&self.config, cgroups, &self.probes, &mut self.enforcer);
         // A job may have stopped being batch meanwhile.
         self.watcher.process_events();
         self.apply_changes();
@@ -285,10 +279,12 @@ impl Agent {
         self.control.plan = plan;
     }
 
-    fn read_probes(&mut self, extent: Extent) {
-        if let Err(error) = self.probes.read(extent, &mut self.watcher, &mut self.ledger) {
-            warn!("cannot read the probes: {error:#}");
-        }
+    fn update_totals(&mut self) {
+        warn_if_unread(self.totals.update(&mut self.probes, &mut self.watcher));
+    }
+
+    fn supervise_scheduler(&mut self) {
+        self.enforcer.resources.cpu.scheduler.supervise(&self.labels, self.watcher.mount());
     }
 
     fn apply_changes(&mut self) -> bool {
@@ -297,7 +293,8 @@ impl Agent {
             self.apply();
         }
         let writes = self.watcher.take_writes();
-        if self.enforcer.repair(view(&self.watcher, &self.classes), writes) {
+        self.enforcer.resync(view(&self.watcher, &self.classes), writes);
+        if self.enforcer.resources.cpu.fallback.take_has_new_weight() {
             self.write_labels();
         }
         changed
@@ -315,12 +312,13 @@ impl Agent {
     }
 
     fn write_labels(&mut self) {
-        let entry = |(id, class)| (id, (class, self.enforcer.net.erased_weight(id)));
+        let cpu = &mut self.enforcer.resources.cpu;
+        let entry = |(id, class)| (id, (class, cpu.fallback.erased_weight(id)));
         if let Err(error) = self.labels.write(&self.classes.sources().map(entry).collect()) {
             warn!("{error:#}");
         }
         self.probes.set_label_generation(self.labels.generation());
-        self.supervisor.set_label_generation(self.labels.generation());
+        cpu.scheduler.set_label_generation(self.labels.generation());
     }
 
     fn warn_if_batch(&self) {
@@ -338,7 +336,7 @@ impl Agent {
         clean &=
             self.enforcer.reconcile_classes(view(&self.watcher, &self.classes), &self.control.plan);
         // Last, or the fair class would give batch a debt at the idle weight, seconds long.
-        drop(self.supervisor);
+        drop(self.enforcer.resources.cpu);
         self.guard.stop();
         self.control.stop();
         ensure!(clean, "some changes could not be undone; the next start will try again");

@@ -7,9 +7,9 @@ use anyhow::{Result, anyhow, bail};
 use tracing::warn;
 
 use super::checks;
+use super::enforcer;
 use super::lock::InstanceLock;
 use super::{Agent, Options, view};
-use crate::act;
 use crate::agent::server::{CommandSender, SocketServer};
 use crate::config::Config;
 use crate::kernel::Mount;
@@ -29,7 +29,7 @@ pub(super) fn free_jobs() -> Result<()> {
     privilege::require("freeing jobs")?;
     let (mount, _lock) = (Mount::find()?, InstanceLock::take_for_cleanup(None)?);
     if sched_ext::state() != sched_ext::SchedExtState::Giveway {
-        act::free_jobs(view(&Watcher::start(mount)?, &Classes::default()))?;
+        enforcer::free_jobs(view(&Watcher::start(mount)?, &Classes::default()))?;
     }
     Ok(())
 }

@@ -179,6 +179,9 @@ pub fn main() -> ExitCode {
 
 fn start_logging<W: Write + 'static>(writer: fn() -> W) {
     // The loader's remarks on what each kernel lacks are of no use to an operator.
-    terminal::start_logging("info,scx_utils=error,giveway::sched::load=error", writer);
+    terminal::start_logging(
+        "info,scx_utils=error,giveway::resources::cpu::scheduler=error",
+        writer,
+    );
     bpf::route_libbpf_log();
 }

@@ -1,28 +1,26 @@
-//! The config file. docs/config.md is its reference.
+//! The config file. It gathers the engine's tables and each resource's own.
 
-mod control;
-mod isolation;
+mod metrics;
 mod policy;
-mod series;
-mod service;
-mod windows;
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use giveway_api::Policy;
-use giveway_common::{amount, syntax};
+use giveway_common::syntax;
 use serde::{Deserialize, Serialize};
 
-pub use control::{ControllerConfig, CounterKind, LendingConfig};
-pub use isolation::{
-    Avoid, CacheConfig, CapConfig, NetworkConfig, NumaConfig, Rate, StorageConfig,
-};
-pub use series::Series;
-pub use service::{AppSignal, ServiceConfig};
-pub use windows::{Opening, WhenClosed, Windows};
+pub use metrics::Listen;
+use metrics::MetricsConfig;
 
+use crate::engine::Settings;
+use crate::engine::settings::{ControllerConfig, LendingConfig, ServiceConfig, Windows};
+use crate::resources::cpu::config::SchedulerConfig;
+use crate::resources::disk_space::config::StorageConfig;
+use crate::resources::llc::config::CacheConfig;
+use crate::resources::network::config::NetworkConfig;
+use crate::resources::numa::config::NumaConfig;
 use crate::text::printable;
 use crate::workloads::Rule;
 
@@ -61,54 +59,6 @@ pub struct Source {
     pub policy: Policy,
     /// The zone of the time windows, which may have been the host's own.
     pub time_zone: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct SchedulerConfig {
-    /// Keep batch off the other threads of a core that runs a latency task.
-    pub smt_exclusive: bool,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct MetricsConfig {
-    pub listen: Listen,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub enum Listen {
-    /// The usual port on loopback, if it is free.
-    #[default]
-    Default,
-    Off,
-    At(SocketAddr),
-}
-
-impl Listen {
-    pub fn address(self) -> Option<SocketAddr> {
-        match self {
-            Listen::Default => Some((Ipv4Addr::LOCALHOST, 9723).into()),
-            Listen::Off => None,
-            Listen::At(address) => Some(address),
-        }
-    }
-}
-
-impl TryFrom<String> for Listen {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Listen, String> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "off" => Ok(Listen::Off),
-            address => {
-                address.replacen("localhost:", "127.0.0.1:", 1).parse().map(Listen::At).map_err(
-                    |_| format!(r#"{text:?} is not an address such as "127.0.0.1:9723", or "off""#),
-                )
-            }
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -169,9 +119,22 @@ impl Config {
         Ok(config)
     }
 
-    /// The first `[[service]]` that names this cgroup.
-    pub fn service(&self, cgroup: impl AsRef<Path>) -> Option<&ServiceConfig> {
-        self.services.iter().find(|service| service.selector.matches(cgroup.as_ref()))
+    /// What the engine and the resources get to see.
+    pub fn settings(&self) -> Settings {
+        let config = self.clone();
+        Settings {
+            controller: config.controller,
+            lending: config.lending,
+            windows: config.windows,
+            services: config.services,
+            sections: vec![
+                Arc::new(config.scheduler),
+                Arc::new(config.network),
+                Arc::new(config.storage),
+                Arc::new(config.cache),
+                Arc::new(config.numa),
+            ],
+        }
     }
 
     #[cfg(test)]
@@ -241,6 +204,19 @@ mod tests {
             ("\n\nwhat", "line 3: "),
         ] {
             assert!(message(text).starts_with(start), "{text:?} gave {:?}", message(text));
+        }
+    }
+
+    #[test]
+    fn each_mistake_in_a_resources_table_is_named() {
+        for (text, message) in [
+            ("network.floor = '95%'", "network.floor must be"),
+            ("[[network.cap]]\nrate = '1Gbit'\nprefixes = ['10.0.0.0/33']", "is not a prefix"),
+            ("storage.scratch = ['relative']", "must be absolute"),
+            ("numa.avoid = 'cores'", "cpus"),
+        ] {
+            let error = format!("{:#}", Config::parse(text).unwrap_err());
+            assert!(error.contains(message), "{text} gave {error}");
         }
     }
 

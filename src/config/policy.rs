@@ -7,8 +7,10 @@ use anyhow::{Result, ensure};
 use giveway_api::Policy;
 use serde::Deserialize;
 
-use super::amount::{Percent, Time};
-use super::{Config, SchedulerConfig, ServiceConfig, Windows, syntax};
+use giveway_common::amount::{Percent, Time};
+use giveway_common::syntax;
+
+use super::{Config, SchedulerConfig, ServiceConfig, Windows};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -6,6 +6,8 @@ use crate::model::snapshot::Job;
 use crate::model::{Id, Snapshot};
 use crate::wire;
 
+/// A signal must be past its threshold in this many rounds in a row, because one bad second is noise.
+pub const BAD_SECONDS: u32 = 2;
 const CULPRITS_NAMED: usize = 5;
 
 /// A service is past a threshold, and not through its own doing.
@@ -18,11 +20,20 @@ pub struct Harm {
 }
 
 /// A service, the signal by which it suffers, and the device that the signal is of.
-pub type HarmKey = (Id, Signal, Option<String>);
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HarmKey {
+    service: Id,
+    signal: Signal,
+    device: Option<String>,
+}
 
 impl Harm {
     pub fn key(&self) -> HarmKey {
-        (self.service, self.evidence.signal, self.evidence.device.clone())
+        HarmKey {
+            service: self.service,
+            signal: self.evidence.signal,
+            device: self.evidence.device.clone(),
+        }
     }
 }
 

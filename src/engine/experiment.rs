@@ -15,8 +15,9 @@ const CURES_TO_CONFIRM: u32 = 8;
 const CALM_SLOTS_TO_CLEAR: u32 = 3;
 /// A signal that has gone silent ends the experiment.
 const VOID_SLOTS_MAX: u32 = 5;
-/// How much is staked on the job having run, in a slot with harm, and against that in one without.
-const STAKES: [f64; 2] = [0.9, -1.0 / 3.0];
+/// How much is staked on the job having run, in a slot with harm and in a slot without.
+const STAKE_WITH_HARM: f64 = 0.9;
+const STAKE_WITHOUT_HARM: f64 = -1.0 / 3.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verdict {
@@ -50,7 +51,7 @@ impl Experiment {
         self.void_slots = if was_harm.is_none() { self.void_slots + 1 } else { 0 };
         if let Some(was_harm) = was_harm {
             if self.is_random {
-                let stake = STAKES[usize::from(!was_harm)];
+                let stake = if was_harm { STAKE_WITH_HARM } else { STAKE_WITHOUT_HARM };
                 self.odds += (if self.is_paused { 1.0 - stake } else { 1.0 + stake }).log2();
             }
             self.cures += u32::from(self.is_paused && !was_harm);

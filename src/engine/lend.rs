@@ -4,7 +4,7 @@ use giveway_api::Budget;
 use serde::{Deserialize, Serialize};
 
 use super::predict::Predictor;
-use crate::config::LendingConfig;
+use super::settings::LendingConfig;
 use crate::model::{Plan, Snapshot};
 use crate::wire;
 
@@ -18,16 +18,37 @@ const GAP_SECONDS_MAX: f64 = 60.0;
 pub struct History {
     cpu: Predictor,
     memory: Predictor,
-    /// Of CPU and of memory.
-    offered: [f64; 2],
+    offered: Offered,
+}
+
+/// What was last offered. Format 1 of the history stores it as a list.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(f64, f64)", into = "(f64, f64)")]
+struct Offered {
+    cpu_millis: f64,
+    memory_bytes: f64,
+}
+
+impl From<(f64, f64)> for Offered {
+    fn from((cpu_millis, memory_bytes): (f64, f64)) -> Self {
+        Offered { cpu_millis, memory_bytes }
+    }
+}
+
+impl From<Offered> for (f64, f64) {
+    fn from(offered: Offered) -> Self {
+        (offered.cpu_millis, offered.memory_bytes)
+    }
 }
 
 impl History {
     pub fn lend(&mut self, snapshot: &Snapshot, config: &LendingConfig, plan: &mut Plan) {
-        let [cpu_offered, memory_offered] = &mut self.offered;
+        let Offered { cpu_millis: cpu_offered, memory_bytes: memory_offered } = &mut self.offered;
         let budget = |predictor: &mut Predictor,
                       offered: &mut f64,
-                      [capacity, online, reserve]: [u64; 3]| {
+                      capacity: u64,
+                      online: u64,
+                      reserve: u64| {
             let predicted = predictor.predict(snapshot.at_unix_ms, snapshot.seconds(), online)
                 as f64
                 * (1.0 + config.margin.0);
@@ -45,14 +66,16 @@ impl History {
         };
         plan.cpu = snapshot.cpu.as_ref().map(|cpu| {
             let reserve = (cpu.capacity as f64 * config.cpu_reserve.0) as u64;
-            budget(&mut self.cpu, cpu_offered, [cpu.capacity, cpu.online, reserve])
+            budget(&mut self.cpu, cpu_offered, cpu.capacity, cpu.online, reserve)
         });
         plan.memory = snapshot.memory.as_ref().map(|memory| {
             let reserve = config.memory_reserve(memory.total);
             budget(
                 &mut self.memory,
                 memory_offered,
-                [memory.total, snapshot.online_memory(memory), reserve],
+                memory.total,
+                snapshot.online_memory(memory),
+                reserve,
             )
         });
     }

@@ -4,23 +4,29 @@
 mod admission;
 pub mod baseline;
 mod blame;
-pub mod detect;
 mod escalation;
 pub mod eviction;
 mod experiment;
+#[cfg(test)]
+pub mod fixture;
 mod lend;
+pub mod metrics;
 mod policy;
 mod predict;
+pub mod protection;
 mod resource;
 mod round;
+pub mod settings;
 mod suppression;
 mod throttle;
 mod window;
 
 pub use admission::Reason;
-pub use blame::{Harm, rank};
+pub use blame::{BAD_SECONDS, Harm, rank};
 pub use eviction::{Cause, Request};
 pub use lend::History;
 pub use policy::{Context, Policy, Proposal};
-pub use resource::{Change, Host, Resource};
+pub use resource::{Change, EnforcementLevel, Host, Resource, Sources};
 pub use round::Controller;
+pub use settings::Settings;
+pub use throttle::SUSPECT_MILLIS;

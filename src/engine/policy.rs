@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 
 use giveway_api::{Evidence, Reclaimable, Resources, Vitals};
 
+use super::Settings;
 use super::admission::Refusal;
 use super::blame::Harm;
 use super::eviction::{Evictions, Request};
-use crate::config::Config;
 use crate::engine::Cause;
 use crate::model::snapshot::Job;
 use crate::model::{Failure, Freeze, Id, IdMap, Limits, Migration, Reasons, Snapshot};
@@ -34,7 +34,7 @@ pub struct Context<'a> {
     /// Milliseconds of snapshots so far. Deadlines go by this, which nobody can set.
     pub now: u64,
     pub snapshot: &'a Snapshot,
-    pub config: &'a Config,
+    pub config: &'a Settings,
     pub jobs: &'a IdMap<&'a Job>,
     pub lent: &'a Reclaimable,
     /// As the last round left them.

@@ -2,13 +2,12 @@
 
 use giveway_api::{Action, Vitals};
 
+use super::Settings;
 use super::admission::{Admission, Refusal};
-use super::detect::Detector;
 use super::escalation::Escalation;
 use super::eviction::Evictions;
 use super::window::WindowPolicy;
 use super::{Context, Harm, History, Policy, Proposal};
-use crate::config::Config;
 use crate::model::snapshot::Service;
 use crate::model::{Plan, Snapshot};
 use crate::wire;
@@ -31,7 +30,6 @@ pub struct Controller {
 
 impl Controller {
     pub fn new(history: History, mut policies: Vec<Box<dyn Policy>>) -> Controller {
-        policies.insert(0, Box::<Detector>::default());
         policies.push(Box::<WindowPolicy>::default());
         let (now, escalation, evictions, admission, vitals) = Default::default();
         Controller { now, history, policies, escalation, evictions, admission, vitals }
@@ -44,7 +42,7 @@ impl Controller {
     /// Proposals are merged so that the strictest wins, whatever their order. A job is frozen if any
     /// wants that, and gets the lowest CPU limit and the earliest deadline. The node lends the least
     /// that any allows, and admits nothing if any refuses.
-    pub fn decide(&mut self, snapshot: &Snapshot, config: &Config) -> Plan {
+    pub fn decide(&mut self, snapshot: &Snapshot, config: &Settings) -> Plan {
         self.now += snapshot.interval_ms.min(INTERVAL_MS_MAX);
         let (now, mut plan) = (self.now, Plan::default());
         self.history.lend(snapshot, &config.lending, &mut plan);

@@ -2,8 +2,8 @@
 
 use giveway_api::{Action, Evidence, Signal};
 
+use super::settings::{Opening, WhenClosed};
 use super::{Cause, Context, Harm, Policy, Proposal, Reason, Request};
-use crate::config::{Opening, WhenClosed};
 use crate::model::Freeze;
 use crate::wire;
 

@@ -1,11 +1,12 @@
 //! Kills a job, and learns whether that worked.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use nix::errno::Errno;
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::kernel::{Dir, View};
 use crate::model::{Failure, Id, Step};
@@ -69,12 +70,8 @@ fn kill_threads(dir: &Dir) -> Result<()> {
         let pidfds = Vec::from_iter(chunk.iter().filter_map(|&id| Some((id, pidfd_of(id)?))));
         let members = threads_of(std::slice::from_ref(dir));
         for (id, pidfd) in pidfds.iter().filter(|(id, _)| members.binary_search(id).is_ok()) {
-            // SAFETY: with no siginfo, it reads no memory.
-            let code = unsafe {
-                libc::syscall(libc::SYS_pidfd_send_signal, pidfd.as_raw_fd(), libc::SIGKILL, 0, 0)
-            };
-            match Errno::result(code) {
-                Ok(_) | Err(Errno::ESRCH) => {}
+            match pidfd_send_signal(pidfd, Signal::KILL) {
+                Ok(()) | Err(Errno::SRCH) => {}
                 Err(error) => return Err(anyhow!("cannot kill thread {id} of {dir}: {error}")),
             }
         }
@@ -83,10 +80,7 @@ fn kill_threads(dir: &Dir) -> Result<()> {
 }
 
 fn pidfd_of(thread: i32) -> Option<OwnedFd> {
-    // SAFETY: it takes only numbers.
-    let code = unsafe { libc::syscall(libc::SYS_pidfd_open, thread, libc::PIDFD_THREAD) };
-    // SAFETY: it is a new descriptor, which nothing else owns.
-    (code >= 0).then(|| unsafe { OwnedFd::from_raw_fd(code as RawFd) })
+    pidfd_open(Pid::from_raw(thread)?, PidfdFlags::from_bits_retain(libc::PIDFD_THREAD)).ok()
 }
 
 #[cfg(test)]

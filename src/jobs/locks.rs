@@ -8,7 +8,7 @@ use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{Link, MapCore, ProgramInput};
 
 use crate::kernel::bpf::locks::{LocksSkel, LocksSkelBuilder};
-use crate::kernel::bpf::{self, Plain, intf};
+use crate::kernel::bpf::{self, intf};
 use crate::kernel::{FileSearch, View};
 use crate::model::Id;
 
@@ -36,7 +36,7 @@ impl LockProbe {
         self.skel.progs.lock_match.test_run(ProgramInput::default())?;
         let edges = &self.skel.maps.lock_edges;
         let take = |edge: intf::lock_edge| {
-            edges.delete(edge.as_bytes())?;
+            edges.delete(bytemuck::bytes_of(&edge))?;
             Ok((edge.waiter, edge.holder))
         };
         bpf::keys(edges).into_iter().map(take).collect()

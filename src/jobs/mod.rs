@@ -9,12 +9,16 @@ mod locks;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use crate::kernel::knob::{Knob, single};
+use crate::kernel::controllers::CgroupController;
+use crate::kernel::knob::{Knob, Target};
 use crate::kernel::{Journal, View};
-use crate::model::{Failure, Freeze, Id, JobPlan, Snapshot};
+use crate::model::{Failure, Freeze, Id, JobPlan, Snapshot, Step};
 use kill::Kills;
 use locks::LockProbe;
 
+pub const FREEZE: Knob =
+    Knob { file: "cgroup.freeze", prefix: "", controller: None, step: Step::Freeze };
+const CPU_MAX: Knob = Knob::new("cpu.max", CgroupController::CPU, Step::CpuMax);
 const THAW_PERIOD: Duration = Duration::from_millis(450);
 const LOCK_CHECK_PERIOD: Duration = Duration::from_millis(50);
 
@@ -24,6 +28,13 @@ fn thaw_time(freeze: Freeze) -> Duration {
         Freeze::Pause => 4,
         Freeze::NoThaw => 0,
     })
+}
+
+/// What the cgroups' files were last set for.
+#[derive(Default, PartialEq)]
+struct Written {
+    frozen: BTreeSet<Id>,
+    awaited: BTreeSet<Id>,
 }
 
 #[derive(Default)]
@@ -40,8 +51,7 @@ pub struct Jobs {
     were_awaited: BTreeSet<Id>,
     thawed_at: Option<Instant>,
     due_at: Option<Instant>,
-    /// What has been written: the frozen jobs, and those that are let run.
-    written: (BTreeSet<Id>, BTreeSet<Id>),
+    written: Written,
     failures: Vec<Failure>,
 }
 
@@ -56,7 +66,7 @@ impl Jobs {
     /// Kills come first, because they may be urgent and other writes may wait.
     pub fn reconcile(&mut self, view: View, journal: &mut Journal, plan: &JobPlan) -> Vec<Failure> {
         let mut failures = self.kills.reconcile(view, plan.kill.iter());
-        self.is_search_due |= held(plan).any(|id| !self.holds(id));
+        self.is_search_due |= restrained(plan).any(|id| !self.is_restrained(id));
         self.plan = JobPlan { kill: BTreeSet::new(), ..plan.clone() };
         self.advance(view);
         self.write(view, journal);
@@ -81,15 +91,15 @@ impl Jobs {
         snapshot.missing.extend(self.locks_missing.clone().map(|why| ("file_locks".into(), why)));
     }
 
-    fn holds(&self, id: Id) -> bool {
+    fn is_restrained(&self, id: Id) -> bool {
         self.plan.freeze.contains_key(&id) || self.plan.cpu_max.contains_key(&id)
     }
 
     /// Works out what should be in force now. Returns whether that is a change.
     fn advance(&mut self, view: View) -> bool {
         let waits = self.locks.as_ref().and_then(|locks| locks.waits().ok()).unwrap_or_default();
-        self.awaited = locks::awaited(view, &waits, |id| self.holds(id));
-        self.awaited = held(&self.plan).filter(|id| self.awaited.contains(id)).collect();
+        self.awaited = locks::awaited(view, &waits, |id| self.is_restrained(id));
+        self.awaited = restrained(&self.plan).filter(|id| self.awaited.contains(id)).collect();
         self.were_awaited.extend(&self.awaited);
         if let Some(locks) = self.locks.as_ref().filter(|_| self.is_search_due) {
             self.is_search_due = !locks.search.start();
@@ -101,28 +111,28 @@ impl Jobs {
         for (&id, &freeze) in self.plan.freeze.iter().filter(|(id, _)| !self.awaited.contains(id)) {
             let thawed_until = thawed_at + thaw_time(freeze);
             // A freeze that is new begins at once.
-            if now < thawed_until && (self.written.0.contains(&id) || thawed_at < now) {
+            if now < thawed_until && (self.written.frozen.contains(&id) || thawed_at < now) {
                 due_at = due_at.min(thawed_until);
             } else {
                 frozen.insert(id);
             }
         }
         self.thawed_at = Some(thawed_at);
-        self.due_at = held(&self.plan).next().map(|_| due_at.min(now + LOCK_CHECK_PERIOD));
-        let wanted = (frozen, self.awaited.clone());
+        self.due_at = restrained(&self.plan).next().map(|_| due_at.min(now + LOCK_CHECK_PERIOD));
+        let wanted = Written { frozen, awaited: self.awaited.clone() };
         std::mem::replace(&mut self.written, wanted) != self.written
     }
 
     fn write(&mut self, view: View, journal: &mut Journal) {
-        let frozen = self.written.0.iter().map(|&id| ((id, Knob::Freeze), single(1)));
-        let throttled = self.plan.cpu_max.iter().filter(|(id, _)| !self.awaited.contains(id));
-        let throttled = throttled.map(|(&id, &millis)| ((id, Knob::CpuMax), single(millis)));
-        let wanted = frozen.chain(throttled).filter(|((id, _), _)| view.may_restrain(*id));
-        let is_own = |knob: &Knob| matches!(knob, Knob::Freeze | Knob::CpuMax);
-        self.failures = journal.reconcile(view, is_own, wanted.collect());
+        let frozen = self.written.frozen.iter().filter(|&&id| view.may_restrain(id));
+        self.failures = journal.reconcile(view, FREEZE, frozen.map(|&id| (id, Target::AtLeast(1))));
+        let is_throttled = |id| view.may_restrain(id) && !self.awaited.contains(&id);
+        let throttled = self.plan.cpu_max.iter().filter(|&(&id, _)| is_throttled(id));
+        let targets = throttled.map(|(&id, &millis)| (id, Target::CpuMillis(millis)));
+        self.failures.extend(journal.reconcile(view, CPU_MAX, targets));
     }
 }
 
-fn held(plan: &JobPlan) -> impl Iterator<Item = Id> {
+fn restrained(plan: &JobPlan) -> impl Iterator<Item = Id> {
     plan.freeze.keys().chain(plan.cpu_max.keys()).copied()
 }

@@ -1,32 +1,32 @@
-//! Lets a worker bring the next round forward.
+//! Wakes the agent's loop from another thread.
 
-use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-/// It is readable from when it is raised until it is taken.
+use rustix::event::{EventfdFlags, eventfd};
+
+/// An eventfd, which is readable from when it is raised until it is taken.
 #[derive(Clone)]
-pub struct Alarm(Arc<(UnixStream, UnixStream)>);
+pub struct Alarm(Arc<OwnedFd>);
 
 impl Alarm {
     pub fn new() -> io::Result<Alarm> {
-        let (sender, receiver) = UnixStream::pair()?;
-        sender.set_nonblocking(true).and(receiver.set_nonblocking(true))?;
-        Ok(Alarm(Arc::new((sender, receiver))))
+        Ok(Alarm(eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC)?.into()))
     }
 
     pub fn raise(&self) {
-        let _ = (&self.0.0).write(&[0]);
+        let _ = rustix::io::write(self, &1u64.to_ne_bytes());
     }
 
+    /// Returns whether it had been raised.
     pub fn take(&self) -> bool {
-        (&self.0.1).read(&mut [0; 256]).is_ok()
+        rustix::io::read(self, &mut [0; size_of::<u64>()]).is_ok()
     }
 }
 
 impl AsFd for Alarm {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.1.as_fd()
+        self.0.as_fd()
     }
 }

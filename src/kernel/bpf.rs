@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
+use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use giveway_api::Direction;
 use libbpf_rs::{MapCore, MapFlags, OpenObject, PrintLevel};
 
@@ -23,33 +24,15 @@ macro_rules! skeletons {
 }
 skeletons!(probes, census, traffic, shaper, space, locks, trace, sched);
 
-/// A type that is a map's key or value.
-///
-/// # Safety
-///
-/// It must have no padding, and every bit pattern must be valid for it.
-pub unsafe trait Plain: Copy {
-    fn from_bytes(bytes: &[u8]) -> Self {
-        assert_eq!(bytes.len(), size_of::<Self>(), "a map and its binding differ in size");
-        // SAFETY: the length is right, and any bits are valid.
-        unsafe { bytes.as_ptr().cast::<Self>().read_unaligned() }
-    }
-
-    fn as_bytes(&self) -> &[u8] {
-        // SAFETY: with no padding, every byte is initialised.
-        unsafe { std::slice::from_raw_parts((&raw const *self).cast(), size_of::<Self>()) }
-    }
-}
-
-macro_rules! plain {
+macro_rules! plain_old_data {
     ($($type:ty),*) => {$(
         // SAFETY: intf.h builds these from integers, and names the bytes that would be padding.
-        unsafe impl Plain for $type {}
+        unsafe impl Pod for $type {}
+        // SAFETY: as above.
+        unsafe impl Zeroable for $type {}
     )*};
 }
-plain!(
-    u32,
-    u64,
+plain_old_data!(
     intf::net_stats,
     intf::prefix,
     intf::space_key,
@@ -65,15 +48,15 @@ plain!(
 );
 
 /// The keys of a hash map. Only the agent deletes entries, so none is missed or repeated.
-pub fn keys<K: Plain>(map: &impl MapCore) -> Vec<K> {
-    map.keys().map(|key| K::from_bytes(&key)).collect()
+pub fn keys<K: Pod>(map: &impl MapCore) -> Vec<K> {
+    map.keys().map(|key| pod_read_unaligned(&key)).collect()
 }
 
 /// Visits each entry of a hash map, with one system call for many.
-pub fn for_each<K: Plain, V: Plain>(
-    map: &impl MapCore,
-    mut visit: impl FnMut(&K, &V),
-) -> Result<()> {
+///
+/// libbpf-rs's `lookup_batch` cannot serve here. It hides errors, and it stops at the first batch that is
+/// not full, which the kernel also returns when the next hash bucket does not fit.
+pub fn for_each<K: Pod, V: Pod>(map: &impl MapCore, mut visit: impl FnMut(&K, &V)) -> Result<()> {
     const BATCH: usize = 64;
     assert_eq!([map.key_size(), map.value_size()], [size_of::<K>() as u32, size_of::<V>() as u32]);
     let (mut keys, mut values) = (Vec::<K>::with_capacity(BATCH), Vec::<V>::with_capacity(BATCH));
@@ -109,14 +92,18 @@ pub fn for_each<K: Plain, V: Plain>(
     }
 }
 
-pub fn get<K: Plain, V: Plain>(map: &impl MapCore, key: &K) -> Result<Option<V>> {
-    let value = map.lookup(key.as_bytes(), MapFlags::ANY);
-    Ok(value.with_context(|| format!("cannot read {:?}", map.name()))?.map(|v| V::from_bytes(&v)))
+pub fn get<K: Pod, V: Pod>(map: &impl MapCore, key: &K) -> Result<Option<V>> {
+    let value = map.lookup(bytes_of(key), MapFlags::ANY);
+    Ok(value
+        .with_context(|| format!("cannot read {:?}", map.name()))?
+        .map(|v| pod_read_unaligned(&v)))
 }
 
-pub fn take<K: Plain, V: Plain>(map: &impl MapCore, key: &K) -> Result<Option<V>> {
-    let value = map.lookup_and_delete(key.as_bytes());
-    Ok(value.with_context(|| format!("cannot empty {:?}", map.name()))?.map(|v| V::from_bytes(&v)))
+pub fn take<K: Pod, V: Pod>(map: &impl MapCore, key: &K) -> Result<Option<V>> {
+    let value = map.lookup_and_delete(bytes_of(key));
+    Ok(value
+        .with_context(|| format!("cannot empty {:?}", map.name()))?
+        .map(|v| pod_read_unaligned(&v)))
 }
 
 /// A skeleton borrows a slot for one pointer. Leaking it lets a struct own the skeleton.

@@ -1,6 +1,7 @@
 //! Turns cgroup controllers on where batch needs them, and off again.
 
 use std::collections::HashSet;
+use std::hash::{Hash, Hasher};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -12,55 +13,62 @@ use crate::model::{Id, IdMap, IdSet, is_match_cgroup};
 
 const SUBTREE_CONTROL: &str = "cgroup.subtree_control";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum CgroupController {
-    Cpu,
-    Memory,
-    Io,
-    Cpuset,
+#[derive(Clone, Copy, Debug, Eq)]
+pub struct CgroupController {
+    pub name: &'static str,
+    /// Each of its settings, with what that file holds until someone changes it.
+    pub defaults: &'static [(&'static str, &'static str)],
+}
+
+impl PartialEq for CgroupController {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Hash for CgroupController {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
 }
 
 impl CgroupController {
-    fn name(self) -> &'static str {
-        match self {
-            CgroupController::Cpu => "cpu",
-            CgroupController::Memory => "memory",
-            CgroupController::Io => "io",
-            CgroupController::Cpuset => "cpuset",
-        }
-    }
+    pub const CPU: Self = CgroupController {
+        name: "cpu",
+        defaults: &[
+            ("cpu.weight", "100"),
+            ("cpu.max", "max"),
+            ("cpu.uclamp.min", "0.00"),
+            ("cpu.uclamp.max", "max"),
+        ],
+    };
+    pub const MEMORY: Self = CgroupController {
+        name: "memory",
+        defaults: &[
+            ("memory.min", "0"),
+            ("memory.low", "0"),
+            ("memory.high", "max"),
+            ("memory.max", "max"),
+            ("memory.swap.high", "max"),
+            ("memory.swap.max", "max"),
+            ("memory.zswap.max", "max"),
+            ("memory.oom.group", "0"),
+        ],
+    };
+    pub const IO: Self = CgroupController {
+        name: "io",
+        defaults: &[
+            ("io.max", ""),
+            ("io.latency", ""),
+            ("io.weight", "default 100"),
+            ("io.bfq.weight", "default 100"),
+        ],
+    };
+    pub const CPUSET: Self =
+        CgroupController { name: "cpuset", defaults: &[("cpuset.cpus", ""), ("cpuset.mems", "")] };
 
-    fn record(self) -> String {
-        format!("{}.controller", self.name())
-    }
-
-    /// Its settings, each with how it starts when nobody has changed it.
-    fn defaults(self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            CgroupController::Cpu => &[
-                ("cpu.weight", "100"),
-                ("cpu.max", "max"),
-                ("cpu.uclamp.min", "0.00"),
-                ("cpu.uclamp.max", "max"),
-            ],
-            CgroupController::Memory => &[
-                ("memory.min", "0"),
-                ("memory.low", "0"),
-                ("memory.high", "max"),
-                ("memory.max", "max"),
-                ("memory.swap.high", "max"),
-                ("memory.swap.max", "max"),
-                ("memory.zswap.max", "max"),
-                ("memory.oom.group", "0"),
-            ],
-            CgroupController::Cpuset => &[("cpuset.cpus", ""), ("cpuset.mems", "")],
-            CgroupController::Io => &[
-                ("io.max", ""),
-                ("io.latency", ""),
-                ("io.weight", "default 100"),
-                ("io.bfq.weight", "default 100"),
-            ],
-        }
+    pub(super) fn record(self) -> String {
+        format!("{}.controller", self.name)
     }
 }
 
@@ -75,15 +83,8 @@ pub struct Controllers {
 }
 
 impl Controllers {
-    pub fn recover(&mut self, id: Id, records: &[String]) {
-        let all = [
-            CgroupController::Cpu,
-            CgroupController::Memory,
-            CgroupController::Io,
-            CgroupController::Cpuset,
-        ];
-        self.enabled
-            .extend(all.into_iter().filter(|c| records.contains(&c.record())).map(|c| (id, c)));
+    pub(super) fn recover(&mut self, controller: CgroupController, enabled_in: Vec<Id>) {
+        self.enabled.extend(enabled_in.into_iter().map(|id| (id, controller)));
     }
 
     /// Container runtimes write the same controllers again for each container.
@@ -95,7 +96,7 @@ impl Controllers {
 
     /// Gives a cgroup a controller, by turning it on in the ancestors that lack it.
     pub fn provide(&mut self, view: View, id: Id, controller: CgroupController) -> Result<()> {
-        let name = controller.name();
+        let name = controller.name;
         ensure!(
             view.mount.root().lists("cgroup.controllers", name)?,
             "cgroup v2 has no {name} controller here; `giveway doctor` has the remedy"
@@ -176,13 +177,13 @@ fn disable(dir: &Dir, controller: CgroupController) -> Result<()> {
     // systemd may have come to count on it, for accounting alone, and would not notice.
     let is_systemds = dir.id().is_ok_and(|id| id == 1)
         || dir.path().extension().is_some_and(|end| end == "slice");
-    let mut in_use = matches!(controller, CgroupController::Memory | CgroupController::Io)
+    let mut in_use = [CgroupController::MEMORY, CgroupController::IO].contains(&controller)
         && is_systemds
         && Path::new("/run/systemd/system").exists();
-    let name = controller.name();
+    let name = controller.name;
     for child in dir.children()?.iter().map(|name| dir.child(name)) {
         in_use |= child.lists(SUBTREE_CONTROL, name)? || is_delegated(&child)?;
-        for &(file, default) in controller.defaults() {
+        for &(file, default) in controller.defaults {
             let is_default = |value: String| {
                 value == default
                     || file == "cpu.max" && value.starts_with(default)

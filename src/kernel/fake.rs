@@ -9,11 +9,15 @@ use super::{Dir, Mount, View};
 use crate::model::{Classes, Id, Tree};
 
 /// As a new cgroup has them, with every controller on.
-const FILES: [(&str, &str); 13] = [
-    ("cgroup.controllers", "cpu io memory"),
-    ("cgroup.subtree_control", "cpu io memory"),
+const FILES: &[(&str, &str)] = &[
+    ("cgroup.controllers", "cpuset cpu io memory"),
+    ("cgroup.subtree_control", "cpuset cpu io memory"),
     ("cgroup.freeze", "0"),
     ("cgroup.kill", ""),
+    ("cgroup.threads", ""),
+    ("cpu.idle", "0"),
+    ("cpu.weight", "100"),
+    ("cpuset.cpus", ""),
     ("cpu.max", "max 100000"),
     ("io.max", ""),
     ("io.weight", "default 100"),
@@ -72,4 +76,15 @@ impl FakeKernel {
         let file = self.dir(path).path().join(file);
         fs::remove_file(&file).and_then(|()| fs::create_dir(&file)).unwrap();
     }
+}
+
+/// Files for a test, each given as `PATH=TEXT`.
+pub fn tree_of(files: impl Iterator<Item = String>) -> TempDir {
+    let tree = tempfile::tempdir().unwrap();
+    for file in files {
+        let (path, text) = file.split_once('=').unwrap();
+        fs::create_dir_all(tree.path().join(path).parent().unwrap()).unwrap();
+        fs::write(tree.path().join(path), text).unwrap();
+    }
+    tree
 }

@@ -3,56 +3,121 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use tracing::warn;
 
 use super::controllers::{CgroupController, Controllers};
-use super::knob::{Knob, Value};
-use super::settings::{Key, KnobStates};
-use super::{Dir, View};
+use super::knob::{Knob, Target};
+use super::setting::Setting;
+use super::{View, round_robin, undo};
 use crate::model::{Failure, Id};
+
+/// A cgroup, and the name of one of its files.
+type Key = (Id, &'static str);
 
 #[derive(Default)]
 pub struct Journal {
     pub controllers: Controllers,
-    settings: KnobStates,
+    settings: BTreeMap<Key, Setting>,
+    /// The undo records of an agent that crashed, by name, until their owners take them.
+    leftovers: BTreeMap<String, Vec<Id>>,
+    cursor: Option<Key>,
+    has_ended_any: bool,
 }
 
 impl Journal {
-    /// Takes over the records that an agent which crashed has left on a cgroup.
-    pub fn recover(&mut self, id: Id, dir: &Dir, records: &[String]) -> Result<()> {
-        self.controllers.recover(id, records);
-        let outcomes = records.iter().map(|record| self.settings.recover(id, dir, record));
-        Vec::from_iter(outcomes).into_iter().collect()
+    /// Finds the records that an agent which crashed has left. Returns how many cgroups have any.
+    pub fn recover(&mut self, view: View) -> usize {
+        let mut cgroups = 0;
+        for node in view.tree.iter() {
+            let names = undo::names(&view.mount.dir(&node.path));
+            cgroups += usize::from(!names.is_empty());
+            names
+                .into_iter()
+                .for_each(|name| self.leftovers.entry(name).or_default().push(node.id));
+        }
+        cgroups
     }
 
-    /// Puts these in force, and undoes all others of the caller's own knobs.
+    /// The cgroups on which `recover` found a record of this name. The caller now answers for them.
+    pub fn take_leftovers(&mut self, name: &str) -> Vec<Id> {
+        self.leftovers.remove(name).unwrap_or_default()
+    }
+
+    /// The same for all names with a prefix, by name.
+    pub fn take_leftovers_with(&mut self, prefix: &str) -> BTreeMap<String, Vec<Id>> {
+        self.leftovers.extract_if(.., |name, _| name.starts_with(prefix)).collect()
+    }
+
+    /// Takes over a controller wherever an agent that crashed had turned it on.
+    pub fn recover_controller(&mut self, controller: CgroupController) {
+        let cgroups = self.take_leftovers(&controller.record());
+        self.controllers.recover(controller, cgroups);
+    }
+
+    /// Puts these targets in force for one knob, and restores that knob in all other cgroups.
     pub fn reconcile(
         &mut self,
         view: View,
-        is_own: fn(&Knob) -> bool,
-        wanted: BTreeMap<Key, Value>,
+        knob: Knob,
+        targets: impl IntoIterator<Item = (Id, Target)>,
     ) -> Vec<Failure> {
-        self.settings.reconcile(view, is_own, wanted, &mut self.controllers)
+        if !self.leftovers.is_empty() {
+            self.recover_knob(view, knob);
+        }
+        let (mut targets, mut failures) = (BTreeMap::from_iter(targets), Vec::new());
+        self.settings.retain(|&(id, file), setting| {
+            if file != knob.file {
+                return true;
+            }
+            let target = targets.remove(&id);
+            if std::mem::replace(&mut setting.target, target) != target || target.is_none() {
+                setting.reconcile(view, &mut self.controllers);
+            }
+            self.has_ended_any |= setting.is_undone();
+            failures.extend(setting.failure().filter(|_| !setting.is_undone()));
+            !setting.is_undone()
+        });
+        for (id, target) in targets {
+            let mut setting = Setting::new(id, knob, Some(target));
+            setting.reconcile(view, &mut self.controllers);
+            failures.extend(setting.failure());
+            self.settings.insert((id, knob.file), setting);
+        }
+        failures
+    }
+
+    fn recover_knob(&mut self, view: View, knob: Knob) {
+        knob.controller.into_iter().for_each(|controller| self.recover_controller(controller));
+        for id in self.take_leftovers(knob.file) {
+            match view.live_dir(id).map(|dir| Setting::recover(id, knob, &dir)).transpose() {
+                Ok(setting) => self.settings.extend(setting.map(|it| ((id, knob.file), it))),
+                Err(error) => warn!("{error:#}"),
+            }
+        }
     }
 
     /// Whether giveway's value is in force, and not a stricter one of the operator's.
     pub fn is_changed(&self, id: Id, knob: Knob) -> bool {
-        self.settings.is_changed(&(id, knob))
+        self.settings.get(&(id, knob.file)).is_some_and(Setting::is_changed)
     }
 
     /// Restores what another manager has overwritten in a cgroup.
     pub fn resync(&mut self, view: View, id: Id) {
-        self.settings.resync(view, id, &mut self.controllers);
+        for (_, setting) in self.settings.range_mut((id, "")..(id + 1, "")) {
+            setting.reconcile(view, &mut self.controllers);
+        }
     }
 
     /// The same for a few settings, in turn.
     pub fn resync_some(&mut self, view: View, count: usize) {
-        self.settings.resync_some(view, count, &mut self.controllers);
+        for key in round_robin(&self.settings, &mut self.cursor, count) {
+            self.settings.entry(key).and_modify(|it| it.reconcile(view, &mut self.controllers));
+        }
     }
 
-    /// Rises when a setting ends, after which a controller may be spare.
-    pub fn changes(&self) -> u64 {
-        self.settings.ended
+    /// Whether a setting has ended since this was last asked. Its controller may then be spare.
+    pub fn take_has_ended_any(&mut self) -> bool {
+        std::mem::take(&mut self.has_ended_any)
     }
 
     /// Turns off the controllers that neither a setting nor one of `others` needs. Returns whether
@@ -62,21 +127,24 @@ impl Journal {
         view: View,
         others: impl Iterator<Item = (Id, CgroupController)>,
     ) -> bool {
-        self.controllers.release(view, others.chain(self.settings.controllers_used()))
+        let own = self.settings.iter().filter_map(|(&(id, _), it)| Some((id, it.controller()?)));
+        self.controllers.release(view, others.chain(own))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use anyhow::Result;
+
     use super::super::fake::FakeKernel;
-    use super::super::knob::single;
-    use super::super::undo;
     use super::*;
     use crate::model::Step;
 
+    const CPU_MAX: Knob = Knob::new("cpu.max", CgroupController::CPU, Step::CpuMax);
+
     fn throttle(journal: &mut Journal, kernel: &FakeKernel, millis: Option<u64>) -> Vec<Failure> {
-        let wanted = millis.map(|millis| ((kernel.id("/job"), Knob::CpuMax), single(millis)));
-        journal.reconcile(kernel.view(), |knob| *knob == Knob::CpuMax, wanted.into_iter().collect())
+        let target = millis.map(|millis| (kernel.id("/job"), Target::CpuMillis(millis)));
+        journal.reconcile(kernel.view(), CPU_MAX, target)
     }
 
     #[test]
@@ -87,8 +155,8 @@ mod tests {
         assert_eq!(throttle(&mut Journal::default(), &kernel, Some(100)), []);
         assert_eq!(kernel.read("/job", "cpu.max"), "5000 50000");
 
-        next.recover(kernel.id("/job"), &dir, &undo::names(&dir))?;
-        next.reconcile(kernel.view(), |knob| *knob == Knob::Freeze, BTreeMap::new());
+        next.recover(kernel.view());
+        next.reconcile(kernel.view(), Knob { file: "cpu.weight", ..CPU_MAX }, []);
         assert_eq!(kernel.read("/job", "cpu.max"), "5000 50000", "it is another owner's knob");
         throttle(&mut next, &kernel, None);
         assert_eq!((&*kernel.read("/job", "cpu.max"), undo::names(&dir)), ("40000 50000", vec![]));

@@ -1,169 +1,127 @@
-//! The cgroup files that the controller sets, as numbers.
+//! The cgroup files that hold a number which giveway may tighten.
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 
 use super::controllers::CgroupController;
 use crate::model::Step;
 
-/// A file's fields, in its own order. Those that it lacks are 0.
-pub type Value = [u64; 4];
-
-/// The value of a file that holds one number.
-pub fn single(number: u64) -> Value {
-    [number, 0, 0, 0]
-}
-
-const UNLIMITED: u64 = u64::MAX;
-const IO_FIELDS: [&str; 4] = ["rbps", "wbps", "riops", "wiops"];
+pub const UNLIMITED: u64 = u64::MAX;
 /// The least that the kernel takes.
 const QUOTA_US_MIN: u64 = 1000;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Knob {
-    Freeze,
-    CpuMax,
-    MemoryMax,
-    OomGroup,
-    MemoryLow,
-    IoWeight,
-    /// These two are only ever undone, after a crash of release 0.1.0.
-    MemoryHigh,
-    /// For the disk with these numbers, such as `8:0`.
-    IoMax(String),
+/// One such file. Whoever sets it declares it as a constant, and has it to itself.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Knob {
+    /// It is also the name of the undo record.
+    pub file: &'static str,
+    /// What stands before the number, as `default ` does in `io.weight`.
+    pub prefix: &'static str,
+    pub controller: Option<CgroupController>,
+    pub step: Step,
+}
+
+/// What a file holds. Format 1 of an undo record stores it as a list of four numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "[u64; 4]", into = "[u64; 4]")]
+pub struct Value {
+    pub amount: u64,
+    /// Only `cpu.max` has one. Elsewhere it is 0.
+    pub period_us: u64,
+}
+
+impl From<[u64; 4]> for Value {
+    fn from([amount, period_us, ..]: [u64; 4]) -> Self {
+        Value { amount, period_us }
+    }
+}
+
+impl From<Value> for [u64; 4] {
+    fn from(value: Value) -> Self {
+        [value.amount, value.period_us, 0, 0]
+    }
+}
+
+/// What giveway wants of a file. The operator's own value is never loosened.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    AtMost(u64),
+    AtLeast(u64),
+    /// At most this many thousandths of a CPU, in the period that the operator has set.
+    CpuMillis(u64),
+    /// At most this many bytes, but never fewer than the cgroup uses, since that would kill it.
+    MemoryCap(u64),
+    /// At least `own`, and `below` more than the operator's value. It turns no controller on.
+    Protection {
+        own: u64,
+        below: u64,
+    },
+}
+
+impl Target {
+    /// The value that satisfies both giveway and the operator.
+    pub fn applied_to(self, original: Value) -> Value {
+        let Value { amount, period_us } = original;
+        let amount = match self {
+            Target::AtMost(most) | Target::MemoryCap(most) => amount.min(most),
+            Target::AtLeast(least) => amount.max(least),
+            Target::CpuMillis(millis) => {
+                amount.min((millis.saturating_mul(period_us) / 1000).max(QUOTA_US_MIN))
+            }
+            Target::Protection { own, below } => amount.saturating_add(below).max(own),
+        };
+        Value { amount, period_us }
+    }
 }
 
 impl Knob {
-    pub fn file(&self) -> &'static str {
-        match self {
-            Knob::Freeze => "cgroup.freeze",
-            Knob::CpuMax => "cpu.max",
-            Knob::MemoryMax => "memory.max",
-            Knob::OomGroup => "memory.oom.group",
-            Knob::IoWeight => "io.weight",
-            Knob::MemoryHigh => "memory.high",
-            Knob::MemoryLow => "memory.low",
-            Knob::IoMax(_) => "io.max",
-        }
-    }
-
-    /// The name of its undo record.
-    pub fn record(&self) -> String {
-        match self {
-            Knob::IoMax(device) => format!("io.max.{device}"),
-            other => other.file().to_owned(),
-        }
-    }
-
-    pub fn of_record(name: &str) -> Option<Knob> {
-        let io = name.strip_prefix("io.max.").map(|device| Knob::IoMax(device.to_owned()));
-        let others = [
-            Knob::Freeze,
-            Knob::CpuMax,
-            Knob::MemoryMax,
-            Knob::OomGroup,
-            Knob::MemoryLow,
-            Knob::IoWeight,
-            Knob::MemoryHigh,
-        ];
-        io.or_else(|| others.into_iter().find(|knob| knob.file() == name))
-    }
-
-    pub fn step(&self) -> Step {
-        match self {
-            Knob::Freeze => Step::Freeze,
-            Knob::CpuMax => Step::CpuMax,
-            Knob::MemoryMax | Knob::OomGroup | Knob::MemoryHigh | Knob::MemoryLow => Step::Memory,
-            Knob::IoWeight | Knob::IoMax(_) => Step::IoCost,
-        }
-    }
-
-    pub fn controller(&self) -> Option<CgroupController> {
-        match self {
-            Knob::Freeze => None,
-            Knob::CpuMax => Some(CgroupController::Cpu),
-            Knob::MemoryMax | Knob::OomGroup | Knob::MemoryHigh | Knob::MemoryLow => {
-                Some(CgroupController::Memory)
-            }
-            Knob::IoWeight | Knob::IoMax(_) => Some(CgroupController::Io),
-        }
-    }
-
-    /// What satisfies both the operator and the plan. The plan gives `cpu.max` in thousandths of a
-    /// CPU, and `memory.low` as a least value and an amount to add to the operator's.
-    pub fn stricter(&self, operators: Value, wanted: Value) -> Value {
-        match (self, operators) {
-            (Knob::CpuMax, [quota, period, ..]) => [
-                quota.min((wanted[0].saturating_mul(period) / 1000).max(QUOTA_US_MIN)),
-                period,
-                0,
-                0,
-            ],
-            (Knob::Freeze | Knob::OomGroup, _) => operators.max(wanted),
-            (Knob::MemoryLow, [bytes, ..]) => {
-                [bytes.saturating_add(wanted[1]).max(wanted[0]), 0, 0, 0]
-            }
-            _ => std::array::from_fn(|field| operators[field].min(wanted[field])),
-        }
+    pub const fn new(file: &'static str, controller: CgroupController, step: Step) -> Knob {
+        Knob { file, prefix: "", controller: Some(controller), step }
     }
 
     pub fn parse(&self, text: &str) -> Result<Value> {
-        let line = match self {
-            Knob::IoMax(device) => {
-                let of_device =
-                    text.lines().find_map(|line| line.strip_prefix(device)?.strip_prefix(' '));
-                of_device.unwrap_or("max max max max")
-            }
-            Knob::IoWeight => text.lines().next().unwrap_or(text).trim_start_matches("default"),
-            _ => text,
+        let line = text.lines().next().unwrap_or_default();
+        let mut words = line.trim_start_matches(self.prefix).split_whitespace();
+        let mut next = || {
+            let number = words.next().map_or(Some(0), parse_limit);
+            number.with_context(|| format!("{} holds {text:?}", self.file))
         };
-        let mut value = [0; 4];
-        for (field, word) in value.iter_mut().zip(line.split_whitespace()) {
-            *field = match word.rsplit('=').next() {
-                Some("max") => UNLIMITED,
-                number => number
-                    .and_then(|n| n.parse().ok())
-                    .with_context(|| format!("{} holds {text:?}", self.file()))?,
-            };
-        }
-        Ok(value)
+        Ok(Value { amount: next()?, period_us: next()? })
     }
 
     pub fn format(&self, value: Value) -> String {
-        let [first, second, third, fourth] =
-            value.map(|n| if n == UNLIMITED { "max".to_owned() } else { n.to_string() });
-        match self {
-            Knob::CpuMax => format!("{first} {second}"),
-            Knob::IoWeight => format!("default {first}"),
-            Knob::IoMax(device) => {
-                let fields = IO_FIELDS.iter().zip([first, second, third, fourth]);
-                fields
-                    .fold(device.clone(), |line, (name, number)| format!("{line} {name}={number}"))
-            }
-            _ => first,
+        match value.period_us {
+            0 => format!("{}{}", self.prefix, format_limit(value.amount)),
+            period => format!("{} {period}", format_limit(value.amount)),
         }
     }
+}
+
+pub fn parse_limit(word: &str) -> Option<u64> {
+    if word == "max" { Some(UNLIMITED) } else { word.parse().ok() }
+}
+
+pub fn format_limit(number: u64) -> String {
+    if number == UNLIMITED { "max".to_owned() } else { number.to_string() }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Target::{AtMost, CpuMillis, MemoryCap, Protection};
     use super::*;
 
-    fn tightened(knob: Knob, text: &str, wanted: Value) -> String {
-        knob.format(knob.stricter(knob.parse(text).unwrap(), wanted))
+    fn tightened(prefix: &'static str, text: &str, target: Target) -> String {
+        let knob = Knob { file: "knob", prefix, controller: None, step: Step::Memory };
+        knob.format(target.applied_to(knob.parse(text).unwrap()))
     }
 
     #[test]
     fn no_limit_of_the_operators_is_loosened() {
-        assert_eq!(tightened(Knob::CpuMax, "max 50000", [500, 0, 0, 0]), "25000 50000");
-        assert_eq!(tightened(Knob::CpuMax, "2000 50000", [500, 0, 0, 0]), "2000 50000");
-        assert_eq!(tightened(Knob::MemoryMax, "4096", [8192, 0, 0, 0]), "4096");
-        assert_eq!(tightened(Knob::IoWeight, "default 100\n8:0 7", single(1)), "default 1");
-        assert_eq!(tightened(Knob::MemoryLow, "max", [8192, 0, 0, 0]), "max");
-        assert_eq!(tightened(Knob::MemoryLow, "4096", [0, 8192, 0, 0]), "12288");
-        let lines = "8:16 rbps=1 wbps=1 riops=1 wiops=1\n8:1 rbps=max wbps=5 riops=max wiops=99";
-        assert_eq!(
-            tightened(Knob::IoMax("8:1".into()), lines, [10; 4]),
-            "8:1 rbps=10 wbps=5 riops=10 wiops=10"
-        );
+        assert_eq!(tightened("", "max 50000", CpuMillis(500)), "25000 50000");
+        assert_eq!(tightened("", "2000 50000", CpuMillis(500)), "2000 50000");
+        assert_eq!(tightened("", "4096", MemoryCap(8192)), "4096");
+        assert_eq!(tightened("default ", "default 100\n8:0 7", AtMost(1)), "default 1");
+        assert_eq!(tightened("", "max", Protection { own: 8192, below: 0 }), "max");
+        assert_eq!(tightened("", "4096", Protection { own: 0, below: 8192 }), "12288");
     }
 }

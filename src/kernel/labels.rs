@@ -6,22 +6,22 @@ use anyhow::{Context, Result};
 use giveway_api::Class;
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
 
-use crate::kernel::bpf::{Plain, intf};
+use crate::kernel::bpf::intf;
 use crate::model::Id;
 
 /// A class, and the `cpu.weight` that `cpu.idle` has erased, if any.
 pub type Entry = (Class, Option<u32>);
 
-pub struct Labels {
+pub struct LabelMap {
     map: MapHandle,
     written: HashMap<Id, Entry>,
     generation: u64,
 }
 
-impl Labels {
-    pub fn new(map: MapHandle) -> Labels {
+impl LabelMap {
+    pub fn new(map: MapHandle) -> LabelMap {
         // A cache that is still all zeroes must count as outdated.
-        Labels { map, written: HashMap::new(), generation: 1 }
+        LabelMap { map, written: HashMap::new(), generation: 1 }
     }
 
     pub fn map(&self) -> &MapHandle {
@@ -35,8 +35,9 @@ impl Labels {
 
     pub fn write(&mut self, wanted: &HashMap<Id, Entry>) -> Result<()> {
         let before = self.written.len();
-        self.written
-            .retain(|id, _| wanted.contains_key(id) || self.map.delete(id.as_bytes()).is_err());
+        self.written.retain(|id, _| {
+            wanted.contains_key(id) || self.map.delete(bytemuck::bytes_of(id)).is_err()
+        });
         self.generation += u64::from(self.written.len() != before);
 
         for (id, entry) in wanted {
@@ -49,9 +50,11 @@ impl Labels {
                 Class::Batch => intf::qos_class_CLASS_BATCH,
             };
             let label = intf::label { class, cpu_weight: entry.1.unwrap_or(0) };
-            self.map.update(id.as_bytes(), label.as_bytes(), MapFlags::ANY).with_context(|| {
-                format!("cannot label more than {} cgroups", self.written.len())
-            })?;
+            self.map
+                .update(bytemuck::bytes_of(id), bytemuck::bytes_of(&label), MapFlags::ANY)
+                .with_context(|| {
+                    format!("cannot label more than {} cgroups", self.written.len())
+                })?;
             self.written.insert(*id, *entry);
             self.generation += 1;
         }

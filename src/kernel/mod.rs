@@ -1,26 +1,31 @@
-//! Typed access to the kernel: cgroup files, BPF maps, and the journal that can undo each setting.
-//! Nothing here knows any policy.
+//! Typed access to the kernel: cgroup, procfs and sysfs files, BPF programs and their shared maps, and
+//! the journal that can undo each setting. Nothing here knows any policy.
 
 mod alarm;
 pub mod bpf;
 pub mod build_config;
 mod cgroup;
+pub mod cgroup_stats;
 pub mod controllers;
 #[cfg(test)]
 pub mod fake;
 mod file_search;
 pub mod files;
 pub mod histogram;
+pub mod host_stats;
 mod journal;
 pub mod knob;
 pub mod labels;
 mod mount;
 pub mod mounts;
+pub mod perf;
 pub mod privilege;
+pub mod probes;
 pub mod process;
 pub mod sched_ext;
-mod settings;
+mod setting;
 pub mod signals;
+pub mod traffic;
 pub mod undo;
 mod view;
 pub mod worker;
@@ -30,4 +35,5 @@ pub use cgroup::{Dir, is_gone};
 pub use file_search::FileSearch;
 pub use journal::Journal;
 pub use mount::Mount;
+pub use probes::Probes;
 pub use view::{View, round_robin};

@@ -4,18 +4,17 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
+use rustix::thread::{CapabilitySet, capabilities};
 
-/// It covers BPF, tracing and trusted attributes.
-const CAP_SYS_ADMIN: u32 = 21;
 /// The inode number that the kernel gives the first user namespace.
 const HOST_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
 
 /// `action` completes "... needs root", as in "labelling a cgroup".
 pub fn require(action: &str) -> Result<()> {
-    let status = procfs::process::Process::myself().and_then(|process| process.status());
-    let status = status.context("cannot read /proc/self/status")?;
+    let sets = capabilities(None).context("cannot read this process's capabilities")?;
+    // This one covers BPF, tracing and trusted attributes.
     ensure!(
-        status.capeff & 1 << CAP_SYS_ADMIN != 0,
+        sets.effective.contains(CapabilitySet::SYS_ADMIN),
         "{action} needs root with CAP_SYS_ADMIN: use sudo, or a privileged container"
     );
     ensure!(

@@ -24,6 +24,27 @@ struct Versioned<T> {
 #[derive(Serialize, Deserialize)]
 pub struct Marker {}
 
+/// The record of a value that giveway has overwritten.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Overwrite<T> {
+    pub original: T,
+    /// After a crash, the file may hold what giveway was about to write, or what it wrote before.
+    pub written: [T; 2],
+}
+
+impl<T: Copy + PartialEq> Overwrite<T> {
+    /// The operator's value of one field: the recorded one, unless someone else has written it since.
+    pub fn original_of(&self, actual: T, field: impl Fn(T) -> u64) -> u64 {
+        let is_ours = self.written.iter().any(|&ours| field(ours) == field(actual));
+        field(if is_ours { self.original } else { actual })
+    }
+
+    /// Whether it already records this change.
+    pub fn covers(&self, original: T, wanted: T) -> bool {
+        self.original == original && self.written[0] == wanted
+    }
+}
+
 /// The names of a cgroup's records.
 pub fn names(dir: &Dir) -> Vec<String> {
     let attributes = xattr::list(dir.path()).into_iter().flatten();

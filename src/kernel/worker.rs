@@ -164,6 +164,43 @@ impl<T: Clone + Send + 'static> Latest<T> {
     }
 }
 
+/// A fact about the host that seldom changes and can be slow to find out. A worker keeps it fresh.
+pub struct Periodic<T> {
+    worker: Worker,
+    value: Arc<Mutex<T>>,
+    due_at: Instant,
+}
+
+impl<T: Clone + Send + 'static> Periodic<T> {
+    const PERIOD: Duration = Duration::from_secs(5);
+
+    pub fn start(name: &'static str, value: T) -> io::Result<Periodic<T>> {
+        let worker = Worker::start(name, 1, DISK_TIMEOUT)?;
+        Ok(Periodic { worker, value: Arc::new(value.into()), due_at: Instant::now() })
+    }
+
+    pub fn get(&self) -> T {
+        lock(&self.value).clone()
+    }
+
+    /// Makes the next `refresh` due at once.
+    pub fn expire(&mut self) {
+        self.due_at = Instant::now();
+    }
+
+    /// Has the worker find the value out again from a copy of `input`, if that is due.
+    pub fn refresh<I: Clone + Send + 'static>(&mut self, input: &I, find: fn(&I) -> T) {
+        if Instant::now() >= self.due_at {
+            self.due_at = Instant::now() + Self::PERIOD;
+            let (slot, input) = (Arc::clone(&self.value), input.clone());
+            self.worker.try_submit(move || {
+                let value = find(&input);
+                *lock(&slot) = value;
+            });
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc;

@@ -2,19 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Id;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Step {
-    Kill,
-    Freeze,
-    CpuMax,
-    Memory,
-    IoPriority,
-    IoCost,
-    Quota,
-}
+use super::{Id, Step};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
@@ -27,6 +15,11 @@ pub struct Failure {
 impl Failure {
     pub fn new(step: Step, cause: &anyhow::Error) -> Failure {
         Failure { step, cgroup: None, disk: None, cause: format!("{cause:#}") }
+    }
+
+    /// Whether it is of the same step in the same place, whatever the cause.
+    pub fn is_of_same_step(&self, other: &Failure) -> bool {
+        (self.step, self.cgroup, &self.disk) == (other.step, other.cgroup, &other.disk)
     }
 
     pub fn in_cgroup(self, id: Id) -> Failure {

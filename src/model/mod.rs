@@ -5,15 +5,17 @@ mod failure;
 mod plan;
 pub mod snapshot;
 mod tree;
+mod units;
 
 pub use classes::{Assignment, Classes};
-pub use failure::{Failure, Step};
+pub use failure::Failure;
 pub use plan::{
     CacheLimit, Cap, DiskSetup, Freeze, JobPlan, Limits, LinkLimit, Migration, Plan, Reasons,
-    Shaping,
+    Shaping, Step,
 };
 pub use snapshot::Snapshot;
 pub use tree::{MATCH_CGROUP_PREFIX, Node, Tree, id_in_path, is_match_cgroup};
+pub use units::{Duplex, Space, SpaceKind, TrafficDirection};
 
 /// The kernel's id for a cgroup. It is the directory's inode number, and is never reused.
 pub type Id = u64;

@@ -7,8 +7,27 @@ use giveway_api::{
     Action, Budget, Decision, Eviction, Evidence, Reclaimable, Resources, Restraint, Vitals, wire,
 };
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
-use super::Id;
+use super::{Id, Space};
+
+/// The kinds of change that a plan can call for. A `Failure` names the one that did not work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    Kill,
+    Freeze,
+    CpuMax,
+    CpuIdle,
+    Memory,
+    IoPriority,
+    IoCost,
+    Quota,
+    Shaping,
+    Cache,
+    Cpuset,
+    Migration,
+}
 
 /// The resources' own settings. Whatever it leaves out is to be undone.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,8 +43,8 @@ pub struct Limits {
     /// By service.
     pub memory_low: BTreeMap<Id, u64>,
     pub network: Option<Shaping>,
-    /// Bytes and inodes, by scratch directory.
-    pub quotas: BTreeMap<String, [u64; 2]>,
+    /// By scratch directory.
+    pub quotas: BTreeMap<String, Space>,
     pub cache: Option<CacheLimit>,
     /// A list of CPUs, by pool.
     pub cpus: BTreeMap<Id, String>,

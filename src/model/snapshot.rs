@@ -7,248 +7,275 @@ use std::collections::BTreeMap;
 use giveway_api::{Mode, Pressure};
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, Id, Step};
+use super::{Duplex, Failure, Id, Space, Step};
 
 /// Services' cache counts as their demand up to one part in this of the host. Stale cache can look
 /// active for ever, and protecting all of it would squeeze the rest of the host.
 const CACHE_PARTS: u64 = 4;
 const BRIEF_MS: u64 = 500;
 
-macro_rules! recorded {
-    ($($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty,)* })*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-        #[serde(default)]
-        pub struct $name {
-            $($(#[$about])* #[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
-        }
-    )*};
-}
-
+/// A recording leaves out each field that has its default value.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-recorded! {
-    Snapshot {
-        at_unix_ms: i64,
-        /// By a clock that nobody can set.
-        interval_ms: u64,
-        /// What held batch back. Only reports use it.
-        mode: Option<Mode>,
-        cpu: Option<Cpu>,
-        memory: Option<Memory>,
-        pressure: Option<Pressure>,
-        services: Vec<Service>,
-        pools: Vec<Pool>,
-        /// Those that have processes.
-        jobs: Vec<Job>,
-        /// Those that did any IO.
-        disks: Vec<Disk>,
-        /// Those whose rate is known.
-        links: Vec<Link>,
-        /// Those that batch has lately written to.
-        file_systems: Vec<FileSystem>,
-        /// Present if resctrl is to be used.
-        cache: Option<Cache>,
-        /// Empty on a host with one NUMA node.
-        nodes: Vec<NumaNode>,
-        /// Present if batch is to avoid the rest, which services have to themselves.
-        cpus_for_batch: Option<Vec<usize>>,
-        /// Each source that could not be read, and why.
-        missing: BTreeMap<String, String>,
-        /// The steps of the last plan that did not work.
-        failures: Vec<Failure>,
-        /// The jobs that were let run against the plan, because others waited for their file locks.
-        awaited: Vec<Id>,
-    }
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub at_unix_ms: i64,
+    /// By a clock that nobody can set.
+    pub interval_ms: u64,
+    /// What held batch back. Only reports use it.
+    pub mode: Option<Mode>,
+    pub cpu: Option<Cpu>,
+    pub memory: Option<Memory>,
+    pub pressure: Option<Pressure>,
+    pub services: Vec<Service>,
+    pub pools: Vec<Pool>,
+    /// Those that have processes.
+    pub jobs: Vec<Job>,
+    /// Those that did any IO.
+    pub disks: Vec<Disk>,
+    /// Those whose rate is known.
+    pub links: Vec<Link>,
+    /// Those that batch has lately written to.
+    pub file_systems: Vec<FileSystem>,
+    /// Present if resctrl is to be used.
+    pub cache: Option<Cache>,
+    /// Empty on a host with one NUMA node.
+    pub nodes: Vec<NumaNode>,
+    /// Present if batch is to avoid the rest, which services have to themselves.
+    pub cpus_for_batch: Option<Vec<usize>>,
+    /// Each source that could not be read, and why.
+    pub missing: BTreeMap<String, String>,
+    /// The steps of the last plan that did not work.
+    pub failures: Vec<Failure>,
+    /// The jobs that were let run against the plan, because others waited for their file locks.
+    pub awaited: Vec<Id>,
+}
 
-    /// In thousandths of a CPU.
-    Cpu {
-        capacity: u64,
-        /// The use of everything but batch.
-        online: u64,
-    }
+/// In thousandths of a CPU.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cpu {
+    pub capacity: u64,
+    /// The use of everything but batch.
+    pub online: u64,
+}
 
-    /// The host's, in bytes.
-    Memory {
-        total: u64,
-        available: u64,
-    }
+/// The host's, in bytes.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Memory {
+    pub total: u64,
+    pub available: u64,
+}
 
-    /// A cgroup's, in bytes.
-    MemoryUsage {
-        current: u64,
-        /// What the kernel can drop without swapping.
-        cache: u64,
-        /// The part of that which is in repeated use.
-        active_cache: u64,
-        /// Files in a tmpfs that no process has mapped. They outlast a kill.
-        tmpfs: u64,
-    }
+/// A cgroup's, in bytes.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct MemoryUsage {
+    pub current: u64,
+    /// What the kernel can drop without swapping.
+    pub cache: u64,
+    /// The part of that which is in repeated use.
+    pub active_cache: u64,
+    /// Files in a tmpfs that no process has mapped. They outlast a kill.
+    pub tmpfs: u64,
+}
 
-    Counters {
-        cycles: u64,
-        instructions: u64,
-        cache_misses: u64,
-        /// They are CPU time in nanoseconds, context switches and page faults.
-        stand_ins: bool,
-    }
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counters {
+    pub cycles: u64,
+    pub instructions: u64,
+    pub cache_misses: u64,
+    /// They are CPU time in nanoseconds, context switches and page faults.
+    pub stand_ins: bool,
+}
 
-    Usage {
-        cpu_millis: Option<u64>,
-        memory: Option<MemoryUsage>,
-        pressure: Option<Pressure>,
-        reclaim_stall_ns: Option<u64>,
-        counters: Option<Counters>,
-    }
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_millis: Option<u64>,
+    pub memory: Option<MemoryUsage>,
+    pub pressure: Option<Pressure>,
+    pub reclaim_stall_ns: Option<u64>,
+    pub counters: Option<Counters>,
+}
 
-    RunqDelay {
-        count: u64,
-        total_ns: u64,
-        behind_batch_ns: u64,
-        p99_ns: u64,
-    }
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RunqDelay {
+    pub count: u64,
+    pub total_ns: u64,
+    pub behind_batch_ns: u64,
+    pub p99_ns: u64,
+}
 
-    /// A cgroup that is `latency` by a label or rule of its own.
-    Service {
-        id: Id,
-        path: String,
-        usage: Usage,
-        runq: Option<RunqDelay>,
-        /// A `cpu.max` on it, in it or above it ran out.
-        hit_own_limit: bool,
-        /// The value of its application signal.
-        app: Option<f64>,
-    }
+/// A cgroup that is `latency` by a label or rule of its own.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Service {
+    pub id: Id,
+    pub path: String,
+    pub usage: Usage,
+    pub runq: Option<RunqDelay>,
+    /// A `cpu.max` on it, in it or above it ran out.
+    pub hit_own_limit: bool,
+    /// The value of its application signal.
+    pub app: Option<f64>,
+}
 
-    /// The top of a subtree that holds only batch.
-    Pool {
-        id: Id,
-        path: String,
-        memory: Option<MemoryUsage>,
-        /// Processes that the kernel has killed for memory. It is read only when a job has ended.
-        oom_kills: u64,
-    }
+/// The top of a subtree that holds only batch.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pool {
+    pub id: Id,
+    pub path: String,
+    pub memory: Option<MemoryUsage>,
+    /// Processes that the kernel has killed for memory. It is read only when a job has ended.
+    pub oom_kills: u64,
+}
 
-    /// What is throttled, frozen and evicted as one.
-    Job {
-        id: Id,
-        path: String,
-        pool: Id,
-        priority: i32,
-        /// The CPU time that it has had in all: what an eviction would waste.
-        work_ms: u64,
-        /// It is its orchestrator's to remove.
-        is_spared: bool,
-        /// An orchestrator has started it, and deletes its scratch files when it ends.
-        is_managed: bool,
-        /// The private memory of its processes. It is read only while memory is short.
-        resident_bytes: Option<u64>,
-        /// By NUMA node. It is read only while one is short.
-        movable_bytes: BTreeMap<usize, u64>,
-        /// Sent and received.
-        network_bytes: [u64; 2],
-        usage: Usage,
-    }
+/// What is throttled, frozen and evicted as one.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub id: Id,
+    pub path: String,
+    pub pool: Id,
+    pub priority: i32,
+    /// The CPU time that it has had in all: what an eviction would waste.
+    pub work_ms: u64,
+    /// It is its orchestrator's to remove.
+    pub is_spared: bool,
+    /// An orchestrator has started it, and deletes its scratch files when it ends.
+    pub is_managed: bool,
+    /// The private memory of its processes. It is read only while memory is short.
+    pub resident_bytes: Option<u64>,
+    /// By NUMA node. It is read only while one is short.
+    pub movable_bytes: BTreeMap<usize, u64>,
+    pub network_bytes: Duplex<u64>,
+    pub usage: Usage,
+}
 
-    Disk {
-        name: String,
-        /// The summed latencies of IO that is not batch's. Here, none counts a wait for `io.max`.
-        online_busy_ns: u64,
-        online_bytes: u64,
-        online_count: u64,
-        services: Vec<ServiceIo>,
-        batch: Vec<BatchIo>,
-        load: Option<DiskLoad>,
-    }
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Disk {
+    pub name: String,
+    /// The summed latencies of IO that is not batch's. Here, none counts a wait for `io.max`.
+    pub online_busy_ns: u64,
+    pub online_bytes: u64,
+    pub online_count: u64,
+    pub services: Vec<ServiceIo>,
+    pub batch: Vec<BatchIo>,
+    pub load: Option<DiskLoad>,
+}
 
-    /// As the kernel counts it, after it has split and merged IO into requests.
-    DiskLoad {
-        requests: u64,
-        bytes: u64,
-        /// The time for which it had any.
-        busy_ms: u64,
-    }
+/// As the kernel counts it, after it has split and merged IO into requests.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DiskLoad {
+    pub requests: u64,
+    pub bytes: u64,
+    /// The time for which it had any.
+    pub busy_ms: u64,
+}
 
-    /// Reads and synchronous writes.
-    ServiceIo {
-        service: Id,
-        count: u64,
-        p99_ns: u64,
-        /// The same, but with few IOs up to the slowest four are left out, as they are mostly chance.
-        tail_ns: u64,
-        /// The summed latencies, and the part of that which was on the device.
-        busy_ns: u64,
-        device_ns: u64,
-    }
+/// Reads and synchronous writes.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ServiceIo {
+    pub service: Id,
+    pub count: u64,
+    pub p99_ns: u64,
+    /// The same, but with few IOs up to the slowest four are left out, as they are mostly chance.
+    pub tail_ns: u64,
+    /// The summed latencies, and the part of that which was on the device.
+    pub busy_ns: u64,
+    pub device_ns: u64,
+}
 
-    BatchIo {
-        pool: Id,
-        job: Option<Id>,
-        is_write: bool,
-        count: u64,
-        bytes: u64,
-        busy_ns: u64,
-        device_ns: u64,
-    }
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BatchIo {
+    pub pool: Id,
+    pub job: Option<Id>,
+    pub is_write: bool,
+    pub count: u64,
+    pub bytes: u64,
+    pub busy_ns: u64,
+    pub device_ns: u64,
+}
 
-    Link {
-        name: String,
-        /// For each second.
-        rate_bytes: u64,
-        /// Batch's packets may take the detour that paces them.
-        is_paced: bool,
-        /// Sent and received.
-        lanes: [LinkTraffic; 2],
-    }
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Link {
+    pub name: String,
+    /// For each second.
+    pub rate_bytes: u64,
+    /// Batch's packets may take the pacing path.
+    pub is_paced: bool,
+    pub lanes: Duplex<LinkTraffic>,
+}
 
-    LinkTraffic {
-        online_bytes: u64,
-        batch_bytes: u64,
-        /// For each second, if batch was paced.
-        allowance_bytes: Option<u64>,
-    }
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LinkTraffic {
+    pub online_bytes: u64,
+    pub batch_bytes: u64,
+    /// For each second, if batch was paced.
+    pub allowance_bytes: Option<u64>,
+}
 
-    /// Each pair is of bytes and of inodes.
-    FileSystem {
-        path: String,
-        total: [u64; 2],
-        available: [u64; 2],
-        jobs: Vec<JobSpace>,
-        scratch: Vec<Scratch>,
-    }
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FileSystem {
+    pub path: String,
+    pub total: Space,
+    pub available: Space,
+    pub jobs: Vec<JobSpace>,
+    pub scratch: Vec<Scratch>,
+}
 
-    JobSpace {
-        job: Id,
-        /// Since the agent's start.
-        added: [u64; 2],
-        /// The part of that which is in deleted files that it has open.
-        unlinked: [u64; 2],
-    }
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobSpace {
+    pub job: Id,
+    /// Since the agent's start.
+    pub added: Space,
+    /// The part of that which is in deleted files that it has open.
+    pub unlinked: Space,
+}
 
-    /// A directory with a project quota.
-    Scratch {
-        path: String,
-        used: [u64; 2],
-    }
+/// A directory with a project quota.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Scratch {
+    pub path: String,
+    pub used: Space,
+}
 
-    /// Batch's, in the last-level cache and to and from memory.
-    Cache {
-        occupancy_bytes: Option<u64>,
-        moved_bytes: Option<u64>,
-    }
+/// Batch's, in the last-level cache and to and from memory.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cache {
+    pub occupancy_bytes: Option<u64>,
+    pub moved_bytes: Option<u64>,
+}
 
-    /// In bytes.
-    NumaNode {
-        id: usize,
-        total: u64,
-        available: u64,
-        /// What batch holds there.
-        batch: u64,
-        /// What was wanted there, and came from another node.
-        spilled_bytes: u64,
-    }
+/// In bytes.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NumaNode {
+    pub id: usize,
+    pub total: u64,
+    pub available: u64,
+    /// What batch holds there.
+    pub batch: u64,
+    /// What was wanted there, and came from another node.
+    pub spilled_bytes: u64,
 }
 
 impl NumaNode {

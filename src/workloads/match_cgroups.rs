@@ -25,12 +25,12 @@ pub struct MatchCgroups {
 }
 
 impl MatchCgroups {
-    /// A nest is known by its name and owner, so no crash can leave one unrecorded.
-    pub fn recover(&mut self, dir: &Dir) {
-        let is_roots = || fs::metadata(dir.path()).is_ok_and(|meta| meta.uid() == 0);
-        if dir.path().file_name().is_some_and(is_match_cgroup) && is_roots() {
-            self.dirs.insert(dir.path().to_owned());
-        }
+    /// A match cgroup is known by its name and owner, so no crash can leave one unrecorded.
+    pub fn recover(&mut self, view: View) {
+        let named =
+            view.tree.iter().filter(|node| node.path.file_name().is_some_and(is_match_cgroup));
+        let dirs = named.map(|node| view.mount.dir(&node.path).path().to_owned());
+        self.dirs.extend(dirs.filter(|dir| fs::metadata(dir).is_ok_and(|meta| meta.uid() == 0)));
     }
 
     pub fn reconcile(&mut self, view: View, matches: Vec<Match>) {
@@ -111,7 +111,8 @@ fn move_to(dir: &Dir, pid: i32) -> Result<()> {
 }
 
 fn empty(path: &Path) -> Result<()> {
-    let (child, parent) = (Dir::new(path), Dir::new(path.parent().context("a nest has a parent")?));
+    let (child, parent) =
+        (Dir::new(path), Dir::new(path.parent().context("a match cgroup has a parent")?));
     for _ in 0..PASSES {
         child.processes().into_iter().try_for_each(|pid| move_to(&parent, pid))?;
         if fs::remove_dir(path).is_ok() || !path.exists() {

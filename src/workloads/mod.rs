@@ -3,17 +3,21 @@
 mod classify;
 mod index;
 mod match_cgroups;
+mod memory_stats;
 mod rule;
 mod scanner;
 pub mod selector;
 mod unit_labels;
 pub mod unit_store;
+mod usage;
 mod watch;
 
 pub use classify::classify;
 pub use index::{Contents, WorkloadIndex};
 pub use match_cgroups::MatchCgroups;
+pub use memory_stats::MemoryStats;
 pub use rule::{CommandRule, Rule};
 pub use scanner::{Match, Scanner};
 pub use unit_labels::UnitLabels;
+pub use usage::{UsageMeter, resident_bytes};
 pub use watch::{Watcher, Writes};

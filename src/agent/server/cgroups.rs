@@ -6,19 +6,20 @@ use giveway_api::{
     Bucket, Cgroup, Class, Delay, DeviceIo, Io, Origin, RunQueue, Throttling, Traffic,
 };
 
-use crate::act::IdleFallback;
+use crate::agent::snapshot::Sampler;
+use crate::agent::totals::{CgroupTotals, Delays, Totals};
 use crate::kernel::histogram::Histogram;
 use crate::model::{Assignment, Classes, Id, Node, Tree};
-use crate::sense::{Account, Ledger, Sensor, Series};
+use crate::resources::cpu::Cpu;
 use crate::text::unicode;
 use crate::wire;
 
 pub struct Listing<'a> {
     pub tree: &'a Tree,
     pub classes: &'a Classes,
-    pub net: &'a IdleFallback,
-    pub ledger: &'a Ledger,
-    pub sensor: &'a Sensor,
+    pub cpu: &'a Cpu,
+    pub totals: &'a CgroupTotals,
+    pub sampler: &'a Sampler,
     pub throttles: HashMap<Id, Throttling>,
     pub detail: Detail,
 }
@@ -36,20 +37,12 @@ pub enum Detail {
 /// Bounds the number of series, however many cgroups a host has.
 const CGROUPS_WITH_METRICS_MAX: usize = 256;
 
-/// A histogram since the start, and those of the two recent windows.
-type Strand<'a> = [&'a Histogram; 3];
-
-fn strand<const N: usize>(series: &Series<N>, index: usize) -> Strand<'_> {
-    [&series.all, &series.recent[0], &series.recent[1]].map(|counts| &counts.delays[index])
-}
-
 impl Listing<'_> {
     pub fn cgroups(&self) -> Vec<Cgroup> {
-        let unused = Account::default();
+        let unused = Totals::default();
         let describe = |node: &Node| {
             let assignment = self.classes.of(node.id);
-            let account = self.ledger.account(node.id).unwrap_or(&unused);
-            let [sent, received, resent] = account.traffic;
+            let totals = self.totals.of(node.id).unwrap_or(&unused);
             wire!(Cgroup {
                 path: unicode(&node.path),
                 id: node.id,
@@ -57,13 +50,13 @@ impl Listing<'_> {
                 class: assignment.class,
                 origin: assignment.origin,
                 warning: self.warning(node),
-                usage: self.sensor.usage_of(node.id),
-                runq: self.run_queue(&account.runq),
-                io: self.io(account),
+                usage: self.sampler.usage_of(node.id),
+                runq: self.run_queue(totals),
+                io: self.io(totals),
                 network: wire!(Traffic {
-                    sent_bytes: sent,
-                    received_bytes: received,
-                    retransmits: resent
+                    sent_bytes: totals.traffic.bytes.sent,
+                    received_bytes: totals.traffic.bytes.received,
+                    retransmits: totals.traffic.retransmits
                 }),
                 throttling: self.throttles.get(&node.id).cloned(),
             })
@@ -75,7 +68,8 @@ impl Listing<'_> {
     }
 
     fn warning(&self, node: &Node) -> Option<String> {
-        let missing = self.net.problem(node.id).map(|why| format!("it has no cpu.idle: {why}"));
+        let missing =
+            self.cpu.fallback.problem(node.id).map(|why| format!("it has no cpu.idle: {why}"));
         let parent =
             node.path.parent().filter(|_| self.classes.fallback_falls_short(node)).map(unicode);
         missing.or(parent
@@ -97,38 +91,37 @@ impl Listing<'_> {
         nodes
     }
 
-    fn run_queue(&self, series: &Series<2>) -> RunQueue {
-        let (wakeup, preemption) = (strand(series, 0), strand(series, 1));
+    fn run_queue(&self, Totals { runq, .. }: &Totals) -> RunQueue {
         wire!(RunQueue {
-            all: self.delay(&[wakeup, preemption]),
-            behind_batch_ns: series.all.amount,
-            after_wakeup: self.delay(&[wakeup]),
-            after_preemption: self.delay(&[preemption]),
+            all: self.delay(&[&runq.after_wakeup, &runq.after_preemption]),
+            behind_batch_ns: runq.behind_batch_ns,
+            after_wakeup: self.delay(&[&runq.after_wakeup]),
+            after_preemption: self.delay(&[&runq.after_preemption]),
         })
     }
 
-    fn io(&self, account: &Account) -> Io {
-        let devices = account.io.iter().map(|((device, direction), series)| {
+    fn io(&self, totals: &Totals) -> Io {
+        let devices = totals.io.iter().map(|((device, direction), io)| {
             wire!(DeviceIo {
                 device: device.clone(),
                 direction: *direction,
-                bytes: series.all.amount,
-                all: self.delay(&[strand(series, 0)]),
-                queued: self.delay(&[strand(series, 1)]),
-                on_device: self.delay(&[strand(series, 2)]),
+                bytes: io.bytes,
+                all: self.delay(&[&io.whole]),
+                queued: self.delay(&[&io.queued]),
+                on_device: self.delay(&[&io.on_device]),
             })
         });
-        let wholes: Vec<_> = account.io.values().map(|series| strand(series, 0)).collect();
         wire!(Io {
-            all: self.delay(&wholes),
-            bytes: account.io.values().map(|series| series.all.amount).sum(),
+            all: self.delay(&Vec::from_iter(totals.io.values().map(|io| &io.whole))),
+            bytes: totals.io.values().map(|io| io.bytes).sum(),
             devices: devices.collect(),
         })
     }
 
-    fn delay(&self, strands: &[Strand]) -> Delay {
-        let all: Histogram = strands.iter().map(|strand| strand[0]).sum();
-        let recent: Histogram = strands.iter().flat_map(|strand| [strand[1], strand[2]]).sum();
+    /// The sum of these. Its percentiles are those of the two recent windows.
+    fn delay(&self, parts: &[&Delays]) -> Delay {
+        let all: Histogram = parts.iter().map(|part| &part.all).sum();
+        let recent: Histogram = parts.iter().flat_map(|part| [&part.present, &part.previous]).sum();
         let buckets =
             all.buckets().filter(|_| self.detail != Detail::Totals).map(|(bounds, count)| {
                 wire!(Bucket { from_ns: bounds.start, below_ns: bounds.end, count: count })

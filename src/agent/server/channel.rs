@@ -1,8 +1,6 @@
 //! Carries commands from the servers' threads to the agent's loop.
 
-use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
@@ -11,6 +9,7 @@ use giveway_api::{Policy, Response};
 use giveway_common::lock;
 
 use super::Detail;
+use crate::kernel::Alarm;
 
 /// However many ask, those who are not root cost the loop one status in this time.
 const SHARED_FOR: Duration = Duration::from_secs(1);
@@ -32,29 +31,29 @@ type Envelope = (Command, mpsc::Sender<Response>);
 /// The servers' end.
 pub struct CommandSender {
     commands: mpsc::Sender<Envelope>,
-    wakeup: UnixStream,
+    wakeup: Alarm,
     shared: Mutex<Vec<(Command, Instant, Arc<Response>)>>,
 }
 
 /// The loop's end. It is readable when commands are waiting.
 pub struct CommandReceiver {
     commands: mpsc::Receiver<Envelope>,
-    wakeup: UnixStream,
+    wakeup: Alarm,
 }
 
 impl CommandSender {
     pub fn open() -> Result<(Arc<CommandSender>, CommandReceiver)> {
         let (sender, receiver) = mpsc::channel();
-        let (ringer, listener) = UnixStream::pair()?;
-        listener.set_nonblocking(true)?;
-        let commands = CommandSender { commands: sender, wakeup: ringer, shared: Mutex::default() };
-        Ok((Arc::new(commands), CommandReceiver { commands: receiver, wakeup: listener }))
+        let wakeup = Alarm::new()?;
+        let commands =
+            CommandSender { commands: sender, wakeup: wakeup.clone(), shared: Mutex::default() };
+        Ok((Arc::new(commands), CommandReceiver { commands: receiver, wakeup }))
     }
 
     pub fn ask(&self, command: Command) -> Response {
         let (reply, answer) = mpsc::channel();
         if self.commands.send((command, reply)).is_ok() {
-            let _ = (&self.wakeup).write(&[0]);
+            self.wakeup.raise();
         }
         answer.recv().unwrap_or_else(|_| Response::Error("giveway is stopping".into()))
     }
@@ -74,7 +73,7 @@ impl CommandSender {
 
 impl CommandReceiver {
     pub fn take(&self) -> Vec<Envelope> {
-        let _ = (&self.wakeup).read(&mut [0; 256]);
+        self.wakeup.take();
         self.commands.try_iter().collect()
     }
 }

@@ -4,7 +4,6 @@ mod cgroups;
 mod channel;
 mod http;
 mod metrics;
-mod resources;
 mod socket;
 
 pub use cgroups::{Detail, Listing};

@@ -12,7 +12,7 @@ fn batch_is_said_to_yield_a_link_only_while_it_wants_more() {
             name: "eth0".into(),
             rate_bytes: 100,
             is_paced: false,
-            lanes: [lane, LinkTraffic::default()],
+            lanes: [lane, LinkTraffic::default()].into(),
         };
         trial.run(seconds, |host, _| host.links = vec![link.clone()]);
     }

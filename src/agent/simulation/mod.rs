@@ -11,7 +11,7 @@ mod space;
 use giveway_api::Action;
 
 use crate::config::Config;
-use crate::engine::Controller;
+use crate::engine::{Controller, Settings};
 use crate::model::snapshot::{Cpu, Job, Memory, MemoryUsage, Pool, Service, Usage};
 use crate::model::{Id, Plan, Snapshot};
 
@@ -71,7 +71,7 @@ fn quiet_host() -> Snapshot {
 }
 
 struct Trial {
-    config: Config,
+    config: Settings,
     controller: Controller,
     plan: Plan,
     second: i64,
@@ -83,7 +83,7 @@ struct Trial {
 impl Trial {
     fn new(config: &str) -> Trial {
         let (config, controller) =
-            (Config::of(config), crate::resources::controller(Default::default()));
+            (Config::of(config).settings(), crate::resources::controller(Default::default()));
         Trial {
             config,
             controller,

@@ -117,7 +117,7 @@ proptest! {
         config in prop::sample::select(vec!["", "[controller]\nstep = '0'\ncalm = '0'\ngrace = '0'", "[windows]\nopen = ['00:00-12:00']"]),
     ) {
         let paths = ["/a", "/a/a", "/a/a/a", "/a/b", "/b", "/b/a", "/c", "/d"];
-        let (config, mut controller, mut dice) = (Config::of(config), crate::resources::controller(Default::default()), Dice(numbers.iter().cycle()));
+        let (config, mut controller, mut dice) = (Config::of(config).settings(), crate::resources::controller(Default::default()), Dice(numbers.iter().cycle()));
         // Labels change on the way, while the controller has jobs on its books.
         for labels in labellings {
             let lines: Vec<_> = paths.iter().zip(labels).map(|(path, label)| format!("{path} {label}")).collect();

@@ -6,11 +6,12 @@ use crate::model::snapshot::{FileSystem, JobSpace};
 
 /// Of 1,000 GiB, so its reserve is 20.
 fn file_system(available_gib: u64, [big, small]: [u64; 2]) -> Vec<FileSystem> {
-    let holding = |job, gib| JobSpace { job, added: [gib * GIB, 1], unlinked: [0; 2] };
+    let holding =
+        |job, gib| JobSpace { job, added: [gib * GIB, 1].into(), unlinked: Default::default() };
     vec![FileSystem {
         path: "/data".into(),
-        total: [1000 * GIB, 1 << 20],
-        available: [available_gib * GIB, 1 << 19],
+        total: [1000 * GIB, 1 << 20].into(),
+        available: [available_gib * GIB, 1 << 19].into(),
         jobs: vec![holding(BIG, big), holding(SMALL, small)],
         scratch: Vec::new(),
     }]

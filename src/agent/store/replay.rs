@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::recording::{Entry, Reader};
 use crate::config::Config;
-use crate::engine::Controller;
+use crate::engine::{Controller, Settings};
 use crate::model::{Plan, Snapshot};
 use crate::text::printable;
 
@@ -19,7 +19,7 @@ pub struct Replay<'a> {
     /// What the user has named, to take the place of the file that was recorded.
     chosen: Option<&'a Config>,
     /// `None` until the run's first snapshot, which has none in format 1.
-    config: Option<Config>,
+    config: Option<Settings>,
 }
 
 impl<'a> Replay<'a> {
@@ -44,10 +44,11 @@ impl<'a> Replay<'a> {
                 Entry::Snapshot(snapshot, source) => {
                     let config = match (source, self.config.take()) {
                         (Some(source), _) => Config::recorded(&source, self.chosen)
-                            .with_context(|| format!("the config in {}", printable(&self.path)))?,
+                            .with_context(|| format!("the config in {}", printable(&self.path)))?
+                            .settings(),
                         (None, Some(config)) => config,
                         (None, None) => {
-                            self.chosen.cloned().map_or_else(|| Config::load(None), Ok)?
+                            self.chosen.cloned().map_or_else(|| Config::load(None), Ok)?.settings()
                         }
                     };
                     let plan = self.controller.decide(&snapshot, self.config.insert(config));

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use giveway_api::Direction;
-use libbpf_rs::MapHandle;
 use rustc_hash::FxHashMap;
 
+use super::BLOCK_DEVICES;
+use crate::engine::Sources;
 use crate::kernel::bpf::{self, intf};
 use crate::kernel::histogram::Buckets;
 use crate::model::Id;
 use crate::model::snapshot::{BatchIo, Disk, DiskLoad, ServiceIo};
-use crate::workloads::WorkloadIndex;
 
 type DeviceName = [libc::c_char; intf::limits_DISK_NAME_BYTES as usize];
 
@@ -30,66 +30,67 @@ pub struct Collector {
 }
 
 #[derive(Default)]
-struct Gains {
+struct Deltas {
     disk: Disk,
     services: BTreeMap<Id, Counts>,
     batch: BTreeMap<(Id, Option<Id>, bool), BatchIo>,
 }
 
 impl Collector {
-    pub fn read(&mut self, map: &MapHandle, workloads: &WorkloadIndex) -> Result<Vec<Disk>> {
-        let mut disks: BTreeMap<String, Gains> = BTreeMap::new();
+    pub fn read(&mut self, sources: &Sources) -> Result<Vec<Disk>> {
+        let workloads = sources.workloads;
+        let mut disks: BTreeMap<String, Deltas> = BTreeMap::new();
         self.io.retain(|(id, ..), _| workloads.owners.contains_key(id));
         self.active.clear();
-        bpf::for_each(map, |key: &intf::io_key, stats: &intf::io_stats| {
+        sources.probes.for_each_io(sources.view.tree, |key, stats| {
             let Some(owner) = workloads.owners.get(&key.cgroup_id) else { return };
             let (last, last_device_ns) =
                 self.io.entry((key.cgroup_id, key.device, key.direction)).or_default();
             if last.total_ns == stats.contended.total_ns {
                 return;
             }
-            let (gains, direction) = (
+            let (deltas, direction) = (
                 disks.entry(crate::text::from_c(&key.device)).or_default(),
                 bpf::direction_of(key),
             );
             let mut other = Counts::default();
-            let (gain, device_ns) =
+            let (delta, device_ns) =
                 match owner.service.filter(|_| direction != Direction::Writeback) {
-                    Some(service) => gains.services.entry(service).or_default(),
+                    Some(service) => deltas.services.entry(service).or_default(),
                     None => &mut other,
                 };
-            let before = (gain.total_ns, gain.amount, gain.count());
-            last.advance([&stats.contended], stats.bytes, gain);
+            let before = (delta.total_ns, delta.amount, delta.count());
+            last.advance([&stats.contended], stats.bytes, delta);
             let total_ns = stats.on_device.total_ns;
             *device_ns += total_ns.saturating_sub(std::mem::replace(last_device_ns, total_ns));
             if direction != Direction::Writeback && owner.pool.or(owner.service).is_some() {
                 self.active.insert(key.cgroup_id, ());
             }
             let Some(pool) = owner.pool else {
-                gains.disk.online_busy_ns += gain.total_ns - before.0;
-                gains.disk.online_bytes += gain.amount - before.1;
-                gains.disk.online_count += gain.count().saturating_sub(before.2);
+                deltas.disk.online_busy_ns += delta.total_ns - before.0;
+                deltas.disk.online_bytes += delta.amount - before.1;
+                deltas.disk.online_count += delta.count().saturating_sub(before.2);
                 return;
             };
             let (job, is_write) = (owner.job, direction != Direction::Read);
             let new = BatchIo { pool, job, is_write, ..BatchIo::default() };
-            let io = gains.batch.entry((pool, job, is_write)).or_insert(new);
-            io.count += gain.count();
-            io.bytes += gain.amount;
-            io.busy_ns += gain.total_ns;
+            let io = deltas.batch.entry((pool, job, is_write)).or_insert(new);
+            io.count += delta.count();
+            io.bytes += delta.amount;
+            io.busy_ns += delta.total_ns;
             io.device_ns += *device_ns;
         })?;
-        let summarise = |(service, (gain, device_ns)): (Id, Counts)| ServiceIo {
+        let summarise = |(service, (delta, device_ns)): (Id, Counts)| ServiceIo {
             service,
-            count: gain.count(),
-            p99_ns: gain.p99_ns(),
-            tail_ns: gain.tail_ns(),
-            busy_ns: gain.total_ns,
+            count: delta.count(),
+            p99_ns: delta.p99_ns(),
+            tail_ns: delta.tail_ns(),
+            busy_ns: delta.total_ns,
             device_ns,
         };
         let before = std::mem::take(&mut self.totals);
-        let disks = disks.into_iter().map(|(name, gains)| {
-            let now = (!gains.batch.is_empty()).then(|| totals_of(&name)).flatten();
+        let disks = disks.into_iter().map(|(name, deltas)| {
+            let now = (!deltas.batch.is_empty()).then(|| totals_of(&name)).flatten();
             self.totals.extend(now.clone().map(|now| (name.clone(), now)));
             let load = now.zip(before.get(&name)).map(|(now, before)| DiskLoad {
                 requests: now.requests.saturating_sub(before.requests),
@@ -99,9 +100,9 @@ impl Collector {
             Disk {
                 name,
                 load,
-                services: gains.services.into_iter().map(summarise).collect(),
-                batch: gains.batch.into_values().collect(),
-                ..gains.disk
+                services: deltas.services.into_iter().map(summarise).collect(),
+                batch: deltas.batch.into_values().collect(),
+                ..deltas.disk
             }
         });
         Ok(disks.collect())
@@ -111,7 +112,7 @@ impl Collector {
 /// Unlike the files of the disk's queue, this one takes no lock.
 fn totals_of(disk: &str) -> Option<DiskLoad> {
     let stat =
-        std::fs::read_to_string(format!("/sys/block/{}/stat", disk.replace('/', "!"))).ok()?;
+        std::fs::read_to_string(format!("{BLOCK_DEVICES}/{}/stat", disk.replace('/', "!"))).ok()?;
     let numbers =
         Vec::from_iter(stat.split_whitespace().filter_map(|word| word.parse::<u64>().ok()));
     let &[reads, _, read, _, writes, _, written, _, _, busy_ms, ..] = numbers.as_slice() else {

@@ -2,8 +2,8 @@
 
 use giveway_api::{Evidence, Signal, Vitals};
 
+use crate::engine::BAD_SECONDS;
 use crate::engine::baseline::Baseline;
-use crate::engine::detect::BAD_SECONDS;
 use crate::engine::{Context, Harm, rank};
 use crate::model::snapshot::{BatchIo, Disk, Job, ServiceIo};
 use crate::model::{Id, IdMap};

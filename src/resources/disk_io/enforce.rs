@@ -1,12 +1,14 @@
 //! Brings disks' settings to what the plan wants, on a worker, because a write waits for its disk.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use giveway_common::lock;
 
+use super::BLOCK_DEVICES;
 use super::queue::{DiskQueue, RECORD_PREFIXES};
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::kernel::{Dir, undo};
@@ -21,6 +23,7 @@ struct DiskTask {
 }
 
 pub struct Disks {
+    devices: PathBuf,
     disks: BTreeMap<String, DiskTask>,
     worker: Worker,
 }
@@ -33,14 +36,16 @@ fn recorded_disks(root: &Dir) -> BTreeSet<String> {
 
 /// With no agent, a limit could outlast the load that it was for. The scheduler only protects services.
 pub fn lift_limits(root: &Dir) -> Result<()> {
-    let outcomes =
-        recorded_disks(root).into_iter().map(|name| DiskQueue::of(root, &name).lift_limit());
+    let outcomes = recorded_disks(root)
+        .into_iter()
+        .map(|name| DiskQueue::of(BLOCK_DEVICES.as_ref(), root, &name).lift_limit());
     Vec::from_iter(outcomes).into_iter().collect()
 }
 
 impl Disks {
-    pub fn new() -> Result<Disks> {
+    pub fn new(devices: &Path) -> Result<Disks> {
         Ok(Disks {
+            devices: devices.to_owned(),
             disks: BTreeMap::new(),
             worker: Worker::start("giveway-disks", 1024, DISK_TIMEOUT)?,
         })
@@ -74,9 +79,10 @@ impl Disks {
             // Only an undo is tried again, because each try can stall the disk.
             if before != setup || setup.is_none() && has_failed {
                 let (root, name, slot) = (root.clone(), name.clone(), Arc::default());
+                let devices = self.devices.clone();
                 let failures: Arc<Mutex<_>> = Arc::clone(&slot);
                 let task = move || {
-                    let failures = apply(&DiskQueue::of(&root, &name), before, setup);
+                    let failures = apply(&DiskQueue::of(&devices, &root, &name), before, setup);
                     *lock(&slot) = Some(failures.into_iter().map(|f| f.on_disk(&name)).collect());
                 };
                 if self.worker.try_submit(task) {

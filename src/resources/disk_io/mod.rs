@@ -6,74 +6,97 @@
 mod collect;
 mod detect;
 mod enforce;
+mod io_max;
+pub mod metrics;
 pub mod policy;
 mod priority;
 mod queue;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
 
 use anyhow::Result;
 use giveway_api::Protection;
-use libbpf_rs::MapHandle;
 
-use crate::engine::{Change, Host, Resource};
-use crate::host::protections::protection;
-use crate::kernel::knob::{Knob, single};
+use crate::engine::protection::protection;
+use crate::engine::{Change, Host, Resource, Sources};
+use crate::kernel::controllers::CgroupController;
+use crate::kernel::knob::{Knob, Target};
+use crate::kernel::{Journal, View};
 use crate::model::{Failure, Plan, Snapshot, Step};
-use crate::workloads::WorkloadIndex;
 use enforce::Disks;
-pub use enforce::lift_limits;
 use priority::IdlePriority;
 
+pub const BLOCK_DEVICES: &str = "/sys/block";
+const SOURCE: &str = "disk";
+const WEIGHT: Knob =
+    Knob { prefix: "default ", ..Knob::new("io.weight", CgroupController::IO, Step::IoCost) };
+
 pub struct DiskIo {
-    stats: MapHandle,
     collector: collect::Collector,
+    /// Why disks are not measured.
+    missing: Option<String>,
     priority: IdlePriority,
     disks: Disks,
 }
 
 impl DiskIo {
-    /// Takes the disk probe's counts.
-    pub fn new(stats: MapHandle) -> Result<DiskIo> {
-        let (collector, priority) = Default::default();
-        Ok(DiskIo { stats, collector, priority, disks: Disks::new()? })
+    /// Takes the folder in which sysfs lists the disks.
+    pub fn new(devices: &Path) -> Result<DiskIo> {
+        let (collector, missing, priority) = Default::default();
+        Ok(DiskIo { collector, missing, priority, disks: Disks::new(devices)? })
     }
 }
 
 impl Resource for DiskIo {
     fn probe(&self) -> Vec<Protection> {
-        vec![protection("disk_latency", Ok("disks that services use".into()))]
+        let coverage = self.missing.clone().map_or(Ok("disks that services use".into()), Err);
+        vec![protection("disk_latency", coverage)]
     }
 
-    fn collect(&mut self, workloads: &WorkloadIndex, snapshot: &mut Snapshot) {
-        let disks = self.collector.read(&self.stats, workloads);
-        snapshot.disks = snapshot.unless_missing("disk", disks).unwrap_or_default();
+    fn collect(&mut self, sources: &Sources, snapshot: &mut Snapshot) {
+        snapshot
+            .missing
+            .extend(sources.probes.disk_missing().map(|why| (SOURCE.into(), why.into())));
+        snapshot.disks =
+            snapshot.unless_missing(SOURCE, self.collector.read(sources)).unwrap_or_default();
+        self.missing = snapshot.missing.get(SOURCE).cloned();
     }
 
     fn recover(&mut self, host: &mut Host) {
+        io_max::restore(host.view, host.journal);
         self.priority.recover(host.view);
         self.disks.recover(host.view.mount.root());
     }
 
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
-        let pools = plan.limits.io_weight.iter().filter(|&(&id, _)| host.view.may_restrain(id));
-        let weights = pools.map(|(&id, &weight)| ((id, Knob::IoWeight), single(weight))).collect();
-        let is_own = |knob: &Knob| knob.step() == Step::IoCost;
-        let mut failures = host.journal.reconcile(host.view, is_own, weights);
-        failures.extend(self.disks.reconcile(
-            host.view.mount.root(),
-            &plan.limits.disks,
-            host.timeout,
-        ));
+        let view = host.view;
+        let pools = plan.limits.io_weight.iter().filter(|&(&id, _)| view.may_restrain(id));
+        let mut failures = host.journal.reconcile(
+            view,
+            WEIGHT,
+            pools.map(|(&id, &weight)| (id, Target::AtMost(weight))),
+        );
+        failures.extend(self.disks.reconcile(view.mount.root(), &plan.limits.disks, host.timeout));
         failures.extend(self.priority.failure());
         failures
     }
 
     fn resync(&mut self, host: &mut Host, change: Change) {
         match change {
-            Change::Classes => self.priority.reconcile_classes(host.view, host.is_enforcing),
+            Change::Classes => self.priority.reconcile_classes(host.view, host.is_enforcing()),
             Change::Arrivals(cgroups) => {
                 cgroups.iter().for_each(|&id| self.priority.visit(host.view, id))
             }
-            Change::Unknown => self.priority.resync_some(host.view, &self.collector.active),
+            Change::Writes(_) => {}
+            Change::Periodic => self.priority.resync_some(host.view, &self.collector.active),
         }
+    }
+
+    fn free_jobs(view: View, journal: &mut Journal) -> Result<()> {
+        journal.reconcile(view, WEIGHT, []);
+        io_max::restore(view, journal);
+        enforce::lift_limits(view.mount.root())
     }
 }

@@ -16,7 +16,8 @@ use crate::model::{DiskSetup, Failure, Step};
 /// With this many IOs waiting in the kernel on average, there is a queue for priority to act on.
 const QUEUED_MIN: f64 = 0.5;
 /// mq-deadline has one lock for the disk. It is added below the first rate, and goes above the second.
-const SCHEDULER_IOPS: [f64; 2] = [50_000.0, 100_000.0];
+const ADD_SCHEDULER_IOPS: f64 = 50_000.0;
+const REMOVE_SCHEDULER_IOPS: f64 = 100_000.0;
 /// Each limit is this part of the rate before it.
 const CUT: f64 = 0.7;
 /// Under a limit, others are sure of this many times what they have used, and of at least half.
@@ -192,11 +193,11 @@ impl DiskState {
             disk.batch.iter().map(|io| io.count as f64).sum::<f64>() + disk.online_count as f64;
         let iops = disk.load.as_ref().map_or(count, |load| load.requests as f64) / seconds;
         let is_wanted = if self.is_prioritized {
-            self.batch_seen_at.is_some() && iops < SCHEDULER_IOPS[1]
+            self.batch_seen_at.is_some() && iops < REMOVE_SCHEDULER_IOPS
         } else {
             // Under a limit, batch queues in `io.cost`, which is before any scheduler.
             let has_queue = queued >= QUEUED_MIN && self.limit.is_none();
-            has_queue && !disk.services.is_empty() && iops < SCHEDULER_IOPS[0]
+            has_queue && !disk.services.is_empty() && iops < ADD_SCHEDULER_IOPS
         };
         if std::mem::replace(&mut self.is_prioritized, is_wanted) == is_wanted {
             return;

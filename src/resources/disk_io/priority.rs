@@ -26,7 +26,8 @@ const IDLE_FROM_NONE: i32 = CLASS_IDLE << CLASS_SHIFT | 5;
 /// It had the one that its cgroup's record names.
 const IDLE_FROM_OWN: i32 = CLASS_IDLE << CLASS_SHIFT | 6;
 /// Cgroups that are looked at again each second: of those that did IO, and of all batch.
-const RESYNC_COUNT: [usize; 2] = [8, 1];
+const RESYNC_ACTIVE: usize = 8;
+const RESYNC_ANY: usize = 1;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 struct UndoRecord {
@@ -38,7 +39,8 @@ struct UndoRecord {
 pub struct IdlePriority {
     /// Each cgroup whose threads should have it, and its record if there is one yet.
     batch: BTreeMap<Id, Option<UndoRecord>>,
-    cursor: [Option<Id>; 2],
+    active_cursor: Option<Id>,
+    cursor: Option<Id>,
     problem: Option<(Id, anyhow::Error)>,
 }
 
@@ -73,11 +75,9 @@ impl IdlePriority {
 
     /// A thread can come in with clone3, which nothing reports, and it can set its priority back.
     pub fn resync_some(&mut self, view: View, active: &BTreeMap<Id, ()>) {
-        let [busy, any] = &mut self.cursor;
-        let due = [
-            round_robin(active, busy, RESYNC_COUNT[0]),
-            round_robin(&self.batch, any, RESYNC_COUNT[1]),
-        ];
+        let (busy, any) = (&mut self.active_cursor, &mut self.cursor);
+        let due =
+            [round_robin(active, busy, RESYNC_ACTIVE), round_robin(&self.batch, any, RESYNC_ANY)];
         due.concat().into_iter().for_each(|id| self.visit(view, id));
     }
 

@@ -4,7 +4,7 @@
 //! finished all that it has in flight.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,9 @@ use crate::kernel::{Dir, undo};
 use crate::model::DiskSetup;
 
 /// The disk's name follows each.
-pub const RECORD_PREFIXES: [&str; 2] = ["queue.", "io.cost."];
+pub const RECORD_PREFIXES: [&str; 2] = [QUEUE_RECORD, COST_RECORD];
+const QUEUE_RECORD: &str = "queue.";
+const COST_RECORD: &str = "io.cost.";
 const SCHEDULER: &str = "queue/scheduler";
 /// The last two are Kyber's.
 const RESET_BY_SCHEDULER: [&str; 3] =
@@ -50,8 +52,8 @@ pub struct DiskQueue<'a> {
 
 impl<'a> DiskQueue<'a> {
     /// In sysfs, `!` stands for the `/` of a name such as `cciss/c0d0`.
-    pub fn of(root: &'a Dir, name: &'a str) -> DiskQueue<'a> {
-        DiskQueue { root, name, sysfs: format!("/sys/block/{}", name.replace('/', "!")).into() }
+    pub fn of(devices: &Path, root: &'a Dir, name: &'a str) -> DiskQueue<'a> {
+        DiskQueue { root, name, sysfs: devices.join(name.replace('/', "!")) }
     }
 
     /// Of a list of choices, the one in brackets.
@@ -67,11 +69,9 @@ impl<'a> DiskQueue<'a> {
     }
 
     /// What was recorded for an earlier disk of this name is dropped.
-    fn record(&self, kind: usize) -> Result<(String, UndoRecord)> {
-        let (name, diskseq) = (
-            RECORD_PREFIXES[kind].to_owned() + self.name,
-            self.read("diskseq").unwrap_or_default(),
-        );
+    fn record(&self, prefix: &str) -> Result<(String, UndoRecord)> {
+        let (name, diskseq) =
+            (prefix.to_owned() + self.name, self.read("diskseq").unwrap_or_default());
         let record =
             undo::load::<UndoRecord>(self.root, &name)?.filter(|old| old.diskseq == diskseq);
         Ok((name, record.unwrap_or(UndoRecord { diskseq, changes: Vec::new() })))
@@ -79,7 +79,7 @@ impl<'a> DiskQueue<'a> {
 
     fn set(&self, file: &str, value: impl ToString) -> Result<()> {
         let ((name, mut record), original, written) =
-            (self.record(0)?, self.read(file)?, value.to_string());
+            (self.record(QUEUE_RECORD)?, self.read(file)?, value.to_string());
         if original == written {
             return Ok(());
         }
@@ -122,7 +122,7 @@ impl<'a> DiskQueue<'a> {
 
     /// What anyone else has set since then stays.
     pub fn untune(&self) -> Result<()> {
-        let (name, record) = self.record(0)?;
+        let (name, record) = self.record(QUEUE_RECORD)?;
         let mut was_reset = false;
         for FileChange { file, original, written } in record.changes.iter().rev() {
             let is_due = |now: String| {
@@ -157,7 +157,7 @@ impl<'a> DiskQueue<'a> {
                 "enable=0 ctrl=auto",
             ),
         ];
-        let (name, mut record) = self.record(1)?;
+        let (name, mut record) = self.record(COST_RECORD)?;
         let is_on = self.cost_line("io.cost.qos")?.is_some_and(|line| line.contains("enable=1"));
         if record.changes.is_empty() {
             ensure!(!is_on, "the disk {} has an io.cost of its operator's", self.name);
@@ -174,7 +174,7 @@ impl<'a> DiskQueue<'a> {
     }
 
     pub fn lift_limit(&self) -> Result<()> {
-        let (name, record) = self.record(1)?;
+        let (name, record) = self.record(COST_RECORD)?;
         let marks = format!("rlat={COST_LATENCY_US} wpct=0.00 wlat={COST_LATENCY_US} min=100.00");
         let is_anothers = |qos: String| qos.contains("enable=1") && !qos.contains(&marks);
         if !record.changes.is_empty() && !self.cost_line("io.cost.qos")?.is_some_and(is_anothers) {

@@ -10,11 +10,11 @@ use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{Link, MapCore, MapHandle, ProgramInput};
 use nix::sys::stat::{major, minor};
 
+use super::config::StorageConfig;
 use super::monitor::{MINOR_BITS, Monitor};
-use crate::config::StorageConfig;
-use crate::host::quota::Project;
+use super::quota::Project;
 use crate::kernel::bpf::space::{SpaceSkel, SpaceSkelBuilder};
-use crate::kernel::bpf::{self, Plain, intf};
+use crate::kernel::bpf::{self, intf};
 use crate::kernel::worker::Latest;
 use crate::kernel::{Alarm, FileSearch};
 use crate::model::snapshot::{FileSystem, JobSpace, Scratch};
@@ -73,11 +73,11 @@ impl SpaceProbe {
             self.searched_at = Some(Instant::now());
             (!workloads.jobs.is_empty()).then(|| self.search.start());
         }
-        let (mut holdings, mut scratch) = (self.holdings(workloads)?, self.scratch(config));
+        let (mut space_by_job, mut scratch) = (self.space_by_job(workloads)?, self.scratch(config));
         let systems =
-            self.monitor.read(config, is_brief, holdings.keys().chain(scratch.keys()).copied());
+            self.monitor.read(config, is_brief, space_by_job.keys().chain(scratch.keys()).copied());
         let complete = |(device, system): (u64, FileSystem)| FileSystem {
-            jobs: holdings.remove(&device).unwrap_or_default().into_values().collect(),
+            jobs: space_by_job.remove(&device).unwrap_or_default().into_values().collect(),
             scratch: scratch.remove(&device).unwrap_or_default().into_values().collect(),
             ..system
         };
@@ -93,7 +93,7 @@ impl SpaceProbe {
     }
 
     /// By device and job. The totals of cgroups that have gone are dropped.
-    fn holdings(
+    fn space_by_job(
         &mut self,
         workloads: &WorkloadIndex,
     ) -> Result<BTreeMap<u64, BTreeMap<Id, JobSpace>>> {
@@ -102,7 +102,8 @@ impl SpaceProbe {
             .space_measure
             .test_run(ProgramInput::default())
             .context("cannot measure batch's files")?;
-        let (mut holdings, mut gone) = (BTreeMap::<u64, BTreeMap<Id, JobSpace>>::new(), Vec::new());
+        let (mut space_by_job, mut gone) =
+            (BTreeMap::<u64, BTreeMap<Id, JobSpace>>::new(), Vec::new());
         let map = &self.skel.maps.space_by_cgroup;
         bpf::for_each(map, |key: &intf::space_key, stats: &intf::space_stats| {
             match workloads.owners.get(&key.cgroup_id) {
@@ -110,26 +111,29 @@ impl SpaceProbe {
                 Some(owner) => {
                     let Some(job) = owner.job else { return };
                     let new = JobSpace { job, ..JobSpace::default() };
-                    let held = holdings.entry(key.device).or_default().entry(job).or_insert(new);
-                    let amounts =
-                        [stats.bytes, stats.inodes, stats.unlinked_bytes, stats.unlinked_inodes];
-                    for (sum, signed) in
-                        held.added.iter_mut().chain(&mut held.unlinked).zip(amounts)
-                    {
-                        *sum = sum.saturating_add(signed.cast_signed().max(0).cast_unsigned());
-                    }
+                    let space =
+                        space_by_job.entry(key.device).or_default().entry(job).or_insert(new);
+                    let add = |sum: &mut u64, signed: u64| {
+                        *sum = sum.saturating_add(signed.cast_signed().max(0).cast_unsigned())
+                    };
+                    add(&mut space.added.bytes, stats.bytes);
+                    add(&mut space.added.inodes, stats.inodes);
+                    add(&mut space.unlinked.bytes, stats.unlinked_bytes);
+                    add(&mut space.unlinked.inodes, stats.unlinked_inodes);
                 }
             }
         })?;
         // One that is only newer than the tree is there the next time.
         let was_gone = |key: &intf::space_key| self.unknown_cgroups.contains(&key.cgroup_id);
-        gone.iter().filter(|key| was_gone(key)).for_each(|key| _ = map.delete(key.as_bytes()));
+        gone.iter()
+            .filter(|key| was_gone(key))
+            .for_each(|key| _ = map.delete(bytemuck::bytes_of(key)));
         self.unknown_cgroups = gone.iter().map(|key| key.cgroup_id).collect();
-        Ok(holdings)
+        Ok(space_by_job)
     }
 }
 
-/// The survey says why any is missing.
+/// `protections` says why any is missing.
 fn scratch_by_device(paths: &[PathBuf]) -> ScratchByDevice {
     let read = |path: &Path| {
         let project = Project::of(path).ok()?;

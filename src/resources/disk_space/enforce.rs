@@ -12,22 +12,17 @@ use anyhow::{Context, Result, ensure};
 use giveway_common::lock;
 use serde::{Deserialize, Serialize};
 
-use crate::host::quota::{Project, top_of};
+use super::quota::{Project, top_of};
+use crate::kernel::Dir;
+use crate::kernel::undo::{self, Overwrite};
 use crate::kernel::worker::Latest;
-use crate::kernel::{Dir, undo};
+use crate::model::Space;
 
 /// The project's id follows it.
 const RECORD_PREFIX: &str = "quota.";
 const LIST_RECORD: &str = "quotas";
 /// The kernel keeps a limit in blocks, of at most this size.
 const BLOCK_BYTES_MAX: u64 = 64 << 10;
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct UndoRecord {
-    original: [u64; 2],
-    /// After a crash it may hold what giveway was about to write, or what it wrote before.
-    written: [[u64; 2]; 2],
-}
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct MountList {
@@ -59,7 +54,7 @@ impl Quotas {
     pub fn reconcile(
         &mut self,
         root: &Dir,
-        wanted: &BTreeMap<String, [u64; 2]>,
+        wanted: &BTreeMap<String, Space>,
         timeout: Duration,
     ) -> Result<()> {
         self.may_be_any |= !wanted.is_empty();
@@ -87,7 +82,7 @@ impl RecordedMounts {
         Ok(())
     }
 
-    fn reconcile(&mut self, root: &Dir, wanted: &BTreeMap<String, [u64; 2]>) -> Result<()> {
+    fn reconcile(&mut self, root: &Dir, wanted: &BTreeMap<String, Space>) -> Result<()> {
         // By mount and project.
         let (mut limits, mut outcome) = (BTreeMap::new(), Ok(()));
         for (path, &limit) in wanted {
@@ -126,27 +121,23 @@ fn recorded_projects(top: &Path) -> Vec<u32> {
     names.iter().filter_map(|name| name.strip_prefix(RECORD_PREFIX)?.parse().ok()).collect()
 }
 
-fn reconcile_one(dir: &Dir, id: u32, wanted: Option<&[u64; 2]>) -> Result<()> {
+fn reconcile_one(dir: &Dir, id: u32, wanted: Option<&Space>) -> Result<()> {
     let record = format!("{RECORD_PREFIX}{id}");
-    let change: Option<UndoRecord> = undo::load(dir, &record)?;
+    let change: Option<Overwrite<Space>> = undo::load(dir, &record)?;
     let project = Project::numbered(id, dir.path())?;
     let actual = project.limits()?;
-    let original = [0, 1].map(|kind| match change {
-        Some(change) if change.written.iter().any(|ours| ours[kind] == actual[kind]) => {
-            change.original[kind]
-        }
-        _ => actual[kind],
+    let original = change.map_or(actual, |change| {
+        Space::from_fn(|kind| change.original_of(actual, |space| space[kind]))
     });
     let whole = |limit: u64, unit: u64| {
         if limit == u64::MAX { limit } else { (limit / unit).max(1) * unit }
     };
-    let target = wanted.map_or(original, |&[bytes, inodes]| {
-        [whole(bytes, BLOCK_BYTES_MAX).min(original[0]), whole(inodes, 1).min(original[1])]
+    let target = wanted.map_or(original, |wanted| Space {
+        bytes: whole(wanted.bytes, BLOCK_BYTES_MAX).min(original.bytes),
+        inodes: whole(wanted.inodes, 1).min(original.inodes),
     });
-    if target != original
-        && change.is_none_or(|old| (old.original, old.written[0]) != (original, target))
-    {
-        undo::save(dir, &record, &UndoRecord { original, written: [target, actual] })?;
+    if target != original && !change.is_some_and(|old| old.covers(original, target)) {
+        undo::save(dir, &record, &Overwrite { original, written: [target, actual] })?;
     }
     if target != actual {
         project.set_limits(target)?;

@@ -12,19 +12,19 @@ use libbpf_rs::{MapHandle, RingBufferBuilder};
 use nix::sys::stat::makedev;
 use nix::sys::statvfs::statvfs;
 
-use crate::config::StorageConfig;
+use super::config::StorageConfig;
 use crate::kernel::Alarm;
-use crate::kernel::bpf::Plain;
 use crate::kernel::mounts::{self, MountPoint};
 use crate::kernel::worker::Worker;
 use crate::model::snapshot::FileSystem;
+use crate::model::{Space, SpaceKind};
 use crate::text::unicode;
 
 pub const MINOR_BITS: u32 = 20;
 /// A file system is still watched for this long after batch has left it.
 const WATCHED_FOR: Duration = Duration::from_secs(600);
-/// The fastest that it can be filled by writing: bytes and inodes a second.
-const FILL_RATES: [f64; 2] = [4e9, 2e5];
+/// The fastest that it can be filled by writing, in a second.
+const FILL_RATE: Space = Space { bytes: 4_000_000_000, inodes: 200_000 };
 const PERIOD_MIN: Duration = Duration::from_millis(10);
 /// Each task of the worker lasts this long.
 const TASK_DURATION: Duration = Duration::from_secs(1);
@@ -42,7 +42,7 @@ struct Watched {
     is_busy: bool,
     reading: Option<FileSystem>,
     /// What was available at the last full round or alarm.
-    reported: Option<[u64; 2]>,
+    reported: Option<Space>,
 }
 
 #[derive(Default)]
@@ -117,7 +117,7 @@ impl Shared {
     fn work(&self) -> Result<()> {
         let (until, mut builder) = (Instant::now() + TASK_DURATION, RingBufferBuilder::new());
         builder.add(&self.arrivals, |bytes| {
-            lock(&self.state).watch(u64::from_bytes(bytes));
+            lock(&self.state).watch(bytemuck::pod_read_unaligned::<u64>(bytes));
             0
         })?;
         let ring = builder.build()?;
@@ -163,7 +163,7 @@ impl Shared {
         let (reserves, reported) =
             (config.reserves(system.total), watched.reported.get_or_insert(system.available));
         let mut seconds = f64::from(u16::MAX);
-        for kind in (0..2).filter(|&kind| reserves[kind] > 0) {
+        for kind in SpaceKind::ALL.into_iter().filter(|&kind| reserves[kind] > 0) {
             let (available, reserve) = (system.available[kind], reserves[kind]);
             let level =
                 reported[kind].saturating_sub(reserve / ALARM_PARTS).min(ALARM_RESERVES * reserve);
@@ -171,7 +171,7 @@ impl Shared {
                 reported[kind] = available;
                 self.alarm.raise();
             }
-            seconds = seconds.min(available.saturating_sub(level) as f64 / FILL_RATES[kind]);
+            seconds = seconds.min(available.saturating_sub(level) as f64 / FILL_RATE[kind] as f64);
         }
         Some(Duration::from_secs_f64(seconds))
     }
@@ -181,11 +181,11 @@ fn read(mount_point: &MountPoint) -> Option<FileSystem> {
     let figures = statvfs(&mount_point.local_path).ok()?;
     Some(FileSystem {
         path: unicode(&mount_point.name),
-        total: [figures.blocks() * figures.fragment_size(), figures.files()],
-        available: [
-            figures.blocks_available() * figures.fragment_size(),
-            figures.files_available(),
-        ],
+        total: Space { bytes: figures.blocks() * figures.fragment_size(), inodes: figures.files() },
+        available: Space {
+            bytes: figures.blocks_available() * figures.fragment_size(),
+            inodes: figures.files_available(),
+        },
         ..FileSystem::default()
     })
 }

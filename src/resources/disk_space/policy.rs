@@ -4,21 +4,23 @@ use std::collections::BTreeMap;
 
 use giveway_api::FileSystemUse;
 
+use super::config::StorageConfig;
 use super::shortage::SpaceTracker;
 use crate::engine::{Cause, Context, Harm, Policy, Proposal, Reason};
 use crate::model::snapshot::{FileSystem, Scratch};
+use crate::model::{Space, SpaceKind};
 use crate::wire;
 
 #[derive(Default)]
 pub struct SpacePolicy {
     /// By mount, and then bytes or inodes.
-    trackers: BTreeMap<(String, usize), SpaceTracker>,
-    quotas: BTreeMap<String, [u64; 2]>,
+    trackers: BTreeMap<(String, SpaceKind), SpaceTracker>,
+    quotas: BTreeMap<String, Space>,
 }
 
 impl Policy for SpacePolicy {
     fn plan(&mut self, context: &Context, _: &[Harm]) -> Proposal {
-        let (config, mut out) = (&context.config.storage, Proposal::default());
+        let (config, mut out) = (context.config.section::<StorageConfig>(), Proposal::default());
         let (mut trackers, old_quotas) =
             (std::mem::take(&mut self.trackers), std::mem::take(&mut self.quotas));
         for system in
@@ -26,12 +28,12 @@ impl Policy for SpacePolicy {
         {
             let reserves = config.reserves(system.total);
             // Btrfs has no count of inodes.
-            for kind in (0..2).filter(|&kind| reserves[kind] > 0) {
+            for kind in SpaceKind::ALL.into_iter().filter(|&kind| reserves[kind] > 0) {
                 let key = (system.path.clone(), kind);
-                let mut watch = trackers.remove(&key).unwrap_or_default();
-                let low = watch.plan(system, kind, reserves[kind], context, &mut out);
+                let mut tracker = trackers.remove(&key).unwrap_or_default();
+                let low = tracker.plan(system, kind, reserves[kind], context, &mut out);
                 out.refuse.extend(low.map(|evidence| (Reason::DiskSpace, Some(evidence))));
-                self.trackers.insert(key, watch);
+                self.trackers.insert(key, tracker);
             }
             for scratch in &system.scratch {
                 let quota = quota(system, scratch, reserves, old_quotas.get(&scratch.path));
@@ -39,14 +41,14 @@ impl Policy for SpacePolicy {
             }
             out.resources.file_systems.push(wire!(FileSystemUse {
                 path: system.path.clone(),
-                available_bytes: system.available[0],
-                reserve_bytes: reserves[0],
+                available_bytes: system.available.bytes,
+                reserve_bytes: reserves.bytes,
                 batch_bytes: system
                     .jobs
                     .iter()
-                    .map(|job| job.added[0])
+                    .map(|job| job.added.bytes)
                     .fold(0, u64::saturating_add),
-                available_inodes: system.available[1],
+                available_inodes: system.available.inodes,
             }));
         }
         if !self.trackers.values().any(SpaceTracker::is_short) {
@@ -58,13 +60,8 @@ impl Policy for SpacePolicy {
 }
 
 /// It leaves half of the reserve, so that a job is frozen before its writes fail.
-fn quota(
-    system: &FileSystem,
-    scratch: &Scratch,
-    reserves: [u64; 2],
-    old: Option<&[u64; 2]>,
-) -> [u64; 2] {
-    [0, 1].map(|kind| {
+fn quota(system: &FileSystem, scratch: &Scratch, reserves: Space, old: Option<&Space>) -> Space {
+    Space::from_fn(|kind| {
         let room =
             system.available[kind].saturating_sub(reserves[kind] / 2) / system.scratch.len() as u64;
         let new =

@@ -9,10 +9,9 @@ use giveway_api::{Action, Evidence, Signal};
 
 use crate::engine::{Cause, Context, Proposal, Request, rank};
 use crate::model::snapshot::{FileSystem, Job};
-use crate::model::{Freeze, Id, IdMap, Step};
+use crate::model::{Freeze, Id, IdMap, SpaceKind, Step};
 use crate::wire;
 
-const SIGNALS: [Signal; 2] = [Signal::SpaceAvailable, Signal::InodesAvailable];
 /// A job that would free less than one part in this of the file system is not worth evicting.
 const NEGLIGIBLE_PARTS: u64 = 100;
 /// In a shortage, a job is frozen once it has taken one part in this of the reserve.
@@ -22,10 +21,16 @@ const REACTION_SECONDS: f64 = 0.25;
 /// A frozen job gets its short thaws only while this many of its largest steps would still fit.
 const STEPS_LEFT_MIN: u64 = 8;
 
+#[derive(Clone, Copy, Default)]
+struct JobGrowth {
+    added: u64,
+    /// The part of that which is new since the snapshot before.
+    growth: u64,
+}
+
 #[derive(Default)]
 pub struct SpaceTracker {
-    /// By job: what it has added, and how much of that was since the snapshot before.
-    jobs: IdMap<(u64, u64)>,
+    jobs: IdMap<JobGrowth>,
     /// What was available at the last snapshot, and how much batch could then take before a freeze.
     last: Option<(u64, u64)>,
     shortage: Option<Shortage>,
@@ -57,7 +62,7 @@ impl FrozenJob {
 struct ShortageRound<'a> {
     context: &'a Context<'a>,
     system: &'a FileSystem,
-    kind: usize,
+    kind: SpaceKind,
     reserve: u64,
     evidence: &'a Evidence,
 }
@@ -71,7 +76,7 @@ impl SpaceTracker {
     pub fn plan(
         &mut self,
         system: &FileSystem,
-        kind: usize,
+        kind: SpaceKind,
         reserve: u64,
         context: &Context,
         out: &mut Proposal,
@@ -80,11 +85,14 @@ impl SpaceTracker {
         for job in &system.jobs {
             // At first sight of a file system, nobody knows when a job added what it has.
             let unseen = if self.last.is_some() { 0 } else { job.added[kind] };
-            let had = before.get(&job.job).map_or(unseen, |&(had, _)| had);
-            self.jobs.insert(job.job, (job.added[kind], job.added[kind].saturating_sub(had)));
+            let had = before.get(&job.job).map_or(unseen, |job| job.added);
+            self.jobs.insert(
+                job.job,
+                JobGrowth { added: job.added[kind], growth: job.added[kind].saturating_sub(had) },
+            );
         }
         // A sparse file takes nothing, and one large allocation is not a pace.
-        let growth = self.jobs.values().map(|&(_, growth)| growth).fold(0, u64::saturating_add);
+        let growth = self.jobs.values().map(|job| job.growth).fold(0, u64::saturating_add);
         let fall = growth.min(self.last.map_or(0, |(then, _)| then.saturating_sub(available)));
         let fall = fall.max((fall as f64 / context.snapshot.seconds() * REACTION_SECONDS) as u64);
         let pace = self.last.replace((available, fall)).map_or(0, |(_, before)| before.min(fall));
@@ -92,7 +100,10 @@ impl SpaceTracker {
 
         let threshold = if available < needed { needed } else { 2 * reserve };
         let mut evidence = wire!(Evidence {
-            signal: SIGNALS[kind],
+            signal: match kind {
+                SpaceKind::Bytes => Signal::SpaceAvailable,
+                SpaceKind::Inodes => Signal::InodesAvailable,
+            },
             device: Some(system.path.clone()),
             measured: available as f64,
             threshold: Some(threshold as f64),
@@ -108,8 +119,8 @@ impl SpaceTracker {
         evidence.culprits = rank(context.snapshot, |job| self.added(job.id) as f64).1;
         if available < needed && self.shortage.is_none() {
             // One that has grown twice in a row is not waited for a third time.
-            let start = |(&id, &(added, growth)): (&Id, &(u64, u64))| {
-                let is_steady = before.get(&id).is_some_and(|&(_, earlier)| earlier > 0);
+            let start = |(&id, &JobGrowth { added, growth }): (&Id, &JobGrowth)| {
+                let is_steady = before.get(&id).is_some_and(|job| job.growth > 0);
                 (id, added - if is_steady { growth } else { 0 })
             };
             self.shortage = Some(Shortage {
@@ -126,7 +137,7 @@ impl SpaceTracker {
     }
 
     fn added(&self, job: Id) -> u64 {
-        self.jobs.get(&job).map_or(0, |&(added, _)| added)
+        self.jobs.get(&job).map_or(0, |job| job.added)
     }
 }
 
@@ -135,7 +146,7 @@ impl Shortage {
     fn freeze_growing_jobs(
         &mut self,
         round: &ShortageRound,
-        jobs: &IdMap<(u64, u64)>,
+        jobs: &IdMap<JobGrowth>,
         out: &mut Proposal,
     ) {
         let &ShortageRound { context, system, kind, reserve, evidence } = round;
@@ -143,7 +154,7 @@ impl Shortage {
         let detail = format!("frozen, as it is filling {}", system.path);
         self.frozen.retain(|&id, _| context.job(id).is_some());
         for job in &context.snapshot.jobs {
-            let (added, growth) = jobs.get(&job.id).copied().unwrap_or_default();
+            let JobGrowth { added, growth } = jobs.get(&job.id).copied().unwrap_or_default();
             let before = self.before.entry(job.id).or_default();
             let Some(frozen_job) = self.frozen.get_mut(&job.id) else {
                 if added.saturating_sub(*before) > reserve / GROWTH_PARTS {

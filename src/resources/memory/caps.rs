@@ -34,7 +34,8 @@ impl Caps {
     pub fn plan(
         &mut self,
         memory: &Memory,
-        [reserve, kept_back]: [u64; 2],
+        reserve: u64,
+        kept_back: u64,
         context: &Context,
         out: &mut Proposal,
     ) {

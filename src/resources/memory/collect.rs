@@ -1,8 +1,23 @@
-//! Whether a job that has ended was killed by the kernel, for memory.
+//! What killing each job would free, and whether the kernel has killed a job for memory.
 
+use crate::engine::Sources;
 use crate::kernel::Mount;
 use crate::model::{IdMap, Snapshot};
-use crate::workloads::WorkloadIndex;
+use crate::workloads::{WorkloadIndex, resident_bytes};
+
+/// It reads a file of each process, so it does nothing until memory is short.
+pub fn resident_memory(sources: &Sources, snapshot: &mut Snapshot) {
+    let lending = &sources.config.lending;
+    if snapshot
+        .memory
+        .as_ref()
+        .is_some_and(|host| host.available < lending.memory_reserve(host.total))
+    {
+        for job in &mut snapshot.jobs {
+            job.resident_bytes = Some(resident_bytes(sources.view, job.id));
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct OomKills {

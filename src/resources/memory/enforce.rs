@@ -5,10 +5,21 @@ use std::collections::BTreeMap;
 use tracing::debug;
 
 use crate::engine::Host;
-use crate::kernel::knob::{Knob, Value, single};
+use crate::kernel::controllers::CgroupController;
+use crate::kernel::knob::{Knob, Target};
 use crate::kernel::worker::Worker;
-use crate::kernel::{Dir, View};
+use crate::kernel::{Dir, Journal, View};
 use crate::model::{Failure, Id, IdSet, Plan, Step};
+
+const MAX: Knob = Knob::new("memory.max", CgroupController::MEMORY, Step::Memory);
+const LOW: Knob = Knob { file: "memory.low", ..MAX };
+const OOM_GROUP: Knob = Knob { file: "memory.oom.group", ..MAX };
+/// It is only ever restored, from an undo record of release 0.1.0.
+const HIGH: Knob = Knob { file: "memory.high", ..MAX };
+
+pub fn lift_caps(view: View, journal: &mut Journal) {
+    [MAX, OOM_GROUP, HIGH].into_iter().for_each(|knob| _ = journal.reconcile(view, knob, []));
+}
 
 pub fn reconcile(host: &mut Host, plan: &Plan, reclaimer: &Worker) -> Vec<Failure> {
     let (view, limits) = (host.view, &plan.limits);
@@ -19,24 +30,21 @@ pub fn reconcile(host: &mut Host, plan: &Plan, reclaimer: &Worker) -> Vec<Failur
         reclaimer.try_submit(move || excesses.into_iter().for_each(reclaim));
     }
     let caps = limits.memory_max.iter().filter(|&(&id, _)| view.may_restrain(id));
-    let mut wanted =
-        BTreeMap::from_iter(caps.map(|(&id, &bytes)| ((id, Knob::MemoryMax), single(bytes))));
-    let protected = protection(view, &limits.memory_low);
-    wanted.extend(protected.into_iter().map(|(id, bytes)| ((id, Knob::MemoryLow), bytes)));
-    let is_own = |knob: &Knob| knob.step() == Step::Memory && *knob != Knob::OomGroup;
-    let mut failures = host.journal.reconcile(view, is_own, wanted);
+    let mut failures =
+        host.journal.reconcile(view, MAX, caps.map(|(&id, &bytes)| (id, Target::MemoryCap(bytes))));
+    failures.extend(host.journal.reconcile(view, LOW, protection(view, &limits.memory_low)));
+    failures.extend(host.journal.reconcile(view, HIGH, []));
 
     // Half of a job is of no use. But what happens at an operator's own limit is the operator's choice.
-    let groups =
-        limits.oom_groups.iter().filter(|&&id| host.journal.is_changed(id, Knob::MemoryMax));
-    let wanted = groups.map(|&id| ((id, Knob::OomGroup), single(1))).collect();
-    failures.extend(host.journal.reconcile(view, |knob| *knob == Knob::OomGroup, wanted));
+    let groups = limits.oom_groups.iter().filter(|&&id| host.journal.is_changed(id, MAX));
+    let groups = Vec::from_iter(groups.map(|&id| (id, Target::AtLeast(1))));
+    failures.extend(host.journal.reconcile(view, OOM_GROUP, groups));
     failures
 }
 
 /// `memory.low` counts only as far as each ancestor's covers it, so the sum of those below is
 /// added to theirs.
-fn protection(view: View, services: &BTreeMap<Id, u64>) -> BTreeMap<Id, Value> {
+fn protection(view: View, services: &BTreeMap<Id, u64>) -> Vec<(Id, Target)> {
     let above_batch: IdSet = view
         .classes
         .all_batch_roots
@@ -47,16 +55,17 @@ fn protection(view: View, services: &BTreeMap<Id, u64>) -> BTreeMap<Id, Value> {
     let is_protected = |id: Id| {
         services.contains_key(&id) && view.classes.is_service(id) && !above_batch.contains(&id)
     };
-    let mut sums: BTreeMap<Id, Value> = BTreeMap::new();
+    let mut below: BTreeMap<Id, u64> = BTreeMap::new();
     for (&id, &bytes) in services.iter().filter(|&(&id, _)| is_protected(id)) {
         // A service inside another is already part of that one's figure.
         let is_inner = view.tree.ancestry(id).skip(1).any(|node| is_protected(node.id));
         let lineage = view.tree.ancestry(id).filter(|node| node.parent.is_some());
-        lineage
-            .take(if is_inner { 1 } else { usize::MAX })
-            .for_each(|node| sums.entry(node.id).or_default()[usize::from(node.id != id)] += bytes);
+        lineage.take(if is_inner { 1 } else { usize::MAX }).for_each(|node| {
+            *below.entry(node.id).or_default() += if node.id == id { 0 } else { bytes }
+        });
     }
-    sums
+    let own = |id| if is_protected(id) { services[&id] } else { 0 };
+    below.into_iter().map(|(id, below)| (id, Target::Protection { own: own(id), below })).collect()
 }
 
 /// The kernel gives an error if it frees less than was asked, which is usual.

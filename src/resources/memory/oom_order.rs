@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use crate::kernel::process;
-use crate::kernel::{Dir, View, round_robin, undo};
+use crate::kernel::{Dir, Journal, View, round_robin, undo};
 use crate::model::{Id, IdMap};
 
 const RECORD: &str = "oom_score_adj";
@@ -131,9 +131,13 @@ fn set_score(pid: i32, value: i16) -> Result<()> {
 }
 
 impl OomOrder {
-    pub fn recover(&mut self, id: Id, dir: &Dir) -> Result<()> {
-        self.sources.extend(undo::load(dir, RECORD)?.map(|scores| (id, scores)));
-        Ok(())
+    pub fn recover(&mut self, view: View, journal: &mut Journal) {
+        for id in journal.take_leftovers(RECORD) {
+            match view.live_dir(id).map_or(Ok(None), |dir| undo::load(&dir, RECORD)) {
+                Ok(scores) => self.sources.extend(scores.map(|scores| (id, scores))),
+                Err(error) => warn!("{error:#}"),
+            }
+        }
     }
 
     /// Follows a change of classes. Returns whether all that had to be undone was.

@@ -73,7 +73,7 @@ impl MemoryPolicy {
         let lendable =
             memory.available.saturating_add(snapshot.held_by_batch()).saturating_sub(reserve);
         let kept_back = reserve.saturating_add(snapshot.active_cache(memory).min(lendable / 2));
-        self.caps.plan(memory, [reserve, kept_back], context, out);
+        self.caps.plan(memory, reserve, kept_back, context, out);
         self.evict_thrashers(&evidence(memory, kept_back), context, out);
         self.protect(memory, snapshot);
         if memory.available >= reserve.saturating_add(reserve / 4) {

@@ -13,7 +13,7 @@ use scx_utils::compat::ksym_exists;
 
 use super::Resource;
 use crate::kernel::bpf::trace::{TraceLinks, TraceSkel, TraceSkelBuilder};
-use crate::kernel::bpf::{self, Plain, intf};
+use crate::kernel::bpf::{self, intf};
 use crate::model::IdSet;
 
 /// More than the ring holds, so that a flood which refills it cannot keep one round going.
@@ -45,7 +45,7 @@ impl Probe {
         let (events, mut ring) = (Rc::new(RefCell::new(Vec::new())), RingBufferBuilder::new());
         let pending = Rc::clone(&events);
         ring.add(&skel.maps.trace_events, move |bytes| {
-            pending.borrow_mut().push(intf::traced_wait::from_bytes(bytes));
+            pending.borrow_mut().push(bytemuck::pod_read_unaligned::<intf::traced_wait>(bytes));
             0
         })?;
         let [real, monotonic] = [ClockId::CLOCK_REALTIME, ClockId::CLOCK_MONOTONIC]
@@ -68,10 +68,10 @@ impl Probe {
     /// It only saves room in the ring, so a failure does no harm.
     pub fn ignore(&mut self, cgroups: &IdSet) {
         let map = &self.skel.maps.trace_ignored;
-        self.ignored.difference(cgroups).for_each(|id| _ = map.delete(id.as_bytes()));
-        cgroups
-            .difference(&self.ignored)
-            .for_each(|id| _ = map.update(id.as_bytes(), 0u32.as_bytes(), MapFlags::ANY));
+        self.ignored.difference(cgroups).for_each(|id| _ = map.delete(bytemuck::bytes_of(id)));
+        cgroups.difference(&self.ignored).for_each(|id| {
+            _ = map.update(bytemuck::bytes_of(id), bytemuck::bytes_of(&0u32), MapFlags::ANY)
+        });
         self.ignored.clone_from(cgroups);
     }
 

@@ -153,11 +153,11 @@ impl std::fmt::Display for Task {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernel::bpf::Plain;
 
     /// A wait from 100 to 200. Each turn has a task, a cgroup and its end.
     fn blamed(is_cpu: bool, turns: &[(u32, Id, u64)]) -> Option<(u32, f64)> {
-        let mut event = intf::traced_wait::from_bytes(&[0; size_of::<intf::traced_wait>()]);
+        let mut event =
+            bytemuck::pod_read_unaligned::<intf::traced_wait>(&[0; size_of::<intf::traced_wait>()]);
         (event.waiter.tid, event.waiter.end_ns, event.delay_ns) = (1, 200, 100);
         for (slot, turn) in event.before.iter_mut().zip(turns) {
             (slot.tid, slot.cgroup_id, slot.end_ns) = *turn;

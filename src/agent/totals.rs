@@ -1,0 +1,229 @@
+//! Each cgroup's totals since the agent's start, for the status and the metrics. The probes count single
+//! cgroups, and a total here includes all descendants, living or removed.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::Result;
+use giveway_api::Direction;
+
+use crate::kernel::Probes;
+use crate::kernel::bpf::{self, intf};
+use crate::kernel::histogram::Histogram;
+use crate::kernel::probes::Counts;
+use crate::kernel::traffic::TrafficCounts;
+use crate::model::{Id, IdMap, Tree};
+use crate::text;
+use crate::workloads::Watcher;
+
+/// A disk's name, and a direction of IO.
+type Device = (String, Direction);
+
+/// One kind of delay: since the start, in the present window, and in the window before it.
+#[derive(Clone, Debug, Default)]
+pub struct Delays {
+    pub all: Histogram,
+    pub present: Histogram,
+    pub previous: Histogram,
+}
+
+impl Delays {
+    fn add(&mut self, delta: &Histogram) {
+        self.all += delta;
+        self.present += delta;
+    }
+
+    fn start_window(&mut self) {
+        self.previous = std::mem::take(&mut self.present);
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Runq<H> {
+    pub behind_batch_ns: u64,
+    pub after_wakeup: H,
+    pub after_preemption: H,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Io<H> {
+    pub bytes: u64,
+    pub whole: H,
+    pub queued: H,
+    pub on_device: H,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Totals {
+    pub runq: Runq<Delays>,
+    pub io: BTreeMap<Device, Io<Delays>>,
+    pub traffic: TrafficCounts,
+}
+
+#[derive(Default)]
+pub struct CgroupTotals {
+    totals: IdMap<Totals>,
+    /// What the kernel's entries held when they were last read.
+    last_runq: IdMap<Runq<Histogram>>,
+    last_io: HashMap<(Id, Device), Io<Histogram>>,
+    last_traffic: IdMap<TrafficCounts>,
+}
+
+/// Brings a reading up to the kernel's histogram, and returns what that has added.
+fn advance(last: &mut Histogram, kernel: &intf::histogram) -> Histogram {
+    let delta = last.growth_to(kernel);
+    *last += &delta;
+    delta
+}
+
+impl CgroupTotals {
+    pub fn of(&self, id: Id) -> Option<&Totals> {
+        self.totals.get(&id)
+    }
+
+    /// Adds all that the probes have counted since the last update.
+    pub fn update(&mut self, probes: &mut Probes, watcher: &mut Watcher) -> Result<()> {
+        self.add_removed(probes, watcher)?;
+        probes.for_all(watcher.tree(), |id, counts| self.add(watcher.tree(), id, Some(id), counts))
+    }
+
+    /// Adds only the counts of removed cgroups, and frees their entries in the kernel.
+    pub fn add_removed(&mut self, probes: &mut Probes, watcher: &mut Watcher) -> Result<()> {
+        let keys = probes.keys();
+        watcher.sync();
+        let tree = watcher.tree();
+        probes.take_removed(keys, tree, |id, ancestor, counts| {
+            self.add(tree, id, ancestor, counts)
+        })?;
+        self.forget_removed(tree);
+        Ok(())
+    }
+
+    /// Adds what is new in one cgroup's entry to `lowest` and each of its ancestors.
+    fn add(&mut self, tree: &Tree, id: Id, lowest: Option<Id>, counts: Counts) {
+        let targets = lowest.into_iter().flat_map(|id| tree.ancestry(id)).map(|node| node.id);
+        match counts {
+            Counts::Runq(stats) => self.add_runq(id, stats, targets),
+            Counts::Io(key, stats) => {
+                self.add_io(id, (text::from_c(&key.device), bpf::direction_of(key)), stats, targets)
+            }
+            Counts::Traffic(counts) => self.add_traffic(id, counts, targets),
+        }
+    }
+
+    fn add_runq(
+        &mut self,
+        id: Id,
+        stats: &intf::runq_stats,
+        targets: impl IntoIterator<Item = Id>,
+    ) {
+        let last = self.last_runq.entry(id).or_default();
+        let before = std::mem::replace(&mut last.behind_batch_ns, stats.behind_batch_ns);
+        let after_wakeup = advance(&mut last.after_wakeup, &stats.after_wakeup);
+        let after_preemption = advance(&mut last.after_preemption, &stats.after_preemption);
+        for target in targets {
+            let sum = &mut self.totals.entry(target).or_default().runq;
+            sum.behind_batch_ns += stats.behind_batch_ns.wrapping_sub(before);
+            sum.after_wakeup.add(&after_wakeup);
+            sum.after_preemption.add(&after_preemption);
+        }
+    }
+
+    fn add_io(
+        &mut self,
+        id: Id,
+        device: Device,
+        stats: &intf::io_stats,
+        targets: impl Iterator<Item = Id>,
+    ) {
+        let last = self.last_io.entry((id, device.clone())).or_default();
+        let bytes = stats.bytes.wrapping_sub(std::mem::replace(&mut last.bytes, stats.bytes));
+        let whole = advance(&mut last.whole, &stats.whole);
+        let queued = advance(&mut last.queued, &stats.queued);
+        let on_device = advance(&mut last.on_device, &stats.on_device);
+        let is_new = bytes > 0
+            || [&whole, &queued, &on_device].iter().any(|delta| **delta != Histogram::default());
+        for target in targets.filter(|_| is_new) {
+            let sum = self.totals.entry(target).or_default().io.entry(device.clone()).or_default();
+            sum.bytes += bytes;
+            sum.whole.add(&whole);
+            sum.queued.add(&queued);
+            sum.on_device.add(&on_device);
+        }
+    }
+
+    /// A count starts again from nothing if the probe is turned off and on.
+    fn add_traffic(&mut self, id: Id, now: TrafficCounts, targets: impl Iterator<Item = Id>) {
+        let before = self.last_traffic.insert(id, now).unwrap_or_default();
+        let delta = |now: u64, before| now.checked_sub(before).unwrap_or(now);
+        for target in targets.filter(|_| before != now) {
+            let sum = &mut self.totals.entry(target).or_default().traffic;
+            sum.bytes.sent += delta(now.bytes.sent, before.bytes.sent);
+            sum.bytes.received += delta(now.bytes.received, before.bytes.received);
+            sum.retransmits += delta(now.retransmits, before.retransmits);
+        }
+    }
+
+    /// Call it only once the entries of removed cgroups have been taken from the kernel.
+    fn forget_removed(&mut self, tree: &Tree) {
+        self.totals.retain(|&id, _| tree.contains(id));
+        self.last_runq.retain(|&id, _| tree.contains(id));
+        self.last_traffic.retain(|&id, _| tree.contains(id));
+        self.last_io.retain(|&(id, _), _| tree.contains(id));
+    }
+
+    pub fn start_window(&mut self) {
+        for Totals { runq, io, .. } in self.totals.values_mut() {
+            let io =
+                io.values_mut().flat_map(|io| [&mut io.whole, &mut io.queued, &mut io.on_device]);
+            io.chain([&mut runq.after_wakeup, &mut runq.after_preemption])
+                .for_each(Delays::start_window);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::histogram::kernel_histogram;
+
+    fn waits(samples: &[u64]) -> intf::runq_stats {
+        intf::runq_stats {
+            label_generation: 0,
+            class: 0,
+            unused: 0,
+            behind_batch_ns: 0,
+            after_wakeup: kernel_histogram(samples),
+            after_preemption: kernel_histogram(&[]),
+        }
+    }
+
+    fn totals(sums: &CgroupTotals, id: Id) -> [u64; 3] {
+        let Delays { all, present, previous } = &sums.of(id).unwrap().runq.after_wakeup;
+        [all, present, previous].map(Histogram::total_ns)
+    }
+
+    #[test]
+    fn a_parent_keeps_the_counts_of_a_removed_child_once() {
+        let mut sums = CgroupTotals::default();
+        sums.add_runq(2, &waits(&[100]), [2, 1]);
+        sums.add_runq(2, &waits(&[100, 20]), [1]);
+        sums.forget_removed(&Tree::of(&[]));
+        assert!(sums.of(2).is_none());
+        assert_eq!(totals(&sums, 1)[0], 120);
+
+        // Its last task was still exiting, and has made a new entry.
+        sums.add_runq(2, &waits(&[3]), [1]);
+        assert_eq!(totals(&sums, 1)[0], 123);
+    }
+
+    #[test]
+    fn old_waits_leave_the_recent_windows_but_not_the_total() {
+        let mut sums = CgroupTotals::default();
+        sums.add_runq(1, &waits(&[100]), [1]);
+        sums.start_window();
+        sums.add_runq(1, &waits(&[100, 20]), [1]);
+        assert_eq!(totals(&sums, 1), [120, 20, 100]);
+        sums.start_window();
+        assert_eq!(totals(&sums, 1), [120, 0, 20]);
+    }
+}

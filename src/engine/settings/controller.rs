@@ -1,0 +1,70 @@
+//! The `[controller]` and `[lending]` tables.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use giveway_common::amount::{Percent, Size, Time};
+
+use crate::kernel::perf::CounterKind;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ControllerConfig {
+    pub dry_run: bool,
+    pub state_dir: PathBuf,
+    pub counters: CounterKind,
+    /// Between steps against a job, while the harm lasts.
+    pub step: Time,
+    /// Between steps back, once it has ended.
+    pub calm: Time,
+    /// From asking for an eviction to killing the job.
+    pub grace: Time,
+}
+
+impl Default for ControllerConfig {
+    fn default() -> Self {
+        ControllerConfig {
+            dry_run: false,
+            state_dir: "/var/lib/giveway".into(),
+            counters: CounterKind::Hardware,
+            step: Time::of_seconds(3),
+            calm: Time::of_seconds(10),
+            grace: Time::of_seconds(30),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LendingConfig {
+    pub margin: Percent,
+    pub cpu_reserve: Percent,
+    memory_reserve: Option<Size>,
+    /// The part above a cluster's watermark.
+    #[serde(skip)]
+    memory_reserve_min: f64,
+}
+
+impl Default for LendingConfig {
+    fn default() -> Self {
+        LendingConfig {
+            margin: Percent(0.1),
+            cpu_reserve: Percent(0.05),
+            memory_reserve: None,
+            memory_reserve_min: 0.0,
+        }
+    }
+}
+
+impl LendingConfig {
+    pub fn memory_reserve(&self, total: u64) -> u64 {
+        let default = (total / 20).max(128 << 20).min(total / 8);
+        let own = self.memory_reserve.map_or(default, |size| size.out_of(total));
+        own.max(Size::Part(self.memory_reserve_min).out_of(total))
+    }
+
+    pub fn keep_at_least(&mut self, cpu: f64, memory: f64) {
+        (self.cpu_reserve.0, self.memory_reserve_min) = (self.cpu_reserve.0.max(cpu), memory);
+    }
+}

@@ -1,0 +1,174 @@
+//! Runs the BPF walk over all cgroups, and works out how much each total has grown since the last walk.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use giveway_api::Pressure;
+use libbpf_rs::skel::{OpenSkel, SkelBuilder};
+use libbpf_rs::{CgroupIterOpts, CgroupIterOrder, Iter, IterOpts, Link};
+use nix::unistd::{SysconfVar, sysconf};
+
+use super::Mount;
+use super::bpf::census::types::census_row as Row;
+use super::bpf::census::{CensusSkel, CensusSkelBuilder};
+use super::bpf::{self, intf};
+use super::host_stats::rounded_pressure;
+use super::perf::{CounterKind, PerfCounters};
+use crate::model::{Id, IdMap};
+
+/// The kernel stops updating the pressure of a cgroup that has gone quiet.
+const PRESSURE_LIFETIME: Duration = Duration::from_secs(3);
+
+/// One cgroup, at the last walk and the one before.
+pub struct Entry {
+    now: Row,
+    before: Option<Row>,
+    pressure: Option<(Pressure, Duration)>,
+    /// The last row in which the kernel had updated the pressure.
+    stamped: Row,
+    walk: u64,
+}
+
+impl Entry {
+    fn has(&self, flag: intf::census_flag) -> bool {
+        self.now.flags & u64::from(flag) != 0
+    }
+
+    pub fn is_populated(&self) -> bool {
+        self.has(intf::census_flag_CENSUS_POPULATED)
+    }
+
+    pub fn has_processes(&self) -> bool {
+        self.has(intf::census_flag_CENSUS_INHABITED)
+    }
+
+    pub fn is_threaded(&self) -> bool {
+        self.has(intf::census_flag_CENSUS_THREADED)
+    }
+
+    pub fn total_cpu_ns(&self) -> u64 {
+        self.now.cpu_ns
+    }
+
+    pub fn delta(&self, of: impl Fn(&Row) -> u64) -> Option<u64> {
+        Some(of(&self.now).saturating_sub(of(self.before.as_ref()?)))
+    }
+
+    pub fn pressure(&self) -> Option<Pressure> {
+        self.pressure.as_ref().map(|(pressure, _)| pressure.clone())
+    }
+
+    fn advance(&mut self, now: &Row, interval: Duration) {
+        self.before = Some(std::mem::replace(&mut self.now, *now));
+        let Row { pressure_ns: totals, pressure_at: at, .. } = self.stamped;
+        let span = now.pressure_at.saturating_sub(at);
+        if span > 0 {
+            self.stamped = *now;
+        }
+        let share = |i: usize| now.pressure_ns[i].saturating_sub(totals[i]) as f32 / span as f32;
+        self.pressure = match &self.pressure {
+            _ if !self.has(intf::census_flag_CENSUS_HAS_PRESSURE) => None,
+            _ if span > 0 => Some((rounded_pressure([0, 1, 2].map(share)), Duration::ZERO)),
+            Some((last, age)) if *age < PRESSURE_LIFETIME => Some((last.clone(), *age + interval)),
+            _ => Some((Pressure::default(), PRESSURE_LIFETIME)),
+        };
+    }
+}
+
+pub struct CgroupStats {
+    counters: Option<(CounterKind, Result<PerfCounters>)>,
+    walker: Link,
+    reclaim: Result<[Link; 2]>,
+    skel: CensusSkel<'static>,
+    entries: IdMap<Entry>,
+    walks: u64,
+    page_bytes: u64,
+}
+
+impl CgroupStats {
+    pub fn start(mount: &Mount) -> Result<CgroupStats> {
+        let mut open = CensusSkelBuilder::default().open(bpf::object_slot())?;
+        open.progs.scx_lib_init_probe.set_autoload(false);
+        let skel = open.load().context("the kernel refused the census")?;
+        let root = File::open(mount.root().path())?;
+        let order = CgroupIterOrder::DescendantsPre;
+        let options =
+            IterOpts::Cgroup(CgroupIterOpts { order, ..CgroupIterOpts::from_fd(root.as_fd()) });
+        let progs = &skel.progs;
+        let reclaim = || Ok([progs.reclaim_begin.attach()?, progs.reclaim_end.attach()?]);
+        Ok(CgroupStats {
+            counters: None,
+            walker: progs.census_walk.attach_iter_with_opts(options)?,
+            reclaim: reclaim(),
+            entries: IdMap::default(),
+            walks: 0,
+            page_bytes: sysconf(SysconfVar::PAGE_SIZE)?.context("there is no page size")? as u64,
+            skel,
+        })
+    }
+
+    pub fn walk(&mut self, kind: CounterKind, cpus: &[usize], interval: Duration) -> Result<()> {
+        self.update_counters(kind, cpus);
+        // The walk writes to the rows, and prints nothing.
+        Iter::new(&self.walker)?.read_to_end(&mut Vec::new()).context("cannot walk the cgroups")?;
+        let globals = self.skel.maps.bss_data.as_ref().context("the census has no rows")?;
+        let (count, room) = (globals.row_count as usize, globals.rows.len());
+        ensure!(count <= room, "there are more than {room} cgroups");
+        self.walks += 1;
+        for row in &globals.rows[..count] {
+            // A cgroup that the last walk did not meet has started from nothing since.
+            let nothing = || Row { cpu_ns: 0, throttled_periods: 0, ..*row };
+            let new = || Entry {
+                now: *row,
+                before: (self.walks > 1).then(nothing),
+                pressure: None,
+                stamped: *row,
+                walk: 0,
+            };
+            let known = self.entries.entry(row.id).and_modify(|entry| entry.advance(row, interval));
+            known.or_insert_with(new).walk = self.walks;
+        }
+        if self.entries.len() > count {
+            self.entries.retain(|_, entry| entry.walk == self.walks);
+        }
+        Ok(())
+    }
+
+    fn update_counters(&mut self, kind: CounterKind, cpus: &[usize]) {
+        match &self.counters {
+            Some((open, Ok(counters))) if *open == kind && counters.are_on(cpus) => {
+                counters.flush(&self.skel);
+            }
+            Some((tried, Err(_))) if *tried == kind => {}
+            _ => {
+                self.counters = None;
+                self.counters = Some((kind, PerfCounters::open(kind, cpus, &self.skel)));
+            }
+        }
+    }
+
+    pub fn of(&self, id: Id) -> Option<&Entry> {
+        self.entries.get(&id)
+    }
+
+    pub fn memory_bytes(&self, id: Id) -> Option<u64> {
+        let entry = self.of(id).filter(|entry| entry.has(intf::census_flag_CENSUS_HAS_MEMORY))?;
+        Some(entry.now.memory_pages * self.page_bytes)
+    }
+
+    pub fn reclaim_missing(&self) -> Option<&anyhow::Error> {
+        self.reclaim.as_ref().err()
+    }
+
+    /// Whether software events stand in for the hardware's counters.
+    pub fn has_stand_ins(&self) -> bool {
+        matches!(self.counters, Some((CounterKind::Software, _)))
+    }
+
+    pub fn counters_missing(&self) -> Option<&anyhow::Error> {
+        self.counters.as_ref()?.1.as_ref().err()
+    }
+}

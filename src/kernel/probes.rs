@@ -1,0 +1,245 @@
+//! Loads the probes of run queues, disks and traffic. This is the one reader of their maps.
+
+use std::cell::Cell;
+
+use anyhow::{Context, Result, bail};
+use bytemuck::Pod;
+use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
+use libbpf_rs::{MapCore, MapHandle};
+use scx_utils::compat::ksym_exists;
+use tracing::{debug, warn};
+
+use super::Mount;
+use super::bpf::probes::{ProbesSkel, ProbesSkelBuilder};
+use super::bpf::{self, intf};
+use super::traffic::{Flows, TrafficCounts, TrafficProbe};
+use crate::model::{Id, IdSet, Tree};
+
+/// How much of disk IO the probes see. Each is tried in turn.
+#[derive(Clone, Copy, PartialEq)]
+enum Disk {
+    WithThrottling,
+    FromTheQueue,
+    Nothing,
+}
+
+/// One entry of a map. It counts the work of a cgroup's own tasks since the entry was made.
+pub enum Counts<'a> {
+    Runq(&'a intf::runq_stats),
+    Io(&'a intf::io_key, &'a intf::io_stats),
+    Traffic(TrafficCounts),
+}
+
+/// The keys that the maps had at some moment.
+pub struct Keys {
+    runq: Vec<Id>,
+    io: Vec<intf::io_key>,
+    traffic: Vec<Id>,
+    lineages: Vec<Id>,
+}
+
+pub struct Probes {
+    skel: ProbesSkel<'static>,
+    mount: Mount,
+    disk_missing: Option<String>,
+    /// `None` while it is turned off.
+    traffic: Option<Result<TrafficProbe>>,
+    /// A reading has met a cgroup that is not in the tree.
+    has_met_unknown: Cell<bool>,
+    /// Lineages outlast their cgroup by one `take_removed`, for the sake of IO that is in flight.
+    orphaned: IdSet,
+}
+
+impl Probes {
+    pub fn attach(mount: Mount) -> Result<Probes> {
+        let skel = if ksym_exists("__blk_throtl_bio").unwrap_or(false) {
+            attach(Disk::WithThrottling).or_else(|error| {
+                debug!("waits for io.max are not measured: {error:#}");
+                attach(Disk::FromTheQueue)
+            })
+        } else {
+            attach(Disk::FromTheQueue)
+        };
+        let disk_missing = skel.as_ref().err().map(|error| format!("{error:#}"));
+        let skel = skel.or_else(|_| attach(Disk::Nothing))?;
+        if let Some(reason) = &disk_missing {
+            warn!("disk latency is not measured: {reason}");
+        }
+        let (traffic, has_met_unknown, orphaned) = Default::default();
+        Ok(Probes { skel, mount, disk_missing, traffic, has_met_unknown, orphaned })
+    }
+
+    /// Turns the traffic probe on or off. Returns whether that is a change.
+    pub fn measure_traffic(&mut self, is_wanted: bool) -> bool {
+        let is_change = self.traffic.is_some() != is_wanted;
+        if is_change {
+            self.traffic = is_wanted.then(|| TrafficProbe::attach(&self.skel.maps, &self.mount));
+        }
+        is_change
+    }
+
+    fn traffic(&self) -> Option<&TrafficProbe> {
+        self.traffic.as_ref()?.as_ref().ok()
+    }
+
+    pub fn flows(&self) -> Option<Flows> {
+        self.traffic()?.flows().ok()
+    }
+
+    pub fn labels(&self) -> Result<MapHandle> {
+        Ok(MapHandle::try_from(&self.skel.maps.labels)?)
+    }
+
+    pub fn set_label_generation(&mut self, generation: u64) {
+        if let Some(globals) = &mut self.skel.maps.bss_data {
+            globals.label_generation = generation;
+        }
+        if let Some(Ok(traffic)) = &mut self.traffic
+            && let Some(globals) = &mut traffic.skel.maps.bss_data
+        {
+            globals.label_generation = generation;
+        }
+    }
+
+    pub fn disk_missing(&self) -> Option<&str> {
+        self.disk_missing.as_deref()
+    }
+
+    pub fn dropped_samples(&self) -> u64 {
+        self.skel.maps.bss_data.as_ref().map_or(0, |globals| globals.dropped_samples)
+    }
+
+    pub fn for_each_runq(
+        &self,
+        tree: &Tree,
+        mut visit: impl FnMut(Id, &intf::runq_stats),
+    ) -> Result<()> {
+        self.for_each(&self.skel.maps.runq_by_cgroup, tree, |&id| id, |&id, stats| visit(id, stats))
+    }
+
+    pub fn for_each_io(
+        &self,
+        tree: &Tree,
+        visit: impl FnMut(&intf::io_key, &intf::io_stats),
+    ) -> Result<()> {
+        self.for_each(
+            &self.skel.maps.disk_by_cgroup,
+            tree,
+            |key: &intf::io_key| key.cgroup_id,
+            visit,
+        )
+    }
+
+    pub fn for_each_traffic(
+        &self,
+        tree: &Tree,
+        mut visit: impl FnMut(Id, TrafficCounts),
+    ) -> Result<()> {
+        let visit = |&id: &Id, stats: &intf::net_stats| visit(id, stats.into());
+        match &self.traffic {
+            Some(Ok(probe)) => self.for_each(&probe.skel.maps.net_by_cgroup, tree, |&id| id, visit),
+            Some(Err(error)) => bail!("{error:#}"),
+            None => Ok(()),
+        }
+    }
+
+    /// Visits the entries of all three maps.
+    pub fn for_all(&self, tree: &Tree, mut visit: impl FnMut(Id, Counts)) -> Result<()> {
+        self.for_each_runq(tree, |id, stats| visit(id, Counts::Runq(stats)))?;
+        self.for_each_io(tree, |key, stats| visit(key.cgroup_id, Counts::Io(key, stats)))?;
+        let traffic =
+            |_| self.for_each_traffic(tree, |id, counts| visit(id, Counts::Traffic(counts)));
+        self.traffic().map_or(Ok(()), traffic)
+    }
+
+    /// Visits only the cgroups that are in the tree.
+    fn for_each<K: Pod, V: Pod>(
+        &self,
+        map: &impl MapCore,
+        tree: &Tree,
+        cgroup_of: impl Fn(&K) -> Id,
+        mut visit: impl FnMut(&K, &V),
+    ) -> Result<()> {
+        bpf::for_each(map, |key, value| match tree.contains(cgroup_of(key)) {
+            true => visit(key, value),
+            false => self.has_met_unknown.set(true),
+        })
+    }
+
+    /// Whether `take_removed` may have something to free.
+    pub fn has_removed(&self) -> bool {
+        self.has_met_unknown.get() || !self.orphaned.is_empty()
+    }
+
+    pub fn keys(&self) -> Keys {
+        let maps = &self.skel.maps;
+        Keys {
+            runq: bpf::keys(&maps.runq_by_cgroup),
+            io: bpf::keys(&maps.disk_by_cgroup),
+            traffic: self
+                .traffic()
+                .map_or_else(Vec::new, |it| bpf::keys(&it.skel.maps.net_by_cgroup)),
+            lineages: bpf::keys(&maps.lineages),
+        }
+    }
+
+    /// Frees the entries of removed cgroups. It visits each, with the nearest ancestor that is left.
+    /// The tree must be newer than the keys, so that a cgroup which it lacks is known to be gone.
+    pub fn take_removed(
+        &mut self,
+        keys: Keys,
+        tree: &Tree,
+        mut visit: impl FnMut(Id, Option<Id>, Counts),
+    ) -> Result<()> {
+        self.has_met_unknown.set(false);
+        let (maps, is_removed) = (&self.skel.maps, |id: &Id| !tree.contains(*id));
+        for id in keys.runq.into_iter().filter(is_removed) {
+            if let Some(stats) = bpf::take(&maps.runq_by_cgroup, &id)? {
+                visit(id, self.nearest_ancestor(tree, id)?, Counts::Runq(&stats));
+            }
+        }
+        for key in keys.io.iter().filter(|key| is_removed(&key.cgroup_id)) {
+            if let Some(stats) = bpf::take(&maps.disk_by_cgroup, key)? {
+                visit(
+                    key.cgroup_id,
+                    self.nearest_ancestor(tree, key.cgroup_id)?,
+                    Counts::Io(key, &stats),
+                );
+            }
+        }
+        for id in keys.traffic.into_iter().filter(is_removed) {
+            let Some(probe) = self.traffic() else { break };
+            if let Some(stats) =
+                bpf::take::<_, intf::net_stats>(&probe.skel.maps.net_by_cgroup, &id)?
+            {
+                visit(id, self.nearest_ancestor(tree, id)?, Counts::Traffic((&stats).into()));
+            }
+        }
+        let mut orphaned = IdSet::from_iter(keys.lineages.into_iter().filter(is_removed));
+        for id in orphaned.extract_if(|id| self.orphaned.contains(id)) {
+            maps.lineages.delete(bytemuck::bytes_of(&id))?;
+        }
+        self.orphaned = orphaned;
+        Ok(())
+    }
+
+    fn nearest_ancestor(&self, tree: &Tree, removed: Id) -> Result<Option<Id>> {
+        let lineage: Option<intf::lineage> = bpf::get(&self.skel.maps.lineages, &removed)?;
+        let known = lineage.into_iter().flat_map(|l| l.ids).rfind(|&id| tree.contains(id));
+        // Inside a cgroup namespace, an unknown cgroup may be from outside it.
+        Ok(known.or_else(|| self.mount.is_whole().then(|| tree.root())))
+    }
+}
+
+fn attach(disk: Disk) -> Result<ProbesSkel<'static>> {
+    let mut open = ProbesSkelBuilder::default().open(bpf::object_slot())?;
+    let progs = &mut open.progs;
+    progs.scx_lib_init_probe.set_autoload(false);
+    progs.disk_throttle.set_autoload(disk == Disk::WithThrottling);
+    for program in [&mut progs.disk_submit, &mut progs.disk_issue, &mut progs.disk_complete] {
+        program.set_autoload(disk != Disk::Nothing);
+    }
+    let mut skel = open.load().context("the kernel refused the probes")?;
+    skel.attach().context("cannot attach the probes")?;
+    Ok(skel)
+}
