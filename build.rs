@@ -3,10 +3,10 @@
 fn main() -> anyhow::Result<()> {
     for (source, name) in [
         ("bpf/probes.bpf.c", "probes"),
-        ("bpf/census.bpf.c", "census"),
-        ("bpf/traffic.bpf.c", "traffic"),
+        ("bpf/cgroup_stats.bpf.c", "cgroup_stats"),
+        ("bpf/network.bpf.c", "traffic"),
         ("bpf/shaper.bpf.c", "shaper"),
-        ("bpf/space.bpf.c", "space"),
+        ("bpf/disk_space.bpf.c", "space"),
         ("bpf/locks.bpf.c", "locks"),
         ("bpf/trace.bpf.c", "trace"),
         ("scheds/bpf/sched.bpf.c", "sched"),

@@ -39,7 +39,7 @@ struct {
 	__uint(max_entries, 1);
 	__type(key, u32);
 	__type(value, struct unhashed_packet);
-} last_hashless SEC(".maps");
+} last_unhashed SEC(".maps");
 
 static __always_inline void *lookup_singleton(void *map)
 {
@@ -84,7 +84,7 @@ static __always_inline void tag_flow(struct __sk_buff *skb, enum net_direction d
 			*tag = new;
 		return;
 	}
-	last = direction == NET_SENT ? lookup_singleton(&last_hashless) : NULL;
+	last = direction == NET_SENT ? lookup_singleton(&last_unhashed) : NULL;
 	if (last)
 		*last = (struct unhashed_packet){(u64)bpf_cast_to_kern_ctx(skb),
 						 bpf_ktime_get_ns() + UNHASHED_TIMEOUT_NS, class};
@@ -93,7 +93,7 @@ static __always_inline void tag_flow(struct __sk_buff *skb, enum net_direction d
 static __always_inline u32 flow_class(struct __sk_buff *skb, u32 hash, enum net_direction direction)
 {
 	struct unhashed_packet *last =
-		direction == NET_SENT ? lookup_singleton(&last_hashless) : NULL;
+		direction == NET_SENT ? lookup_singleton(&last_unhashed) : NULL;
 	u32 *tag = flow_tag_slot(hash, direction);
 
 	if (hash && tag && tag_matches(*tag, hash))

@@ -18,7 +18,7 @@ enum limits {
 	/* MAX_CGROUPS, and room for removed cgroups that the kernel has yet to free. */
 	CGROUP_SLOTS = 16384,
 	/* Counts of a removed cgroup go to its ancestors down to this depth. */
-	LINEAGE_DEPTH = 16,
+	MAX_ANCESTORS = 16,
 	DISK_NAME_BYTES = 32,
 	MAX_DOMAINS = 64,
 	CPUS_PER_DOMAIN = 64,
@@ -41,8 +41,8 @@ struct label {
 };
 
 /* Ids of a cgroup's ancestors, from the root down. */
-struct lineage {
-	u64 ids[LINEAGE_DEPTH];
+struct ancestor_ids {
+	u64 ids[MAX_ANCESTORS];
 };
 
 /* Log-linear buckets: 8 for each power of two, in units of 256 ns, up to 69 s. */
@@ -97,23 +97,23 @@ enum counter {
 };
 
 /* Totals for a cgroup's own tasks. */
-struct tally {
+struct cgroup_counters {
 	u64 reclaim_stall_ns;
 	u64 counters[NR_COUNTERS];
 };
 
-enum census_flag {
-	CENSUS_HAS_MEMORY = 1 << 0,
-	CENSUS_HAS_PRESSURE = 1 << 1,
+enum cgstat_flag {
+	CGSTAT_HAS_MEMORY = 1 << 0,
+	CGSTAT_HAS_PRESSURE = 1 << 1,
 	/* It has tasks, or a descendant does. */
-	CENSUS_POPULATED = 1 << 2,
+	CGSTAT_POPULATED = 1 << 2,
 	/* It has processes of its own. */
-	CENSUS_INHABITED = 1 << 3,
-	CENSUS_THREADED = 1 << 4,
+	CGSTAT_HAS_PROCS = 1 << 3,
+	CGSTAT_THREADED = 1 << 4,
 };
 
 /* One cgroup. CPU time, memory and pressure include its descendants'. */
-struct census_row {
+struct cgstat_row {
 	u64 id;
 	u64 flags;
 	u64 cpu_ns;
@@ -123,7 +123,7 @@ struct census_row {
 	/* Time in which some task waited for a CPU, memory and IO, as of pressure_at. */
 	u64 pressure_ns[3];
 	u64 pressure_at;
-	struct tally tally;
+	struct cgroup_counters own;
 };
 
 enum network_limits {
@@ -181,12 +181,12 @@ struct lock_edge {
 };
 
 enum trace_shape {
-	TRACE_TURNS = 16,
+	TRACE_HISTORY_LEN = 16,
 	COMMAND_BYTES = 16,
 };
 
 /* One run on a CPU, or one IO. The task's fields are empty if the task is not known. */
-struct trace_turn {
+struct history_entry {
 	u64 cgroup_id;
 	u64 end_ns;
 	u32 pid;
@@ -196,14 +196,14 @@ struct trace_turn {
 
 /* One wait: for a disk if `disk` names one, and otherwise for a CPU. */
 struct traced_wait {
-	struct trace_turn waiter;
+	struct history_entry waiter;
 	u64 delay_ns;
 	u64 queued_ns;
 	struct io_key disk;
 	u32 bytes;
 	u32 cpu;
 	/* The most recent runs on that CPU or IOs on that disk, in no particular order. */
-	struct trace_turn before[TRACE_TURNS];
+	struct history_entry before[TRACE_HISTORY_LEN];
 };
 
 /* The counters that cpu.stat would show for cpu.max under the fair class. */
@@ -215,20 +215,20 @@ struct throttle_stats {
 
 /* The scheduler's decisions, counted on each CPU. */
 enum decision {
-	DECIDED_IDLE_CPU,
-	DECIDED_PREEMPT_BATCH,
-	DECIDED_PREEMPT_HOG,
-	DECIDED_QUEUE,
-	DECIDED_STEAL,
-	DECIDED_THROTTLE,
-	DECIDED_FLOOR_TURN,
-	DECIDED_OVERDUE_TURN,
-	DECIDED_LOCK_HOLDER_TURN,
+	DECISION_IDLE_CPU,
+	DECISION_PREEMPT_BATCH,
+	DECISION_PREEMPT_HOG,
+	DECISION_QUEUE,
+	DECISION_STEAL,
+	DECISION_THROTTLE,
+	DECISION_FLOOR_TURN,
+	DECISION_OVERDUE_TURN,
+	DECISION_LOCK_HOLDER_TURN,
 	NR_DECISIONS,
 };
 
 /* Where a CPU sits. The scheduler's masks have a bit for each CPU of a domain. */
-struct cpu_place {
+struct cpu_location {
 	u64 bit;
 	/* The bits of its core, its own included. */
 	u64 core;
@@ -238,7 +238,7 @@ struct cpu_place {
 };
 
 /* CPUs that share a last-level cache, and so share queues. */
-struct domain_shape {
+struct domain_layout {
 	/* A bit for each domain in the same NUMA node. */
 	u64 same_node;
 	/* Bits that stand for a CPU. Each core starts at a multiple of threads_per_core. */

@@ -62,7 +62,7 @@ struct lane {
 	} online[NET_SHARDS];
 	/* The rest is written for batch packets alone. */
 	u64 batch_bytes;
-	u64 held_bytes;
+	u64 limited_bytes;
 	u64 dropped;
 	u64 allowance;
 	u64 next_send_at;
@@ -81,7 +81,7 @@ struct link_rule {
 	/* The allowance while the link is quiet. It keeps a queue from building. 0 is no limit. */
 	u64 quiet;
 	u64 is_paced;
-	u64 cuts_packets;
+	u64 needs_segmenting;
 };
 
 struct cap {
@@ -103,7 +103,7 @@ struct skb_meta saved_skb_meta[SKB_META_SLOTS];
 struct lane lanes[MAX_LINKS * NET_DIRECTIONS] __attribute__((aligned(64)));
 struct link_rule rules[MAX_LINKS];
 struct cap caps[MAX_CAPS];
-u32 cutter_ifindex;
+u32 segment_ifindex;
 u32 queue_ifindex;
 u32 has_caps;
 
@@ -221,7 +221,7 @@ static __always_inline int pace(struct __sk_buff *skb, u32 index, u64 now)
 	send_at = allowance ? reserve_send_time(&lane->next_send_at, now, bytes, allowance)
 			    : MAX(now, lane->next_send_at);
 	if (now < lane->busy_until)
-		__sync_fetch_and_add(&lane->held_bytes, bytes);
+		__sync_fetch_and_add(&lane->limited_bytes, bytes);
 	if (cap) {
 		u64 capped = reserve_send_time(&cap->next_send_at, now, bytes, cap->rate);
 
@@ -255,7 +255,7 @@ static __always_inline int drop_early(struct __sk_buff *skb, struct lane *lane, 
 	if (allowance && backlog < MAX_BACKLOG_NS)
 		reserve_send_time(&lane->next_send_at, now, bytes, allowance);
 	if (now < lane->busy_until)
-		__sync_fetch_and_add(&lane->held_bytes, bytes);
+		__sync_fetch_and_add(&lane->limited_bytes, bytes);
 	__sync_fetch_and_add(&lane->batch_bytes, bytes);
 	return TCX_NEXT;
 }
@@ -305,7 +305,7 @@ static __always_inline int shape_packet(struct __sk_buff *skb, u32 hash,
 	}
 	skb->tc_index = REDIRECT_MARK |
 			(direction == NET_SENT ? save_skb_meta(skb, now) << LANE_BITS : 0) | index;
-	return rule->cuts_packets ? bpf_redirect(cutter_ifindex, 0) : pace(skb, index, now);
+	return rule->needs_segmenting ? bpf_redirect(segment_ifindex, 0) : pace(skb, index, now);
 }
 
 SEC("tcx/egress")

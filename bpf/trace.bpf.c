@@ -6,7 +6,7 @@
 #include "base.bpf.h"
 
 struct bio_submitter {
-	struct trace_turn entry;
+	struct history_entry entry;
 };
 
 #include "bios.bpf.h"
@@ -23,14 +23,14 @@ struct {
 
 struct trace_history {
 	u64 count;
-	struct trace_turn entries[TRACE_TURNS];
+	struct history_entry entries[TRACE_HISTORY_LEN];
 };
 
 struct disk_name {
 	char text[DISK_NAME_BYTES];
 };
 
-/* A task's run_delay when it last got a CPU. runq.bpf.h says why that is needed. */
+/* A task's run_delay when it last got a CPU. cpu.bpf.h says why that is needed. */
 struct last_run_delay {
 	u64 ns;
 	bool seen;
@@ -42,7 +42,7 @@ HASH_MAP(trace_by_disk, struct disk_name, struct trace_history, DISKS_MAX);
 TASK_MAP(trace_waiters, struct last_run_delay);
 static const struct trace_history zero_history;
 
-static __always_inline void fill_task_info(struct trace_turn *entry, struct task_struct *task)
+static __always_inline void fill_task_info(struct history_entry *entry, struct task_struct *task)
 {
 	entry->cgroup_id = task->cgroups->dfl_cgrp->kn->id;
 	entry->pid = task->tgid;
@@ -83,7 +83,7 @@ int BPF_PROG(trace_switch, bool preempt, struct task_struct *prev, struct task_s
 	u64 queued_at = next->sched_info.last_queued, now = bpf_ktime_get_ns(), wait_ns, total_ns;
 	struct last_run_delay *last;
 	struct traced_wait *event;
-	struct trace_turn *entry;
+	struct history_entry *entry;
 
 	if (!history)
 		return 0;
@@ -122,7 +122,7 @@ static __always_inline void on_bio_complete(struct completion_walk *walk, u32 by
 {
 	struct trace_history *history =
 		lookup_or_add(&trace_by_disk, walk->key.device, &zero_history);
-	struct trace_turn *entry = &walk->submitter.entry;
+	struct history_entry *entry = &walk->submitter.entry;
 	struct traced_wait *event;
 
 	if (!history) {

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains the chart, and docs/cluster.md the settings under `config`.
+# docs/reference/kubernetes.md explains the chart, and docs/reference/cluster.md the settings under `config`.
 
 image:
   # No image is published. deploy/build-image makes one.
@@ -30,7 +30,7 @@ nodes:
   priorityClassName: system-node-critical
 
 agent:
-  # Each node's own config file, as text (docs/config.md). A change restarts the agents.
+  # Each node's own config file, as text (docs/reference/config.md). A change restarts the agents.
   config: ""
   # For time windows that name no zone. A container does not see its host's.
   timeZone: UTC
@@ -57,7 +57,7 @@ reporter:
     requests: {cpu: 200m, memory: 128Mi}
     limits: {memory: 1Gi}
 
-# docs/yarn.md explains these.
+# docs/reference/yarn.md explains these.
 yarn:
   # The reporter's flags, such as [--yarn-site=/etc/hadoop/conf/yarn-site.xml].
   reporterArgs: []

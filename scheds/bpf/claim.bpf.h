@@ -71,7 +71,7 @@ static __always_inline u64 batch_excluded_mask(struct domain_ctx *d)
 /* The CPUs of a domain whose whole core is idle. */
 static __always_inline u64 idle_core_mask(u32 domain)
 {
-	u64 present = AT(shapes, domain)->present;
+	u64 present = AT(domain_layouts, domain)->present;
 
 	return present &
 	       ~expand_to_cores(present &
@@ -104,7 +104,7 @@ __noinline s32 claim_cpu_in_mask(struct task_struct *p __arg_trusted, u32 domain
 
 		bit &= -bit;
 		candidates &= ~bit;
-		cpu = *AT(AT(shapes, domain)->cpus, ctzll(bit));
+		cpu = *AT(AT(domain_layouts, domain)->cpus, ctzll(bit));
 		if (bpf_cpumask_test_cpu(cpu, p->cpus_ptr) &&
 		    __sync_fetch_and_and(mask, ~bit) & bit)
 			return cpu;
@@ -168,7 +168,8 @@ __noinline s32 find_idle_core_domain(struct task_struct *p __arg_trusted, u32 ho
 
 	while (can_loop) {
 		for_each_bit(index, idle_core_mask(domain)) {
-			if (bpf_cpumask_test_cpu(*AT(AT(shapes, domain)->cpus, index), p->cpus_ptr))
+			if (bpf_cpumask_test_cpu(*AT(AT(domain_layouts, domain)->cpus, index),
+						 p->cpus_ptr))
 				return domain;
 		}
 		if (!others)
@@ -182,7 +183,7 @@ __noinline s32 find_idle_core_domain(struct task_struct *p __arg_trusted, u32 ho
 static __always_inline bool should_move_to_idle_core(struct task_struct *p, struct cpu_ctx *c,
 						     u64 now)
 {
-	u64 siblings = AT(places, c->id)->core & ~c->bit;
+	u64 siblings = AT(cpu_locations, c->id)->core & ~c->bit;
 
 	if (!(siblings & ~READ_ONCE(cpu_domain_ctx(c)->state_masks[CPU_STATE_IDLE])) ||
 	    time_before(now, c->next_core_scan_at))
@@ -236,10 +237,10 @@ static __always_inline void set_runs_latency(struct cpu_ctx *c, bool latency)
 		return;
 	c->runs_latency = latency;
 	before = __sync_fetch_and_xor(&d->latency_mask, c->bit);
-	siblings = AT(places, c->id)->core & ~c->bit & ~before;
+	siblings = AT(cpu_locations, c->id)->core & ~c->bit & ~before;
 	siblings &= READ_ONCE(d->state_masks[latency ? CPU_STATE_BATCH : CPU_STATE_IDLE]);
 	for_each_bit(index, siblings) {
-		u32 cpu = *AT(AT(shapes, c->domain)->cpus, index);
+		u32 cpu = *AT(AT(domain_layouts, c->domain)->cpus, index);
 
 		if (latency || d->nr_queued[QUEUE_BATCH] || AT(cpus, cpu)->nr_queued[TIER_BATCH])
 			scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);

@@ -76,7 +76,7 @@ static __always_inline void prepare_idle(struct cpu_ctx *c, bool batch_allowed, 
 /* On a nohz_full CPU, no tick may come to end the slice. */
 static __always_inline void arm_nohz_timer(struct cpu_ctx *c)
 {
-	if (some_tickless && AT(places, c->id)->tickless)
+	if (has_nohz_full && AT(cpu_locations, c->id)->tickless)
 		arm_cpu_timer(c, SLICE_NS);
 }
 
@@ -90,13 +90,13 @@ __noinline long short_slice_ns(struct task_ctx *t, u32 cpu, u64 now)
 		return 0;
 	switch (c->turn) {
 	case TURN_OVERDUE:
-		count_decision(c, DECIDED_OVERDUE_TURN);
+		count_decision(c, DECISION_OVERDUE_TURN);
 		return MIN_SLICE_NS;
 	case TURN_LOCK_HOLDER:
-		count_decision(c, DECIDED_LOCK_HOLDER_TURN);
+		count_decision(c, DECISION_LOCK_HOLDER_TURN);
 		return LOCK_TURN_NS;
 	case TURN_FLOOR:
-		count_decision(c, DECIDED_FLOOR_TURN);
+		count_decision(c, DECISION_FLOOR_TURN);
 		return FLOOR_TURN_NS;
 	default:
 		break;
@@ -216,7 +216,7 @@ __noinline int steal_task(u32 cpu, enum tier tier, u64 now)
 
 		if (summary_test_or_clear(summary, domain, READ_ONCE(*length)) &&
 		    queue_has_tasks(queue, length, now) && move_to_local(queue)) {
-			count_decision(c, DECIDED_STEAL);
+			count_decision(c, DECISION_STEAL);
 			return true;
 		}
 	}
@@ -240,7 +240,7 @@ static __always_inline void peek_remote_domain(struct candidate *best, struct cp
 	c->next_balance_at = now + BALANCE_INTERVAL_NS;
 	/* The margin stands for the cost of leaving a cache, and doubles across NUMA nodes. */
 	margin = SLICE_NS * nr_online_cpus / 2;
-	if (!(AT(shapes, c->domain)->same_node & 1ULL << domain))
+	if (!(AT(domain_layouts, c->domain)->same_node & 1ULL << domain))
 		margin *= 2;
 	if (queue_has_tasks(domain_queue(domain, tier), AT(AT(domains, domain)->nr_queued, tier),
 			    now))

@@ -19,14 +19,14 @@ static __always_inline bool try_take_cpu(struct task_struct *p, struct task_ctx 
 	if (c->state == CPU_STATE_IDLE) {
 		if (t->tier == TIER_BATCH && batch_excluded_mask(cpu_domain_ctx(c)) & c->bit)
 			return false;
-		count_decision(c, DECIDED_IDLE_CPU);
+		count_decision(c, DECISION_IDLE_CPU);
 	} else if (t->tier == TIER_BATCH) {
 		return false;
 	} else if (c->state == CPU_STATE_BATCH || (t->waiter_bit && c->turn == TURN_LOCK_HOLDER)) {
-		count_decision(c, DECIDED_PREEMPT_BATCH);
+		count_decision(c, DECISION_PREEMPT_BATCH);
 	} else if (c->state == CPU_STATE_HOG && may_preempt_hog(t, c)) {
 		add_task_load(t);
-		count_decision(c, DECIDED_PREEMPT_HOG);
+		count_decision(c, DECISION_PREEMPT_HOG);
 	} else {
 		return false;
 	}
@@ -113,7 +113,7 @@ __noinline int enqueue_slow(struct task_struct *p __arg_trusted, struct task_ctx
 	t->queue = target.queue;
 	account_enqueue(target.queue, now);
 	if (likely(may_run)) {
-		count_decision(c, DECIDED_QUEUE);
+		count_decision(c, DECISION_QUEUE);
 		add_task_load(t);
 		scx_bpf_dsq_insert_vtime(p, target.queue, SLICE_NS, t->vtime, flags);
 		if (idle_core_cpu >= 0)
@@ -123,7 +123,7 @@ __noinline int enqueue_slow(struct task_struct *p __arg_trusted, struct task_ctx
 		return 0;
 	}
 	if (queue_kind_of(target.queue) == QUEUE_THROTTLED) {
-		count_decision(c, DECIDED_THROTTLE);
+		count_decision(c, DECISION_THROTTLE);
 		remove_task_load(t);
 	}
 	scx_bpf_dsq_insert_vtime(p, target.queue, SLICE_NS, target.key, flags);

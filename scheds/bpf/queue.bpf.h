@@ -261,8 +261,8 @@ static __always_inline void scan_tier(u32 domain, enum tier tier, u64 now)
 
 	if (*AT(AT(domains, domain)->nr_queued, tier))
 		scan_queue(domain_queue(domain, tier), SCAN_ALL, now);
-	for_each_bit(index, AT(shapes, domain)->present) {
-		u32 queue = cpu_queue(*AT(AT(shapes, domain)->cpus, index), tier);
+	for_each_bit(index, AT(domain_layouts, domain)->present) {
+		u32 queue = cpu_queue(*AT(AT(domain_layouts, domain)->cpus, index), tier);
 
 		if (*queue_nr_queued(queue))
 			scan_queue(queue, SCAN_ALL, now);

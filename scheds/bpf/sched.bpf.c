@@ -449,14 +449,14 @@ s32 BPF_STRUCT_OPS_SLEEPABLE(gw_init)
 		struct cpu_ctx *c = AT(cpus, i);
 
 		c->id = i;
-		c->domain = AT(places, i)->domain;
-		c->bit = AT(places, i)->bit;
+		c->domain = AT(cpu_locations, i)->domain;
+		c->bit = AT(cpu_locations, i)->bit;
 		c->state = CPU_STATE_BUSY;
 		c->published_state = CPU_STATE_BUSY;
 		c->cpuperf = CPUPERF_MAX;
 		error = scx_bpf_create_dsq(cpu_queue(i, TIER_ONLINE), -1)
 				?: scx_bpf_create_dsq(cpu_queue(i, TIER_BATCH), -1)
-				?: init_timer(&sched_alarms, i, cpu_timer_fn, false);
+				?: init_timer(&sched_cpu_timer, i, cpu_timer_fn, false);
 		if (error)
 			return error;
 	}
@@ -466,7 +466,7 @@ s32 BPF_STRUCT_OPS_SLEEPABLE(gw_init)
 			if ((error = scx_bpf_create_dsq(domain_queue(i, kind), -1)))
 				return error;
 		}
-		if ((error = init_timer(&sched_heartbeat, i, domain_timer_fn, true)))
+		if ((error = init_timer(&sched_dom_timer, i, domain_timer_fn, true)))
 			return error;
 	}
 	return 0;

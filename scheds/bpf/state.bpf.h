@@ -149,9 +149,9 @@ u32 nr_online_cpus SEC(".data");
 u32 nr_domains SEC(".data");
 u32 threads_per_core SEC(".data");
 bool smt_exclusive SEC(".data");
-bool some_tickless SEC(".data");
-const volatile struct cpu_place places[MAX_CPUS];
-const volatile struct domain_shape shapes[MAX_DOMAINS];
+bool has_nohz_full SEC(".data");
+const volatile struct cpu_location cpu_locations[MAX_CPUS];
+const volatile struct domain_layout domain_layouts[MAX_DOMAINS];
 
 struct cpu_ctx cpus[MAX_CPUS];
 struct domain_ctx domains[MAX_DOMAINS];
@@ -225,7 +225,7 @@ static __always_inline u64 summary_others(u64 *summary, u32 domain)
 /* Removes one domain from `candidates` and returns it, preferring the same NUMA node. */
 static __always_inline u32 pop_nearest_domain(u64 *candidates, u32 domain)
 {
-	u64 near = *candidates & AT(shapes, domain)->same_node ?: *candidates;
+	u64 near = *candidates & AT(domain_layouts, domain)->same_node ?: *candidates;
 	/* Each domain starts from its own successor, so that they do not all pick the same one. */
 	u64 next = near & -(1ULL << domain) ?: near;
 

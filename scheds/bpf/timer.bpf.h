@@ -25,8 +25,8 @@ struct timer {
 };
 
 /* The CPU timers and the domain timers. The agent sets the size of both maps. */
-ARRAY_MAP(sched_alarms, struct timer, 1);
-ARRAY_MAP(sched_heartbeat, struct timer, 1);
+ARRAY_MAP(sched_cpu_timer, struct timer, 1);
+ARRAY_MAP(sched_dom_timer, struct timer, 1);
 
 /*
  * Counts moves between cgroups. sched_ext reports a move only if it changes the task's CPU
@@ -52,7 +52,7 @@ static int cpu_timer_fn(void *map, u32 *cpu, struct timer *timer)
 static __always_inline void arm_cpu_timer(struct cpu_ctx *c, u64 ns)
 {
 	u32 cpu = c->id;
-	struct timer *timer = bpf_map_lookup_elem(&sched_alarms, &cpu);
+	struct timer *timer = bpf_map_lookup_elem(&sched_cpu_timer, &cpu);
 
 	c->timer_armed = true;
 	if (timer)
@@ -69,8 +69,9 @@ static int domain_timer_fn(void *map, u32 *domain, struct timer *timer)
 	 * On the first run, kick the CPUs that were already idle so that they publish their state.
 	 */
 	if (!d->timer_expires_at) {
-		for_each_bit(index, AT(shapes, *domain)->present)
-			scx_bpf_kick_cpu(*AT(AT(shapes, *domain)->cpus, index), SCX_KICK_IDLE);
+		for_each_bit(index, AT(domain_layouts, *domain)->present)
+			scx_bpf_kick_cpu(*AT(AT(domain_layouts, *domain)->cpus, index),
+					 SCX_KICK_IDLE);
 	}
 	if (now >= d->next_scan_allowed_at &&
 	    (changes != d->scanned_changes || now >= d->last_scan_at + SCAN_INTERVAL_NS)) {
@@ -87,7 +88,8 @@ static int domain_timer_fn(void *map, u32 *domain, struct timer *timer)
 	/* A CPU that runs an online task dispatches within a slice anyway. */
 	spare = d->state_masks[CPU_STATE_IDLE] ?: d->state_masks[CPU_STATE_BATCH];
 	if (d->deferred_work && spare)
-		scx_bpf_kick_cpu(*AT(AT(shapes, *domain)->cpus, ctzll(spare)), SCX_KICK_PREEMPT);
+		scx_bpf_kick_cpu(*AT(AT(domain_layouts, *domain)->cpus, ctzll(spare)),
+				 SCX_KICK_PREEMPT);
 
 	next = d->unthrottle_at > now ? MIN(d->unthrottle_at - now, DOMAIN_TIMER_NS)
 				      : DOMAIN_TIMER_NS;
@@ -108,7 +110,7 @@ static __always_inline void schedule_unthrottle(u32 domain, u64 when, u64 now)
 	if (when < d->unthrottle_at)
 		d->unthrottle_at = when;
 	if (when < d->timer_expires_at &&
-	    (timer = bpf_map_lookup_elem(&sched_heartbeat, &domain))) {
+	    (timer = bpf_map_lookup_elem(&sched_dom_timer, &domain))) {
 		d->timer_expires_at = when;
 		bpf_timer_start(&timer->timer, time_delta(when, now), 0);
 	}

@@ -1,8 +1,8 @@
 //! Steps against the jobs that harm a service, when no resource has a remedy of its own.
 //!
-//! Harm that comes through the CPU is met with CPU cuts first. Then the suspects are paused. If the
+//! Harm that comes through the CPU is met with a throttle first. Then the suspects are paused. If the
 //! harm outlasts that, batch was not the cause and is let go. If it ends, each suspect in turn is put
-//! to an experiment, and only one that this convicts is evicted.
+//! to an experiment, and only one that this confirms as the cause is evicted.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,7 +34,7 @@ fn may_throttle_for(signal: Signal) -> bool {
     matches!(signal, Signal::RunqP99 | Signal::Cpi | Signal::App)
 }
 
-/// One complaint, from when its harm begins until no job is held for it.
+/// One harm to one service, from when it begins until no job is held for it.
 struct Episode {
     /// Of the last harm before any pause. Its threshold stays, so that a verdict cannot come from a
     /// baseline that moves.
@@ -43,7 +43,7 @@ struct Episode {
     stepped_at: u64,
     next_step_at: u64,
     throttle_steps: u32,
-    /// All are paused, but for the one in the experiment and its companions.
+    /// All are paused, but for the one in the experiment and those tested with it.
     suspects: BTreeSet<Id>,
     experiment: Option<Experiment>,
     /// They run beside it until the harm comes back. Each group that is cleared is followed by one
@@ -198,7 +198,7 @@ impl Episode {
         }
     }
 
-    /// Cuts or pauses more. Returns false if there is nothing left to try.
+    /// Throttles or pauses more. Returns false if there is nothing left to try.
     fn escalate(
         &mut self,
         harm: &Harm,
@@ -235,7 +235,7 @@ impl Episode {
     }
 
     /// The job that has most to lose runs again first, so of several that are too much together, the
-    /// one of lowest priority that has done the least work is convicted.
+    /// one of lowest priority that has done the least work is the one evicted.
     fn test_next(&mut self, count: usize, context: &Context, out: &mut Proposal) {
         let mut jobs = Vec::from_iter(self.suspects.iter().filter_map(|&id| context.job(id)));
         jobs.sort_by_key(|job| Reverse((job.priority, job.work_ms)));

@@ -85,7 +85,7 @@ mod tests {
     }
 
     #[test]
-    fn only_harm_that_follows_the_coin_convicts() {
+    fn only_harm_that_follows_the_coin_is_confirmed() {
         let mut noise = fastrand::Rng::with_seed(1);
         for run in 0..1000 {
             assert_eq!(verdict(run, |now| Some(!now.is_paused)), Verdict::Confirmed);

@@ -24,7 +24,7 @@ impl Suppressions {
         self.0.insert(key, Suppression { evidence, until: now + SUPPRESSED_MS, harmed_at: now });
     }
 
-    /// An excuse ends once the service has been well for `calm_ms`, or is much worse.
+    /// A suppression ends once the service has been well for `calm_ms`, or is much worse.
     pub fn apply(&mut self, now: u64, calm_ms: u64, vitals: &[Vitals], harms: &mut Vec<Harm>) {
         self.0.retain(|_, suppression| {
             let is_over = |now: &Evidence| now.threshold.is_some_and(|most| now.measured > most);

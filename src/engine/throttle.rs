@@ -1,4 +1,4 @@
-//! Cuts to jobs' `cpu.max`, for harm that comes through the CPU, and the steps back.
+//! Limits on jobs' `cpu.max`, for harm that comes through the CPU, and the steps back.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -46,7 +46,7 @@ impl Throttles {
     }
 
     /// To a half, and then to an eighth. A relapse takes back only the last easing. Returns false if
-    /// there is no cut left to try.
+    /// there is no tighter limit left to try.
     pub fn tighten(
         &mut self,
         job: &Job,
@@ -86,7 +86,7 @@ impl Throttles {
         self.0.retain(|_, throttle| !(throttle.keys.remove(key) && throttle.keys.is_empty()));
     }
 
-    /// Takes a step back for each job whose complaints have been quiet for long enough.
+    /// Takes a step back for each job whose harms have been quiet for long enough.
     pub fn ease(
         &mut self,
         context: &Context,

@@ -22,7 +22,7 @@ macro_rules! skeletons {
         }
     )*};
 }
-skeletons!(probes, census, traffic, shaper, space, locks, trace, sched);
+skeletons!(probes, cgroup_stats, traffic, shaper, space, locks, trace, sched);
 
 macro_rules! plain_old_data {
     ($($type:ty),*) => {$(
@@ -39,7 +39,7 @@ plain_old_data!(
     intf::space_stats,
     intf::lock_edge,
     intf::label,
-    intf::lineage,
+    intf::ancestor_ids,
     intf::runq_stats,
     intf::io_key,
     intf::io_stats,

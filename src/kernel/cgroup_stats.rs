@@ -12,8 +12,8 @@ use libbpf_rs::{CgroupIterOpts, CgroupIterOrder, Iter, IterOpts, Link};
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::Mount;
-use super::bpf::census::types::census_row as Row;
-use super::bpf::census::{CensusSkel, CensusSkelBuilder};
+use super::bpf::cgroup_stats::types::cgstat_row as Row;
+use super::bpf::cgroup_stats::{CgroupStatsSkel, CgroupStatsSkelBuilder};
 use super::bpf::{self, intf};
 use super::host_stats::rounded_pressure;
 use super::perf::{CounterKind, PerfCounters};
@@ -33,20 +33,20 @@ pub struct Entry {
 }
 
 impl Entry {
-    fn has(&self, flag: intf::census_flag) -> bool {
+    fn has(&self, flag: intf::cgstat_flag) -> bool {
         self.now.flags & u64::from(flag) != 0
     }
 
     pub fn is_populated(&self) -> bool {
-        self.has(intf::census_flag_CENSUS_POPULATED)
+        self.has(intf::cgstat_flag_CGSTAT_POPULATED)
     }
 
     pub fn has_processes(&self) -> bool {
-        self.has(intf::census_flag_CENSUS_INHABITED)
+        self.has(intf::cgstat_flag_CGSTAT_HAS_PROCS)
     }
 
     pub fn is_threaded(&self) -> bool {
-        self.has(intf::census_flag_CENSUS_THREADED)
+        self.has(intf::cgstat_flag_CGSTAT_THREADED)
     }
 
     pub fn total_cpu_ns(&self) -> u64 {
@@ -70,7 +70,7 @@ impl Entry {
         }
         let share = |i: usize| now.pressure_ns[i].saturating_sub(totals[i]) as f32 / span as f32;
         self.pressure = match &self.pressure {
-            _ if !self.has(intf::census_flag_CENSUS_HAS_PRESSURE) => None,
+            _ if !self.has(intf::cgstat_flag_CGSTAT_HAS_PRESSURE) => None,
             _ if span > 0 => Some((rounded_pressure([0, 1, 2].map(share)), Duration::ZERO)),
             Some((last, age)) if *age < PRESSURE_LIFETIME => Some((last.clone(), *age + interval)),
             _ => Some((Pressure::default(), PRESSURE_LIFETIME)),
@@ -82,7 +82,7 @@ pub struct CgroupStats {
     counters: Option<(CounterKind, Result<PerfCounters>)>,
     walker: Link,
     reclaim: Result<[Link; 2]>,
-    skel: CensusSkel<'static>,
+    skel: CgroupStatsSkel<'static>,
     entries: IdMap<Entry>,
     walks: u64,
     page_bytes: u64,
@@ -90,9 +90,9 @@ pub struct CgroupStats {
 
 impl CgroupStats {
     pub fn start(mount: &Mount) -> Result<CgroupStats> {
-        let mut open = CensusSkelBuilder::default().open(bpf::object_slot())?;
+        let mut open = CgroupStatsSkelBuilder::default().open(bpf::object_slot())?;
         open.progs.scx_lib_init_probe.set_autoload(false);
-        let skel = open.load().context("the kernel refused the census")?;
+        let skel = open.load().context("the kernel refused the cgroup walk")?;
         let root = File::open(mount.root().path())?;
         let order = CgroupIterOrder::DescendantsPre;
         let options =
@@ -101,7 +101,7 @@ impl CgroupStats {
         let reclaim = || Ok([progs.reclaim_begin.attach()?, progs.reclaim_end.attach()?]);
         Ok(CgroupStats {
             counters: None,
-            walker: progs.census_walk.attach_iter_with_opts(options)?,
+            walker: progs.cgstat_walk.attach_iter_with_opts(options)?,
             reclaim: reclaim(),
             entries: IdMap::default(),
             walks: 0,
@@ -114,7 +114,7 @@ impl CgroupStats {
         self.update_counters(kind, cpus);
         // The walk writes to the rows, and prints nothing.
         Iter::new(&self.walker)?.read_to_end(&mut Vec::new()).context("cannot walk the cgroups")?;
-        let globals = self.skel.maps.bss_data.as_ref().context("the census has no rows")?;
+        let globals = self.skel.maps.bss_data.as_ref().context("the cgroup walk has no rows")?;
         let (count, room) = (globals.row_count as usize, globals.rows.len());
         ensure!(count <= room, "there are more than {room} cgroups");
         self.walks += 1;
@@ -155,7 +155,7 @@ impl CgroupStats {
     }
 
     pub fn memory_bytes(&self, id: Id) -> Option<u64> {
-        let entry = self.of(id).filter(|entry| entry.has(intf::census_flag_CENSUS_HAS_MEMORY))?;
+        let entry = self.of(id).filter(|entry| entry.has(intf::cgstat_flag_CGSTAT_HAS_MEMORY))?;
         Some(entry.now.memory_pages * self.page_bytes)
     }
 

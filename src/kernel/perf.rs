@@ -1,4 +1,4 @@
-//! Opens each CPU's perf counters, for bpf/counters.bpf.h to share out.
+//! Opens each CPU's perf counters, for bpf/perf.bpf.h to share out.
 
 use std::os::fd::AsRawFd;
 
@@ -11,7 +11,7 @@ use perf_event::events::{Event, Hardware, Software};
 use perf_event::{Builder, Counter};
 use serde::Deserialize;
 
-use super::bpf::census::CensusSkel;
+use super::bpf::cgroup_stats::CgroupStatsSkel;
 use super::sched_ext;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -43,7 +43,7 @@ pub struct PerfCounters {
 }
 
 impl PerfCounters {
-    pub fn open(kind: CounterKind, cpus: &[usize], skel: &CensusSkel) -> Result<PerfCounters> {
+    pub fn open(kind: CounterKind, cpus: &[usize], skel: &CgroupStatsSkel) -> Result<PerfCounters> {
         let events: [Event; 3] = match kind {
             CounterKind::Off => bail!("the config turns them off"),
             CounterKind::Hardware => {
@@ -94,7 +94,7 @@ impl PerfCounters {
     }
 
     /// Credits each CPU's counts so far to the task that runs there.
-    pub fn flush(&self, skel: &CensusSkel) {
+    pub fn flush(&self, skel: &CgroupStatsSkel) {
         for &cpu in self.cpus.iter().filter(|cpu| !self.tickless.contains(cpu)) {
             let input = ProgramInput {
                 context_in: Some(&mut [0; 3 * size_of::<u64>()]),

@@ -35,7 +35,7 @@ pub struct Keys {
     runq: Vec<Id>,
     io: Vec<intf::io_key>,
     traffic: Vec<Id>,
-    lineages: Vec<Id>,
+    ancestors: Vec<Id>,
 }
 
 pub struct Probes {
@@ -46,7 +46,7 @@ pub struct Probes {
     traffic: Option<Result<TrafficProbe>>,
     /// A reading has met a cgroup that is not in the tree.
     has_met_unknown: Cell<bool>,
-    /// Lineages outlast their cgroup by one `take_removed`, for the sake of IO that is in flight.
+    /// The ids of its ancestors outlast a cgroup by one `take_removed`, for the sake of IO that is in flight.
     orphaned: IdSet,
 }
 
@@ -179,7 +179,7 @@ impl Probes {
             traffic: self
                 .traffic()
                 .map_or_else(Vec::new, |it| bpf::keys(&it.skel.maps.net_by_cgroup)),
-            lineages: bpf::keys(&maps.lineages),
+            ancestors: bpf::keys(&maps.ancestors),
         }
     }
 
@@ -215,17 +215,17 @@ impl Probes {
                 visit(id, self.nearest_ancestor(tree, id)?, Counts::Traffic((&stats).into()));
             }
         }
-        let mut orphaned = IdSet::from_iter(keys.lineages.into_iter().filter(is_removed));
+        let mut orphaned = IdSet::from_iter(keys.ancestors.into_iter().filter(is_removed));
         for id in orphaned.extract_if(|id| self.orphaned.contains(id)) {
-            maps.lineages.delete(bytemuck::bytes_of(&id))?;
+            maps.ancestors.delete(bytemuck::bytes_of(&id))?;
         }
         self.orphaned = orphaned;
         Ok(())
     }
 
     fn nearest_ancestor(&self, tree: &Tree, removed: Id) -> Result<Option<Id>> {
-        let lineage: Option<intf::lineage> = bpf::get(&self.skel.maps.lineages, &removed)?;
-        let known = lineage.into_iter().flat_map(|l| l.ids).rfind(|&id| tree.contains(id));
+        let ancestors: Option<intf::ancestor_ids> = bpf::get(&self.skel.maps.ancestors, &removed)?;
+        let known = ancestors.into_iter().flat_map(|l| l.ids).rfind(|&id| tree.contains(id));
         // Inside a cgroup namespace, an unknown cgroup may be from outside it.
         Ok(known.or_else(|| self.mount.is_whole().then(|| tree.root())))
     }

@@ -21,7 +21,7 @@ pub struct TrafficProbe {
 /// What tells the shaper each packet's class.
 pub struct Flows {
     pub tags: MapHandle,
-    pub last_hashless: MapHandle,
+    pub last_unhashed: MapHandle,
 }
 
 impl TrafficProbe {
@@ -30,7 +30,7 @@ impl TrafficProbe {
         let mut open = TrafficSkelBuilder::default().open(bpf::object_slot())?;
         open.progs.scx_lib_init_probe.set_autoload(false);
         open.maps.labels.reuse_fd(shared.labels.as_fd())?;
-        open.maps.lineages.reuse_fd(shared.lineages.as_fd())?;
+        open.maps.ancestors.reuse_fd(shared.ancestors.as_fd())?;
         let skel = open.load().context("the kernel refused the network probe")?;
         let (root, progs) = (File::open(mount.root().path())?, &skel.progs);
         let [sent, received] = [&progs.traffic_sent, &progs.traffic_received].map(|program| {
@@ -43,7 +43,7 @@ impl TrafficProbe {
         let maps = &self.skel.maps;
         Ok(Flows {
             tags: MapHandle::try_from(&maps.flows)?,
-            last_hashless: MapHandle::try_from(&maps.last_hashless)?,
+            last_unhashed: MapHandle::try_from(&maps.last_unhashed)?,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Each cgroup's class, and where the `cpu.idle` net belongs.
+//! Each cgroup's class, and where the `cpu.idle` fallback belongs.
 
 use std::collections::BTreeSet;
 

@@ -67,7 +67,7 @@ mod tests {
     }
 
     #[test]
-    fn the_net_goes_around_a_service_inside_batch() {
+    fn the_fallback_goes_around_a_service_inside_batch() {
         let tree = Tree::of(&["/jobs batch", "/jobs/a/x", "/jobs/b latency", "/other"]);
         assert_eq!(
             assignments(&tree, ""),
@@ -97,7 +97,7 @@ mod tests {
     }
 
     #[test]
-    fn the_net_falls_short_where_a_service_is_outside_its_parent() {
+    fn the_fallback_falls_short_where_a_service_is_outside_its_parent() {
         let tree = Tree::of(&[
             "/pods/web latency",
             "/pods/etl batch",
@@ -126,7 +126,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn the_net_covers_batch_leaves_and_nothing_that_is_not_batch(
+        fn the_fallback_covers_batch_leaves_and_nothing_that_is_not_batch(
             lines in prop::collection::vec("(/[a-c]){1,4} (batch|batch|latency|normal|)", 0..20)
         ) {
             let tree = Tree::of(&lines.iter().map(String::as_str).collect::<Vec<_>>());

@@ -42,10 +42,10 @@ impl<'a> UsageMeter<'a> {
                 continue;
             };
             let count = |counter: intf::counter| {
-                entry.delta(|row| row.tally.counters[counter as usize]).unwrap_or(0)
+                entry.delta(|row| row.own.counters[counter as usize]).unwrap_or(0)
             };
             let sum = sums.entry(owner).or_default();
-            sum.reclaim_stall_ns += entry.delta(|row| row.tally.reclaim_stall_ns).unwrap_or(0);
+            sum.reclaim_stall_ns += entry.delta(|row| row.own.reclaim_stall_ns).unwrap_or(0);
             sum.counters.cycles += count(intf::counter_COUNTER_CYCLES);
             sum.counters.instructions += count(intf::counter_COUNTER_INSTRUCTIONS);
             sum.counters.cache_misses += count(intf::counter_COUNTER_CACHE_MISSES);

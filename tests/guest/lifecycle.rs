@@ -46,7 +46,8 @@ fn sighup_applies_a_good_config_whole_and_a_bad_one_not_at_all() -> Result<()> {
 }
 
 #[test]
-fn after_sigkill_the_net_holds_and_a_restart_takes_over_and_sigterm_undoes_all() -> Result<()> {
+fn after_sigkill_the_fallback_holds_and_a_restart_takes_over_and_sigterm_undoes_all() -> Result<()>
+{
     no_agent();
     let (service, top) = (labelled("service", Class::Latency)?, Cgroup::root().child("top")?);
     let (batch, nested) = (labelled("batch", Class::Batch)?, top.bare_child("nested")?);

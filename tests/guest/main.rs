@@ -3,7 +3,7 @@
 mod support;
 
 mod cache;
-mod census;
+mod cgroup_stats;
 mod disk_control;
 mod disk_latency;
 mod disk_sharing;

@@ -1,4 +1,4 @@
-//! The config that the reporter and the links share. docs/cluster.md is its reference.
+//! The config that the reporter and the links share. docs/reference/cluster.md is its reference.
 
 mod pool;
 mod source;

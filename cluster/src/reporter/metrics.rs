@@ -1,4 +1,4 @@
-//! The fleet as Prometheus metrics: by pool, never by node. docs/cluster.md lists them.
+//! The fleet as Prometheus metrics: by pool, never by node. docs/reference/metrics.md lists them.
 
 use giveway_common::metrics::{Label, Page, Value, count, flag, seconds};
 

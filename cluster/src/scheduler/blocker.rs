@@ -3,7 +3,7 @@
 /// The state of a node that takes batch work. Every other state is the name of a `Reason`.
 pub const LENDING: &str = "Lending";
 
-/// These names appear in the status, in Node conditions and in Events. docs/cluster.md lists them.
+/// These names appear in the status, in Node conditions and in Events. docs/reference/cluster.md lists them.
 #[derive(Clone, Copy, Debug, PartialEq, strum::EnumString, strum::IntoStaticStr)]
 pub enum Reason {
     BadConfig,

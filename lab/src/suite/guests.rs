@@ -74,7 +74,7 @@ const STAGES: [Stage; 15] = [
         form: Form::Guest,
         company: Company::Busy,
         modules: &[
-            "census",
+            "cgroup_stats",
             "labels",
             "runq_delay",
             "interface",
@@ -175,7 +175,7 @@ const STAGES: [Stage; 15] = [
         name: "no sched_ext",
         form: Form::Guest,
         company: Company::Busy,
-        modules: &["fallback", "census", "labels", "runq_delay", "disk_latency", "errors"],
+        modules: &["fallback", "cgroup_stats", "labels", "runq_delay", "disk_latency", "errors"],
         equip: add_disk,
         kernels: Kernels::Fallback,
     },

@@ -1,4 +1,4 @@
-//! Schedules batch cgroups from user space. docs/rustland.md has its uses and limits.
+//! Schedules batch cgroups from user space. docs/how-to/user-space-scheduler.md has its uses and limits.
 
 mod cgroups;
 mod policy;

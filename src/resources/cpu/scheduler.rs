@@ -17,15 +17,15 @@ use crate::model::{Id, IdMap, IdSet, Tree};
 use crate::text;
 
 const DECISIONS: [(intf::decision, &str); intf::decision_NR_DECISIONS as usize] = [
-    (intf::decision_DECIDED_IDLE_CPU, "idle_cpu"),
-    (intf::decision_DECIDED_PREEMPT_BATCH, "preempt_batch"),
-    (intf::decision_DECIDED_PREEMPT_HOG, "preempt_hog"),
-    (intf::decision_DECIDED_QUEUE, "queue"),
-    (intf::decision_DECIDED_STEAL, "steal"),
-    (intf::decision_DECIDED_THROTTLE, "throttle"),
-    (intf::decision_DECIDED_FLOOR_TURN, "floor_turn"),
-    (intf::decision_DECIDED_OVERDUE_TURN, "overdue_turn"),
-    (intf::decision_DECIDED_LOCK_HOLDER_TURN, "lock_holder_turn"),
+    (intf::decision_DECISION_IDLE_CPU, "idle_cpu"),
+    (intf::decision_DECISION_PREEMPT_BATCH, "preempt_batch"),
+    (intf::decision_DECISION_PREEMPT_HOG, "preempt_hog"),
+    (intf::decision_DECISION_QUEUE, "queue"),
+    (intf::decision_DECISION_STEAL, "steal"),
+    (intf::decision_DECISION_THROTTLE, "throttle"),
+    (intf::decision_DECISION_FLOOR_TURN, "floor_turn"),
+    (intf::decision_DECISION_OVERDUE_TURN, "overdue_turn"),
+    (intf::decision_DECISION_LOCK_HOLDER_TURN, "lock_holder_turn"),
 ];
 
 /// Why the kernel unloaded the scheduler.
@@ -58,18 +58,18 @@ impl Loaded {
         machine.threads_per_core = layout.threads_per_core.try_into()?;
         machine.smt_exclusive = config.smt_exclusive && layout.threads_per_core > 1;
         let tickless = sched_ext::tickless_cpus();
-        machine.some_tickless = !tickless.is_empty();
+        machine.has_nohz_full = !tickless.is_empty();
         for (cpu, domain, index, core) in layout.places() {
-            let place = &mut constants.places[cpu];
+            let place = &mut constants.cpu_locations[cpu];
             (place.bit, place.core, place.domain) = (1 << index, core, domain.try_into()?);
             place.tickless = tickless.contains(&cpu).into();
-            let shape = &mut constants.shapes[domain];
+            let shape = &mut constants.domain_layouts[domain];
             shape.present |= place.bit;
             shape.cpus[index] = cpu.try_into()?;
             shape.same_node = layout.same_node(domain);
         }
-        open.maps.sched_alarms.set_max_entries(layout.cpu_ids.try_into()?)?;
-        open.maps.sched_heartbeat.set_max_entries(layout.domains.len().try_into()?)?;
+        open.maps.sched_cpu_timer.set_max_entries(layout.cpu_ids.try_into()?)?;
+        open.maps.sched_dom_timer.set_max_entries(layout.domains.len().try_into()?)?;
         open.maps.labels.reuse_fd(labels.map().as_fd())?;
         open.progs.scx_lib_init_probe.set_autoload(false);
         open.struct_ops.giveway_mut().flags |= *compat::SCX_OPS_ENQ_LAST

@@ -82,7 +82,7 @@ struct DiskState {
     used_at: u64,
     settled_at: u64,
     may_limit_at: u64,
-    /// Harm has been detected in this round, though the engine may have excused it.
+    /// Harm has been detected in this round, though the engine may have suppressed it.
     has_harm: bool,
     failure: Option<String>,
 }

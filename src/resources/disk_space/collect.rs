@@ -55,7 +55,7 @@ impl SpaceProbe {
                 progs.space_opened.attach()?,
             ],
             search: FileSearch::new(progs.space_search.attach()?)?,
-            monitor: Monitor::start(MapHandle::try_from(&skel.maps.space_arrivals)?, alarm)?,
+            monitor: Monitor::start(MapHandle::try_from(&skel.maps.space_new_devs)?, alarm)?,
             searched_at: None,
             scratch: Latest::start("giveway-scratch")?,
             skel,

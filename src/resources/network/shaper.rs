@@ -78,7 +78,7 @@ fn counts(globals: &types::bss, slot: usize) -> Duplex<ByteCounts> {
     Duplex::from_fn(|direction| {
         let lane = lane(globals, slot, direction);
         let online = lane.online.iter().map(|shard| shard.bytes).fold(0, u64::wrapping_add);
-        ByteCounts { online, batch: lane.batch_bytes, limited: lane.held_bytes }
+        ByteCounts { online, batch: lane.batch_bytes, limited: lane.limited_bytes }
     })
 }
 
@@ -87,7 +87,7 @@ impl Shaper {
         let mut open = ShaperSkelBuilder::default().open(bpf::object_slot())?;
         open.progs.scx_lib_init_probe.set_autoload(false);
         open.maps.flows.reuse_fd(flows.tags.as_fd())?;
-        open.maps.last_hashless.reuse_fd(flows.last_hashless.as_fd())?;
+        open.maps.last_unhashed.reuse_fd(flows.last_unhashed.as_fd())?;
         let mut skel = open.load().context("the kernel refused the shaper")?;
         pacing::remove()?;
         let mut pacing = None;
@@ -96,7 +96,7 @@ impl Shaper {
             let [segmenter, queue] =
                 ends.map(|end| attach(&skel.progs.shape_detour, end, BPF_TCX_INGRESS));
             let globals = skel.maps.bss_data.as_mut().context("the shaper has no globals")?;
-            [globals.cutter_ifindex, globals.queue_ifindex] = ends;
+            [globals.segment_ifindex, globals.queue_ifindex] = ends;
             pacing = Some(([segmenter?, queue?], ends));
         }
         Ok(Shaper { links: BTreeMap::new(), pacing, caps: Vec::new(), skel })
@@ -126,14 +126,14 @@ impl Shaper {
                 globals.rules.iter().position(|rule| rule.ifindex == 0).zip(pacing::index_of(name))
             };
             let Some((slot, ifindex)) = known.or_else(free) else { continue };
-            let cuts_packets = u64::from(limit.ceiling < SEGMENT_BELOW_BYTES);
+            let needs_segmenting = u64::from(limit.ceiling < SEGMENT_BELOW_BYTES);
             globals.rules[slot] = types::link_rule {
                 ifindex: ifindex.into(),
                 ceiling: limit.ceiling,
                 floor: limit.floor,
                 quiet: limit.quiet.unwrap_or(0),
                 is_paced: limit.is_paced.into(),
-                cuts_packets,
+                needs_segmenting,
             };
             if known.is_none() {
                 let progs = &self.skel.progs;

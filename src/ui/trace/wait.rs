@@ -62,7 +62,7 @@ impl Wait {
         unix_ns_at_boot: u64,
         home: impl Fn(Id) -> CgroupInfo,
     ) -> Wait {
-        let task = |turn: &intf::trace_turn| Task {
+        let task = |turn: &intf::history_entry| Task {
             command: from_c(&turn.command),
             pid: turn.pid,
             tid: turn.tid,
@@ -104,7 +104,7 @@ impl Wait {
 }
 
 /// Of the cgroup that had the most during the wait: its longest or latest turn, and its share.
-fn rival(event: &intf::traced_wait, is_cpu: bool) -> Option<(intf::trace_turn, f64)> {
+fn rival(event: &intf::traced_wait, is_cpu: bool) -> Option<(intf::history_entry, f64)> {
     let (mut turns, mut from) = (event.before, event.waiter.end_ns.saturating_sub(event.delay_ns));
     turns.sort_by_key(|turn| turn.end_ns);
     // In a full history, nobody knows when the oldest began.

@@ -36,7 +36,7 @@ HASH_MAP(space_by_cgroup, struct space_key, struct space_stats, CGROUP_SLOTS);
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, 64 << 10);
-} space_arrivals SEC(".maps");
+} space_new_devs SEC(".maps");
 
 struct xfs_inode___local {
 	u64 i_delayed_blks;
@@ -119,7 +119,7 @@ static __always_inline struct inode_usage *track_inode(struct task_struct *task,
 		return NULL;
 	if (!bpf_map_lookup_elem(&space_by_cgroup, &new.owner) &&
 	    !bpf_map_update_elem(&space_by_cgroup, &new.owner, &new.charged, BPF_NOEXIST))
-		bpf_ringbuf_output(&space_arrivals, &new.owner.device, sizeof(u64), 0);
+		bpf_ringbuf_output(&space_new_devs, &new.owner.device, sizeof(u64), 0);
 	usage = bpf_map_lookup_elem(&tracked_inodes, &key);
 	if (!usage && !bpf_map_update_elem(&tracked_inodes, &key, &new, BPF_NOEXIST))
 		__sync_fetch_and_add(&nr_tracked_inodes, 1);

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "tally.bpf.h"
+#include "cgroup_counters.bpf.h"
 
 #define RECLAIMERS_MAX 4096
 
@@ -29,12 +29,12 @@ SEC("tp_btf/mm_vmscan_direct_reclaim_end")
 int BPF_PROG(reclaim_end)
 {
 	u64 task = bpf_get_current_pid_tgid(), *start = bpf_map_lookup_elem(&reclaim_start, &task);
-	struct tally *tally = current_cgroup_counters();
+	struct cgroup_counters *own = current_cgroup_counters();
 
 	if (!start)
 		return 0;
-	if (tally)
-		__sync_fetch_and_add(&tally->reclaim_stall_ns, bpf_ktime_get_ns() - *start);
+	if (own)
+		__sync_fetch_and_add(&own->reclaim_stall_ns, bpf_ktime_get_ns() - *start);
 	bpf_map_delete_elem(&reclaim_start, &task);
 	return 0;
 }

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "histogram.bpf.h"
-#include "lineage.bpf.h"
+#include "ancestors.bpf.h"
 
 struct bio_submitter {
 	u8 unused;

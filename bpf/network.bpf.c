@@ -5,7 +5,7 @@
  */
 #include "class.bpf.h"
 #include "flows.bpf.h"
-#include "lineage.bpf.h"
+#include "ancestors.bpf.h"
 
 #define LOOPBACK_IFINDEX 1
 #define PASS 1

@@ -4,8 +4,8 @@
  * Reading the same from cgroup files takes several system calls for each cgroup, and gives figures
  * from different moments.
  */
-#include "counters.bpf.h"
-#include "reclaim.bpf.h"
+#include "perf.bpf.h"
+#include "memory.bpf.h"
 
 /* Parts of kernel types that the bundled vmlinux.h lacks, or has in another form. */
 enum cgroup_subsys_id___full {
@@ -38,7 +38,7 @@ struct cgroup___older {
 extern void css_rstat_flush(struct cgroup_subsys_state *css) __weak __ksym;
 extern void cgroup_rstat_flush(struct cgroup *cgrp) __weak __ksym;
 
-struct census_row rows[CGROUP_SLOTS];
+struct cgstat_row rows[CGROUP_SLOTS];
 /* How many cgroups the last walk visited. This may exceed the number of rows. */
 u32 row_count;
 
@@ -50,7 +50,7 @@ static __always_inline struct cgroup_subsys_state *css_of(struct cgroup *cgrp, u
 	return css;
 }
 
-static __always_inline void read_memory(struct census_row *row, struct cgroup *cgrp)
+static __always_inline void read_memory(struct cgstat_row *row, struct cgroup *cgrp)
 {
 	void *css;
 
@@ -60,11 +60,11 @@ static __always_inline void read_memory(struct census_row *row, struct cgroup *c
 		     bpf_core_enum_value(enum cgroup_subsys_id___full, memory_cgrp_id___full));
 	if (!css)
 		return;
-	row->flags |= CENSUS_HAS_MEMORY;
+	row->flags |= CGSTAT_HAS_MEMORY;
 	row->memory_pages = bpf_core_cast(css, struct mem_cgroup___full)->memory.usage.counter;
 }
 
-static __always_inline void read_throttling(struct census_row *row, struct cgroup *cgrp)
+static __always_inline void read_throttling(struct cgstat_row *row, struct cgroup *cgrp)
 {
 	void *css = css_of(cgrp, bpf_core_enum_value(enum cgroup_subsys_id, cpu_cgrp_id));
 	struct task_group *tg = bpf_core_cast(css, struct task_group);
@@ -74,13 +74,13 @@ static __always_inline void read_throttling(struct census_row *row, struct cgrou
 }
 
 /* The kernel adds up its CPUs' times every two seconds, while a cgroup is active. */
-static __always_inline void read_pressure(struct census_row *row, struct cgroup *cgrp)
+static __always_inline void read_pressure(struct cgstat_row *row, struct cgroup *cgrp)
 {
 	struct psi_group___full *psi = (void *)cgrp->psi;
 
 	if (!bpf_core_field_exists(psi->enabled) || !psi || !psi->enabled)
 		return;
-	row->flags |= CENSUS_HAS_PRESSURE;
+	row->flags |= CGSTAT_HAS_PRESSURE;
 	row->pressure_ns[0] = psi->total[PSI_CPU_SOME];
 	row->pressure_ns[1] = psi->total[PSI_MEM_SOME];
 	row->pressure_ns[2] = psi->total[PSI_IO_SOME];
@@ -97,10 +97,10 @@ static __always_inline bool has_tasks(struct cgroup *cgrp)
 }
 
 SEC("iter.s/cgroup")
-int BPF_PROG(census_walk, struct bpf_iter_meta *meta, struct cgroup *cgrp)
+int BPF_PROG(cgstat_walk, struct bpf_iter_meta *meta, struct cgroup *cgrp)
 {
-	struct census_row *row;
-	struct tally *tally;
+	struct cgstat_row *row;
+	struct cgroup_counters *own;
 	bool has_procs;
 
 	if (!cgrp)
@@ -115,21 +115,21 @@ int BPF_PROG(census_walk, struct bpf_iter_meta *meta, struct cgroup *cgrp)
 	if (row_count++ >= CGROUP_SLOTS)
 		return 1;
 	row = AT(rows, row_count - 1);
-	*row = (struct census_row){.id = cgrp->kn->id};
+	*row = (struct cgstat_row){.id = cgrp->kn->id};
 	row->cpu_ns = cgrp->bstat.cputime.sum_exec_runtime;
 
 	has_procs = has_tasks(cgrp) || cgrp->nr_populated_threaded_children;
 	if (has_procs)
-		row->flags |= CENSUS_INHABITED;
+		row->flags |= CGSTAT_HAS_PROCS;
 	if (has_procs || cgrp->nr_populated_domain_children)
-		row->flags |= CENSUS_POPULATED;
+		row->flags |= CGSTAT_POPULATED;
 	if (cgrp->dom_cgrp != cgrp)
-		row->flags |= CENSUS_THREADED;
+		row->flags |= CGSTAT_THREADED;
 	read_memory(row, cgrp);
 	read_throttling(row, cgrp);
 	read_pressure(row, cgrp);
-	tally = bpf_cgrp_storage_get(&census_tallies, cgrp, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
-	if (tally)
-		row->tally = *tally;
+	own = bpf_cgrp_storage_get(&cgstat_counters, cgrp, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
+	if (own)
+		row->own = *own;
 	return 0;
 }

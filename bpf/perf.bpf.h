@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "tally.bpf.h"
+#include "cgroup_counters.bpf.h"
 
 /* A CPU's counters are side by side. */
 struct {
@@ -38,7 +38,7 @@ int BPF_PROG(counter_switch, bool preempt, struct task_struct *prev, struct task
 	struct task_struct *current = bpf_get_current_task_btf();
 	u32 zero = 0, first = bpf_get_smp_processor_id() * NR_COUNTERS;
 	struct counter_snapshot *last = bpf_map_lookup_elem(&counter_last, &zero), now = {};
-	struct tally *tally;
+	struct cgroup_counters *own;
 	u64 current_css_set = (u64)current->cgroups;
 	bool valid;
 
@@ -60,9 +60,9 @@ int BPF_PROG(counter_switch, bool preempt, struct task_struct *prev, struct task
 		valid &= before->enabled && value->enabled > before->enabled &&
 			 value->enabled - before->enabled == value->running - before->running;
 	}
-	if (valid && (tally = current_cgroup_counters())) {
+	if (valid && (own = current_cgroup_counters())) {
 		for (u32 i = 0; i < NR_COUNTERS; i++)
-			__sync_fetch_and_add(&tally->counters[i],
+			__sync_fetch_and_add(&own->counters[i],
 					     now.values[i].counter - last->values[i].counter);
 	}
 	*last = now;

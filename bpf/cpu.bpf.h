@@ -11,7 +11,7 @@
 
 #include "class.bpf.h"
 #include "histogram.bpf.h"
-#include "lineage.bpf.h"
+#include "ancestors.bpf.h"
 
 HASH_MAP(runq_by_cgroup, u64, struct runq_stats, CGROUP_SLOTS);
 static const struct runq_stats zero_runq_stats;

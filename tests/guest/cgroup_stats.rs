@@ -1,5 +1,5 @@
 //! What a snapshot holds, against the kernel's own files. It runs on every kernel, because the
-//! census reads kernel structures that differ between them.
+//! cgroup walk reads kernel structures that differ between them.
 
 use serde_json::Value;
 
@@ -18,7 +18,7 @@ fn number(value: &Value) -> f64 {
 fn usage_pressure_and_software_counters_are_recorded_for_the_right_cgroups() -> Result<()> {
     no_agent();
     let (_file, arguments) = config("[controller]\ncounters = 'software'")?;
-    let mut agent = Agent::start(&format!("{arguments} --record /run/census.jsonl"))?;
+    let mut agent = Agent::start(&format!("{arguments} --record /run/cgroup_stats.jsonl"))?;
     let (service, pool) = (labelled("service", Class::Latency)?, labelled("pool", Class::Batch)?);
     let (job, _empty) = (pool.bare_child("job")?, pool.bare_child("empty")?);
     sleep(2.5);
@@ -26,11 +26,11 @@ fn usage_pressure_and_software_counters_are_recorded_for_the_right_cgroups() -> 
     let has_pressure = |all: &Vec<Value>| {
         number(&all[all.len() - 1]["services"][0]["usage"]["pressure"]["cpu"]) > 0.5
     };
-    wait_until("pressure", || Ok(has_pressure(&snapshots("/run/census.jsonl")?)))?;
+    wait_until("pressure", || Ok(has_pressure(&snapshots("/run/cgroup_stats.jsonl")?)))?;
     service.set("cgroup.kill", 1)?;
-    let so_far = snapshots("/run/census.jsonl")?.len();
+    let so_far = snapshots("/run/cgroup_stats.jsonl")?.len();
     let all = wait_for("two more", || {
-        Ok(Some(snapshots("/run/census.jsonl")?).filter(|all| all.len() > so_far + 2))
+        Ok(Some(snapshots("/run/cgroup_stats.jsonl")?).filter(|all| all.len() > so_far + 2))
     })?;
 
     let total = |of: &dyn Fn(&Value) -> f64| all.iter().map(of).sum::<f64>();
@@ -56,6 +56,6 @@ fn usage_pressure_and_software_counters_are_recorded_for_the_right_cgroups() -> 
         (&Value::Null, &Value::Null)
     );
     stop_cleanly(&mut agent)?;
-    assert_contains(&run("giveway replay /run/census.jsonl")?, "Lent on average: ");
+    assert_contains(&run("giveway replay /run/cgroup_stats.jsonl")?, "Lent on average: ");
     Ok(())
 }

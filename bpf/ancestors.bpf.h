@@ -7,7 +7,7 @@
 
 #include "base.bpf.h"
 
-HASH_MAP(lineages, u64, struct lineage, CGROUP_SLOTS);
+HASH_MAP(ancestors, u64, struct ancestor_ids, CGROUP_SLOTS);
 
 /* Samples lost because a map was full or memory was short. */
 u64 dropped_samples;
@@ -15,16 +15,16 @@ u64 dropped_samples;
 static __noinline void record_ancestors(struct cgroup *cgrp)
 {
 	u64 id = cgrp->kn->id;
-	struct lineage lineage = {};
+	struct ancestor_ids path = {};
 
-	if (bpf_map_lookup_elem(&lineages, &id))
+	if (bpf_map_lookup_elem(&ancestors, &id))
 		return;
 	while (cgrp && cgrp->level && can_loop) {
 		u32 level = cgrp->level - 1;
 
 		cgrp = bpf_core_cast(cgrp->self.parent, struct cgroup);
-		if (level < LINEAGE_DEPTH)
-			*AT(lineage.ids, level) = cgrp->kn->id;
+		if (level < MAX_ANCESTORS)
+			*AT(path.ids, level) = cgrp->kn->id;
 	}
-	bpf_map_update_elem(&lineages, &id, &lineage, BPF_NOEXIST);
+	bpf_map_update_elem(&ancestors, &id, &path, BPF_NOEXIST);
 }
