@@ -72,7 +72,8 @@ impl Enforcer {
         mut visit: impl FnMut(&mut dyn Resource, &mut Host),
     ) {
         let Enforcer { config, journal, level, timeout, resources, .. } = self;
-        let mut host = Host { config, view, journal, level: *level, timeout: *timeout };
+        let mut host =
+            Host { config, view, journal, level: *level, is_new_plan: false, timeout: *timeout };
         resources.iter_mut().for_each(|resource| visit(resource, &mut host));
     }
 
@@ -104,7 +105,7 @@ impl Enforcer {
                 self.enable_accounting(view, id);
             }
         }
-        self.reconcile(view, plan);
+        self.reconcile(view, plan, false);
         self.release_controllers(view) & self.failures.is_empty()
     }
 
@@ -119,18 +120,21 @@ impl Enforcer {
 
     /// Puts a new plan in force.
     pub fn enforce(&mut self, view: View, plan: &Plan) {
-        self.reconcile(view, plan);
+        self.reconcile(view, plan, true);
         if self.journal.take_has_ended_any() {
             self.release_controllers(view);
         }
     }
 
-    fn reconcile(&mut self, view: View, plan: &Plan) {
+    fn reconcile(&mut self, view: View, plan: &Plan, is_new_plan: bool) {
         let plan = if self.is_dry_run() { &Plan::default() } else { plan };
         let mut failures = self.jobs.reconcile(view, &mut self.journal, &plan.jobs);
         self.for_each_resource(view, |resource, host| {
-            failures.extend(resource.reconcile(host, plan))
+            host.is_new_plan = is_new_plan;
+            failures.extend(resource.reconcile(host, plan));
         });
+        // A failure of the whole host must not be crowded out of the list by those of single cgroups.
+        failures.sort_by_key(|failure| failure.cgroup.is_some());
         let is_new = |new: &&Failure| !self.failures.iter().any(|old| old.is_of_same_step(new));
         failures.iter().filter(is_new).take(PROBLEMS_SHOWN).for_each(|new| warn!("{}", new.cause));
         self.failures = failures;

@@ -120,7 +120,9 @@ impl CgroupTotals {
         let before = std::mem::replace(&mut last.behind_batch_ns, stats.behind_batch_ns);
         let after_wakeup = advance(&mut last.after_wakeup, &stats.after_wakeup);
         let after_preemption = advance(&mut last.after_preemption, &stats.after_preemption);
-        for target in targets {
+        let is_new = before != stats.behind_batch_ns
+            || !(after_wakeup.is_empty() && after_preemption.is_empty());
+        for target in targets.into_iter().filter(|_| is_new) {
             let sum = &mut self.totals.entry(target).or_default().runq;
             sum.behind_batch_ns += stats.behind_batch_ns.wrapping_sub(before);
             sum.after_wakeup.add(&after_wakeup);
@@ -140,8 +142,7 @@ impl CgroupTotals {
         let whole = advance(&mut last.whole, &stats.whole);
         let queued = advance(&mut last.queued, &stats.queued);
         let on_device = advance(&mut last.on_device, &stats.on_device);
-        let is_new = bytes > 0
-            || [&whole, &queued, &on_device].iter().any(|delta| **delta != Histogram::default());
+        let is_new = bytes > 0 || !(whole.is_empty() && queued.is_empty() && on_device.is_empty());
         for target in targets.filter(|_| is_new) {
             let sum = self.totals.entry(target).or_default().io.entry(device.clone()).or_default();
             sum.bytes += bytes;

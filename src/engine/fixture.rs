@@ -65,6 +65,7 @@ impl Fixture {
             view: kernel.view(),
             journal,
             level: *level,
+            is_new_plan: true,
             timeout: Duration::from_secs(60),
         }
     }

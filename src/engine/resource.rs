@@ -72,6 +72,8 @@ pub struct Host<'a> {
     pub view: View<'a>,
     pub journal: &'a mut Journal,
     pub level: EnforcementLevel,
+    /// False when the last plan is put in force again, after a change of classes.
+    pub is_new_plan: bool,
     /// How long it may wait for a slow write. It is zero until the agent stops.
     pub timeout: Duration,
 }
@@ -79,6 +81,11 @@ pub struct Host<'a> {
 impl Host<'_> {
     pub fn is_enforcing(&self) -> bool {
         self.level == EnforcementLevel::Full
+    }
+
+    /// Whether it is time for work that is too costly to repeat at each change of classes.
+    pub fn is_due(&self) -> bool {
+        self.is_new_plan || !self.is_enforcing()
     }
 }
 

@@ -33,6 +33,10 @@ impl Histogram {
         self.buckets.iter().map(|(_, count)| count).sum()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.buckets.is_empty() && self.total_ns == 0
+    }
+
     pub fn total_ns(&self) -> u64 {
         self.total_ns
     }

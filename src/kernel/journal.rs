@@ -73,7 +73,7 @@ impl Journal {
             if std::mem::replace(&mut setting.target, target) != target || target.is_none() {
                 setting.reconcile(view, &mut self.controllers);
             }
-            self.has_ended_any |= setting.is_undone();
+            self.has_ended_any |= setting.is_undone() && knob.controller.is_some();
             failures.extend(setting.failure().filter(|_| !setting.is_undone()));
             !setting.is_undone()
         });

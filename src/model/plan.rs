@@ -27,6 +27,9 @@ pub enum Step {
     Cache,
     Cpuset,
     Migration,
+    /// One that a later release has recorded.
+    #[serde(other)]
+    Unknown,
 }
 
 /// The resources' own settings. Whatever it leaves out is to be undone.

@@ -1,19 +1,36 @@
 //! Restores `io.max` from the undo records of release 0.1.0. No later release sets that file.
 
-use anyhow::{Context, Result};
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
 
 use crate::kernel::knob::{UNLIMITED, format_limit, parse_limit};
 use crate::kernel::undo::{self, Overwrite};
 use crate::kernel::{Dir, Journal, View};
+use crate::model::Id;
 
 /// The disk's numbers, such as `8:0`, follow it.
 const RECORD_PREFIX: &str = "io.max.";
 /// A record has a number for each of these, in this order.
 const KEYS: [&str; 4] = ["rbps", "wbps", "riops", "wiops"];
 
-pub fn restore(view: View, journal: &mut Journal) {
-    for (record, cgroups) in journal.take_leftovers_with(RECORD_PREFIX) {
-        cgroups.into_iter().for_each(|id| _ = view.undo(id, |dir| restore_one(dir, &record)));
+/// The records that are yet to be restored: the cgroups that have each name.
+#[derive(Default)]
+pub struct Leftovers(BTreeMap<String, Vec<Id>>);
+
+impl Leftovers {
+    pub fn recover(journal: &mut Journal) -> Leftovers {
+        Leftovers(journal.take_leftovers_with(RECORD_PREFIX))
+    }
+
+    /// What fails is tried again at the next call.
+    pub fn restore(&mut self, view: View) -> Result<()> {
+        self.0.retain(|name, cgroups| {
+            cgroups.retain(|&id| !view.undo(id, |dir| restore_one(dir, name)));
+            !cgroups.is_empty()
+        });
+        ensure!(self.0.is_empty(), "cannot restore io.max");
+        Ok(())
     }
 }
 

@@ -39,13 +39,14 @@ pub struct DiskIo {
     missing: Option<String>,
     priority: IdlePriority,
     disks: Disks,
+    io_max: io_max::Leftovers,
 }
 
 impl DiskIo {
     /// Takes the folder in which sysfs lists the disks.
     pub fn new(devices: &Path) -> Result<DiskIo> {
-        let (collector, missing, priority) = Default::default();
-        Ok(DiskIo { collector, missing, priority, disks: Disks::new(devices)? })
+        let (collector, missing, priority, io_max) = Default::default();
+        Ok(DiskIo { collector, missing, priority, io_max, disks: Disks::new(devices)? })
     }
 }
 
@@ -65,7 +66,7 @@ impl Resource for DiskIo {
     }
 
     fn recover(&mut self, host: &mut Host) {
-        io_max::restore(host.view, host.journal);
+        self.io_max = io_max::Leftovers::recover(host.journal);
         self.priority.recover(host.view);
         self.disks.recover(host.view.mount.root());
     }
@@ -79,6 +80,9 @@ impl Resource for DiskIo {
             pools.map(|(&id, &weight)| (id, Target::AtMost(weight))),
         );
         failures.extend(self.disks.reconcile(view.mount.root(), &plan.limits.disks, host.timeout));
+        failures.extend(
+            self.io_max.restore(view).err().map(|error| Failure::new(Step::IoCost, &error)),
+        );
         failures.extend(self.priority.failure());
         failures
     }
@@ -96,7 +100,8 @@ impl Resource for DiskIo {
 
     fn free_jobs(view: View, journal: &mut Journal) -> Result<()> {
         journal.reconcile(view, WEIGHT, []);
-        io_max::restore(view, journal);
-        enforce::lift_limits(view.mount.root())
+        io_max::Leftovers::recover(journal)
+            .restore(view)
+            .and(enforce::lift_limits(view.mount.root()))
     }
 }

@@ -114,7 +114,9 @@ fn the_io_max_of_a_released_agent_is_restored_but_for_what_the_operator_has_set_
         "8:16 rbps=1 wbps=1 riops=1 wiops=1\n8:1 rbps=10 wbps=5 riops=10 wiops=99",
     )?;
     host.crash();
-    DiskIo::new(devices.path())?.recover(&mut host.host());
+    let mut disks = DiskIo::new(devices.path())?;
+    disks.recover(&mut host.host());
+    assert_eq!(disks.reconcile(&mut host.host(), &Plan::default()), []);
     assert_eq!(host.kernel.read(POOL, "io.max"), "8:1 rbps=max wbps=5 riops=max wiops=99");
     assert_eq!(undo::names(&pool), [""; 0]);
     Ok(())

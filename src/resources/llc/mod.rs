@@ -27,8 +27,6 @@ pub struct Llc {
     protections: Periodic<Vec<Protection>>,
     collector: collect::Collector,
     group: CacheGroup,
-    /// A snapshot has been taken since the group was last updated.
-    is_due: bool,
     failure: Option<Failure>,
 }
 
@@ -42,7 +40,7 @@ impl Llc {
     pub fn new(config: &CacheConfig) -> Result<Llc> {
         let (collector, group, failure) = Default::default();
         let protections = Periodic::start("giveway-resctrl", protections(config))?;
-        Ok(Llc { protections, collector, group, is_due: true, failure })
+        Ok(Llc { protections, collector, group, failure })
     }
 }
 
@@ -72,17 +70,15 @@ impl Resource for Llc {
         self.protections.refresh(config, protections);
         let is_usable = config.enabled && self.protections.get().iter().all(|known| known.active);
         snapshot.cache = is_usable.then(|| self.collector.read(&config.path));
-        self.is_due = true;
     }
 
     fn recover(&mut self, host: &mut Host) {
         self.group.recover(host.view.mount.root()).unwrap_or_else(|error| warn!("{error:#}"));
-        self.is_due = false;
     }
 
     /// It reads every thread of batch, so it is not repeated for each change of classes.
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
-        if std::mem::take(&mut self.is_due) || !host.is_enforcing() {
+        if host.is_due() {
             let outcome = reconcile_group(&mut self.group, host.view, plan.limits.cache.as_ref());
             self.failure = outcome.err().map(|error| Failure::new(Step::Cache, &error));
         }

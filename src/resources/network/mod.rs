@@ -32,8 +32,6 @@ pub struct Network {
     uplinks: Periodic<Uplinks>,
     collector: collect::Collector,
     shaper: enforce::ShaperManager,
-    /// A snapshot has been taken since the shaper was last updated.
-    is_due: bool,
 }
 
 /// The links to protect, or why there are none.
@@ -62,7 +60,7 @@ impl Network {
     pub fn new(config: &NetworkConfig) -> Result<Network> {
         let (collector, shaper) = Default::default();
         let uplinks = Periodic::start("giveway-links", find_uplinks(config))?;
-        Ok(Network { uplinks, collector, shaper, is_due: false })
+        Ok(Network { uplinks, collector, shaper })
     }
 }
 
@@ -83,7 +81,6 @@ impl Resource for Network {
         let (config, mut traffic) =
             (sources.config.section::<NetworkConfig>(), self.shaper.take_traffic());
         self.uplinks.refresh(config, find_uplinks);
-        self.is_due = true;
         let collected = config.enabled.then(|| self.collector.collect(sources, &mut snapshot.jobs));
         if collected.and_then(|outcome| snapshot.unless_missing(NETWORK, outcome)).is_some() {
             let link = |Uplink { name, rate, is_paced }| {
@@ -98,9 +95,8 @@ impl Resource for Network {
         self.shaper.may_have_pacing = true;
     }
 
-    /// A change of classes brings the same plan again, and the shaper needs nothing for that.
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
-        if std::mem::take(&mut self.is_due) || !host.is_enforcing() {
+        if host.is_due() {
             self.shaper.reconcile(plan.limits.network.as_ref());
         }
         Vec::from_iter(self.shaper.failure.clone())

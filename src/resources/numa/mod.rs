@@ -117,11 +117,14 @@ impl Resource for Numa {
     }
 
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
-        let (view, mut cpus) = (host.view, plan.limits.cpus.clone());
-        cpus.retain(|&id, _| view.may_restrain(id));
-        let outcome = self.cpusets.reconcile(view, &cpus, &mut host.journal.controllers);
-        let outcome = outcome.context("cannot keep batch off services' CPUs");
-        self.cpuset_failure = outcome.err().map(|error| Failure::new(Step::Cpuset, &error));
+        let view = host.view;
+        if host.is_due() {
+            let mut cpus = plan.limits.cpus.clone();
+            cpus.retain(|&id, _| view.may_restrain(id));
+            let outcome = self.cpusets.reconcile(view, &cpus, &mut host.journal.controllers);
+            let outcome = outcome.context("cannot keep batch off services' CPUs");
+            self.cpuset_failure = outcome.err().map(|error| Failure::new(Step::Cpuset, &error));
+        }
         if let Some(migration) = plan.migration.filter(|moved| view.may_restrain(moved.job)) {
             self.migrate(view, migration);
         }

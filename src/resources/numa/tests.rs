@@ -23,6 +23,21 @@ fn a_pool_is_kept_off_services_cpus_until_the_guard_frees_it() -> Result<()> {
 }
 
 #[test]
+fn a_recovered_cpuset_stays_until_the_next_agent_has_a_plan() -> Result<()> {
+    let (mut host, mut next) = (fixture(), Numa::new()?);
+    let plan = host.plan(1, |snapshot| snapshot.cpus_for_batch = Some(vec![0]));
+    Numa::new()?.reconcile(&mut host.host(), &plan);
+    host.crash();
+    next.recover(&mut host.host());
+    let cpus = [false, true].map(|is_new_plan| {
+        next.reconcile(&mut Host { is_new_plan, ..host.host() }, &Plan::default());
+        host.kernel.read(POOL, "cpuset.cpus")
+    });
+    assert_eq!(cpus, ["0", ""]);
+    Ok(())
+}
+
+#[test]
 fn a_cpuset_that_someone_else_has_set_is_left_alone() -> Result<()> {
     let mut host = fixture();
     host.kernel.dir(POOL).write("cpuset.cpus", "1,900")?;
