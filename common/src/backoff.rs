@@ -1,31 +1,30 @@
-//! Exponential back-off between retries.
+//! Exponential back-off. The backon crate is Apache-2.0, and so cannot be linked into the agent.
 
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-
-/// Delays that start at a minimum and double up to a maximum.
-#[derive(Debug)]
+/// Delays that double from a minimum up to a maximum.
+#[derive(Clone, Debug)]
 pub struct Backoff {
-    builder: ExponentialBuilder,
-    delays: ExponentialBackoff,
+    min: Duration,
+    max: Duration,
+    next: Duration,
 }
 
 impl Backoff {
     pub fn new(min: Duration, max: Duration) -> Backoff {
-        let builder =
-            ExponentialBuilder::new().with_min_delay(min).with_max_delay(max).without_max_times();
-        Backoff { builder, delays: builder.build() }
+        Backoff { min, max, next: min }
     }
 
-    /// Returns how long to wait after one more failure.
+    /// How long to wait after one more failure.
     pub fn next_delay(&mut self) -> Duration {
-        self.delays.next().expect("the number of retries is unlimited")
+        let delay = self.next.min(self.max);
+        self.next = delay * 2;
+        delay
     }
 
-    /// Starts again from the minimum. Call it after a success.
+    /// Starts again from the minimum, after a success.
     pub fn reset(&mut self) {
-        self.delays = self.builder.build();
+        self.next = self.min;
     }
 }
 
