@@ -86,7 +86,8 @@ pub fn run(agent: Option<u32>) -> Result<()> {
     loop {
         let timeout = is_any_frozen.then_some(STALL_MS);
         if poll(&mut [PollFd::new(heartbeats.as_fd(), PollFlags::POLLIN)], timeout) == Ok(0) {
-            is_any_frozen = thaw(&mount).is_err();
+            // It does so again and again, since the agent may freeze them anew before its next heartbeat.
+            let _ = thaw(&mount);
             continue;
         }
         // As large as stdin's own buffer, so that none wait there unseen.
