@@ -109,6 +109,6 @@ fn a_removed_cgroup_frees_its_entries_and_leaves_its_counts_to_its_parent() -> R
         20.0..,
     );
     wait_until("only the root's entries to be left", || {
-        Ok(entries("runq_by_cgroup")? + entries("lineages")? <= 2)
+        Ok(entries("runq_by_cgroup")? + entries("ancestors")? <= 2)
     })
 }

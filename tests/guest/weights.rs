@@ -8,8 +8,10 @@ fn weighted(parent: &Cgroup, name: &str, weight: u32) -> Result<Cgroup> {
     Ok(cgroup)
 }
 
+/// With 40 threads against 2, a group can for once be 0.15 s of CPU off its share, which is a sixth of
+/// what the lighter one gets in a second.
 fn ratio(first: &Cgroup, second: &Cgroup) -> Result<f64> {
-    let [first, second] = cpus_used([first, second], 1.0)?;
+    let [first, second] = cpus_used([first, second], 2.5)?;
     assert_within("busy CPUs", first + second, 3.9..);
     Ok(first / second)
 }
