@@ -18,11 +18,11 @@ fn deadlines_then_shares_order_batch_and_other_tasks_outrank_it() -> Result<()> 
     let spinners = (heavy.load("spin 8")?, light.load("spin 16")?);
     sleep(0.3);
     let [heavy_cpus, light_cpus] = cpus_used([&heavy, &light], 2.5)?;
-    // By thread count it would be 0.5. The kernel takes decisions in batches, so shares are rough.
-    assert_near("shares", heavy_cpus / light_cpus, 3.0, 0.25);
+    // By thread count it would be 0.5.
+    assert_near("shares", heavy_cpus / light_cpus, 3.0, 0.1);
     let _urgent = urgent.load("spin 8")?;
     sleep(0.2);
-    assert_within("the CPUs of the tenant with a deadline", cpus_used([&urgent], 0.4)?[0], 3.5..);
+    assert_within("the CPUs of the group with a deadline", cpus_used([&urgent], 0.4)?[0], 3.5..);
     let _service = service.load_under("taskset -c 1", "spin 1")?;
     assert_within("the service's part of its CPU", cpus_used([&service], 0.4)?[0], 0.9..);
 

@@ -32,6 +32,8 @@ use cgroups::{CgroupIndex, MOUNT, ManagedThreads};
 use policy::{GroupId, Policy};
 
 const SLICE: Duration = Duration::from_millis(4);
+/// A task that has not come back in this time no longer counts as waiting for a CPU or running.
+const DISPATCH_LIFETIME: Duration = Duration::from_millis(24);
 const SCAN_PERIOD: Duration = Duration::from_millis(100);
 
 /// Each round of the scheduler sets this, and `watchdog` clears it.
@@ -124,6 +126,8 @@ fn schedule(indexes: Receiver<CgroupIndex>) -> Result<()> {
         "rustland",
     )?;
     let (start, mut policy, mut index) = (Instant::now(), Policy::new(), CgroupIndex::default());
+    // When each task was dispatched, until it comes back or is taken to have gone to sleep.
+    let mut dispatched: HashMap<i32, Instant> = HashMap::new();
     while !kernel.exited() {
         HAS_RUN.store(true, Ordering::Relaxed);
         if let Ok(fresh) = indexes.try_recv() {
@@ -131,6 +135,7 @@ fn schedule(indexes: Receiver<CgroupIndex>) -> Result<()> {
             policy.retain(|id| index.groups.contains_key(&id));
         }
         while let Ok(Some(task)) = kernel.dequeue_task() {
+            dispatched.remove(&task.pid);
             // Threads that are newer than the index share a default group.
             let id = index.threads.get(&task.pid).copied().unwrap_or_default();
             let ran = Duration::from_nanos(task.stop_ts.saturating_sub(task.start_ts));
@@ -142,8 +147,13 @@ fn schedule(indexes: Receiver<CgroupIndex>) -> Result<()> {
                 start.elapsed(),
             );
         }
-        // One at a time, so that each choice is made as late as it can be.
-        if let Some(task) = policy.next(start.elapsed()) {
+        // Each choice is made as late as it can be, but each busy CPU must find one task waiting. CPUs tick
+        // together, and those that find none let their task run on, uncharged and for as long as that lasts.
+        dispatched.retain(|_, at| at.elapsed() < DISPATCH_LIFETIME);
+        let wanted = 2 * *kernel.nr_running_mut() as usize + 1;
+        for _ in 0..wanted.saturating_sub(dispatched.len()).max(1) {
+            let Some(task) = policy.next(start.elapsed()) else { break };
+            dispatched.insert(task.pid, Instant::now());
             let idle = kernel.select_cpu(task.pid, task.cpu, task.flags);
             let cpu = if idle >= 0 { idle } else { RL_CPU_ANY };
             kernel.dispatch_task(&DispatchedTask {
