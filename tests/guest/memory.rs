@@ -148,7 +148,9 @@ fn a_services_stalls_in_reclaim_are_measured() -> Result<()> {
     let mut agent = Agent::start("--record /run/memory.jsonl")?;
     let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
     await_file(&batch, "memory.max", |cap| cap != "max")?;
-    let _job = batch.load(&format!("hold {}", available_mib()? - 140))?;
+    // A cap follows the room only to within an eighth, and a job that passes it is killed.
+    let cap_mib = batch.get("memory.max")?.parse::<u64>()? >> 20;
+    let _job = batch.load(&format!("hold {}", (available_mib()? - 140).min(cap_mib - 24)))?;
 
     // Or it might kill the job before the service has to reclaim.
     agent.process.signal(Signal::SIGSTOP)?;
