@@ -37,7 +37,7 @@ fn weights_hold_at_each_level_of_nesting_and_follow_changes() -> Result<()> {
     let (deep, inside_light) =
         (weighted(&small, "deep", 9000)?, weighted(&light, "inner", 10_000)?);
     let _spinners = (big.load("spin 4")?, deep.load("spin 12")?, inside_light.load("spin 6")?);
-    let [big_cpus, small_cpus, light_cpus] = cpus_used([&big, &small, &light], 1.0)?;
+    let [big_cpus, small_cpus, light_cpus] = cpus_used([&big, &small, &light], 2.5)?;
     assert_near("at the top", (big_cpus + small_cpus) / light_cpus, 3.0, 0.1);
     assert_near("inside", big_cpus / small_cpus, 3.0, 0.1);
     light.set("cpu.weight", 900)?;
@@ -69,8 +69,8 @@ fn weights_hold_among_pinned_tasks_beside_free_ones() -> Result<()> {
     for cpus in ["0", "0,1"] {
         let pin = format!("taskset -c {cpus}");
         let _spinners = (heavy.load_under(&pin, "spin 2")?, light.load_under(&pin, "spin 6")?);
-        // Threads that start on CPUs whose clocks are far apart take a few tenths of a second to settle.
-        let [heavy, light] = cpus_used([&heavy, &light], if cpus == "0" { 1.0 } else { 3.0 })?;
+        // Across CPUs, whose clocks may be far apart, a group can be 0.15 s off its share, as in `ratio`.
+        let [heavy, light] = cpus_used([&heavy, &light], if cpus == "0" { 1.0 } else { 5.0 })?;
         assert_near(&format!("on CPUs {cpus}"), heavy / light, 3.0, 0.1);
     }
     Ok(())
@@ -86,7 +86,7 @@ fn nice_counts_within_a_cgroup_and_not_beyond_it() -> Result<()> {
         nice.load_under("nice -n 5", "spin 4")?,
         other.load_under("nice -n -20", "spin 4")?,
     );
-    let [usual, nice, other] = cpus_used([&usual, &nice, &other], 1.0)?;
+    let [usual, nice, other] = cpus_used([&usual, &nice, &other], 2.5)?;
     assert_near("nice 0 against 5", usual / nice, 1024.0 / 335.0, 0.1);
     assert_near("one cgroup against the other", (usual + nice) / other, 1.0, 0.1);
     Ok(())
@@ -97,11 +97,15 @@ fn idle_cgroups_and_tasks_get_only_what_is_left() -> Result<()> {
     let _agent = scheduler()?;
     let (busy, idle) = (Cgroup::root().child("busy")?, Cgroup::root().child("idle")?);
     idle.set("cpu.idle", 1)?;
-    let (usual, meek) = (busy.bare_child("usual")?, busy.bare_child("sched-idle")?);
-    let _meek = (idle.load("spin 2")?, meek.load_under("chrt --idle 0", "spin 2")?);
-    assert_within("with nothing else to run", cpus_used([&idle, &meek], 0.2)?.iter().sum(), 3.9..);
+    let (usual, sched_idle) = (busy.bare_child("usual")?, busy.bare_child("sched-idle")?);
+    let _meek = (idle.load("spin 2")?, sched_idle.load_under("chrt --idle 0", "spin 2")?);
+    assert_within(
+        "with nothing else to run",
+        cpus_used([&idle, &sched_idle], 0.2)?.iter().sum(),
+        3.9..,
+    );
     let _spinners = usual.load("spin 4")?;
-    for used in cpus_used([&idle, &meek], 1.0)? {
+    for used in cpus_used([&idle, &sched_idle], 1.0)? {
         assert_within("beside other work", used, ..0.05);
     }
     Ok(())
