@@ -29,8 +29,14 @@ fn admission_stops_when_online_load_rises() -> Result<()> {
         let mut offers = giveway_lab::rig::Process::start(watch.stdout(Stdio::piped()))?;
         let (before, dir) = (offers.line()?, cluster.container_dir("web")?);
 
+        // Joining a cgroup waits for every CPU of the guest, which is no part of what is timed.
+        let load = cluster.node.background(&format!(
+            "echo $$ > {dir}/cgroup.procs; mkfifo /run/load; read _ < /run/load; exec giveway-lab load spin {}",
+            mark.div_ceil(1000)
+        ))?;
+        cluster.node.sh("until [ -p /run/load ]; do sleep 0.1; done")?;
         let start = Instant::now();
-        let load = cluster.node.spin(&dir, mark.div_ceil(1000))?;
+        cluster.node.sh("echo > /run/load")?;
         // What etl holds.
         while offers.line().context("admission did not stop")? != "120" {}
         let seconds = start.elapsed().as_secs_f64();
@@ -38,10 +44,12 @@ fn admission_stops_when_online_load_rises() -> Result<()> {
         println!(
             "Admission stopped {seconds:.2} s after the load began, from an offer of {before}"
         );
-        assert!(seconds < 3.0);
         offers.stop()?;
         cluster.event(NODE_NAME, "GivewayNoSpareCapacity")?;
         cluster.plane.install_chart(&values())?;
-        wait_until("capacity to return", || has_room(220..u64::MAX))
+        wait_until("capacity to return", || has_room(220..u64::MAX))?;
+        // Only now, or a miss would leave the tight watermark to the tests that follow.
+        assert!(seconds < 3.0);
+        Ok(())
     })
 }
