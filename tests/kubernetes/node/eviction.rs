@@ -10,12 +10,15 @@ fn lasting_interference_evicts_the_right_pod_and_capacity_returns() -> Result<()
         if is_long() {
             cluster.protect("guilty")?;
         }
-        let events = format!("/sys/fs/cgroup{}/cgroup.events", cluster.cgroup("guilty")?.path);
+        let dir = format!("/sys/fs/cgroup{}", cluster.cgroup("guilty")?.path);
+        let events = format!("{dir}/cgroup.events");
         cluster.node.sh("mkdir -p /run/signal; echo lag 0 > /run/signal/lag")?;
         let _server =
             cluster.node.background("exec busybox httpd -f -p 127.0.0.1:7001 -h /run/signal")?;
+        // A throttled task that has been told to freeze does not run, but can take 100 ms to count as frozen.
+        // Two looks in a row must find it free, so that a short thaw does not pass for harm.
         let _signal = cluster.node.background(&format!(
-            r#"while sleep 0.3; do lag=0; if {{ read a; read b; }} < {events} && [ "$a $b" = "populated 1 frozen 0" ]; then lag=2; fi; echo lag $lag 1<> /run/signal/lag; done"#
+            r#"while sleep 0.3; do lag=0; last=$b; if read a < {events} && read b < {dir}/cgroup.freeze && [ "$a $last $b" = "populated 1 0 0" ]; then lag=2; fi; echo lag $lag 1<> /run/signal/lag; done"#
         ))?;
         assert_eq!(cluster.offer_when(NODE_NAME, "NotAdmitting")?, 220);
         cluster.plane.create(&[pod("waiting", json!({}), REST, batch_resources(150, 150))])?;
