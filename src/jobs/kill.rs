@@ -32,7 +32,7 @@ impl Kills {
         let mut failures = Vec::new();
         for &id in jobs.filter(|&&id| view.may_restrain(id)) {
             let Some(top) = view.live_dir(id) else { continue };
-            let dirs = dirs_of(view, id);
+            let dirs = view.subtree_dirs(id);
             let outcome = top.write("cgroup.kill", "1").and(dirs.iter().try_for_each(kill_threads));
             self.dying.entry(id).or_insert((Instant::now(), Vec::new())).1 = threads_of(&dirs);
             let error = outcome.err().filter(|_| view.live_dir(id).is_some());
@@ -43,7 +43,7 @@ impl Kills {
                 return true;
             }
             let Some(dir) = view.live_dir(id) else { return false };
-            let left = threads_of(&dirs_of(view, id));
+            let left = threads_of(&view.subtree_dirs(id));
             killed.retain(|thread| left.binary_search(thread).is_ok());
             let cause = anyhow!("{dir} has outlived its kill: a thread is stuck in the kernel");
             failures.extend(killed.first().map(|_| Failure::new(Step::Kill, &cause).in_cgroup(id)));
@@ -51,10 +51,6 @@ impl Kills {
         });
         failures
     }
-}
-
-fn dirs_of(view: View, job: Id) -> Vec<Dir> {
-    view.tree.subtree(job).map(|node| view.mount.dir(&node.path)).collect()
 }
 
 fn threads_of(dirs: &[Dir]) -> Vec<i32> {

@@ -3,12 +3,13 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::Result;
 use tracing::warn;
 
 use super::controllers::{CgroupController, Controllers};
 use super::knob::{Knob, Target};
 use super::setting::Setting;
-use super::{View, round_robin, undo};
+use super::{Dir, View, round_robin, undo};
 use crate::model::{Failure, Id};
 
 /// A cgroup, and the name of one of its files.
@@ -43,7 +44,21 @@ impl Journal {
         self.leftovers.remove(name).unwrap_or_default()
     }
 
-    /// The same for all names with a prefix, by name.
+    /// The same, with what `load` makes of each record. One that cannot be read is left, with a warning.
+    pub fn load_leftovers<T>(
+        &mut self,
+        view: View,
+        name: &str,
+        load: impl Fn(Id, &Dir) -> Result<Option<T>>,
+    ) -> Vec<(Id, T)> {
+        let read = |id| {
+            let record = load(id, &view.live_dir(id)?).inspect_err(|error| warn!("{error:#}"));
+            Some((id, record.ok()??))
+        };
+        self.take_leftovers(name).into_iter().filter_map(read).collect()
+    }
+
+    /// As `take_leftovers`, for all names with a prefix, by name.
     pub fn take_leftovers_with(&mut self, prefix: &str) -> BTreeMap<String, Vec<Id>> {
         self.leftovers.extract_if(.., |name, _| name.starts_with(prefix)).collect()
     }
@@ -88,12 +103,9 @@ impl Journal {
 
     fn recover_knob(&mut self, view: View, knob: Knob) {
         knob.controller.into_iter().for_each(|controller| self.recover_controller(controller));
-        for id in self.take_leftovers(knob.file) {
-            match view.live_dir(id).map(|dir| Setting::recover(id, knob, &dir)).transpose() {
-                Ok(setting) => self.settings.extend(setting.map(|it| ((id, knob.file), it))),
-                Err(error) => warn!("{error:#}"),
-            }
-        }
+        let recover = |id, dir: &Dir| Setting::recover(id, knob, dir).map(Some);
+        let found = self.load_leftovers(view, knob.file, recover);
+        self.settings.extend(found.into_iter().map(|(id, setting)| ((id, knob.file), setting)));
     }
 
     /// Whether giveway's value is in force, and not a stricter one of the operator's.
@@ -134,8 +146,6 @@ impl Journal {
 
 #[cfg(test)]
 mod tests {
-    use anyhow::Result;
-
     use super::super::fake::FakeKernel;
     use super::*;
     use crate::model::Step;

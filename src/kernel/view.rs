@@ -20,6 +20,11 @@ impl View<'_> {
         self.mount.live_dir(self.tree, id)
     }
 
+    /// The directories of a cgroup and all its descendants.
+    pub fn subtree_dirs(&self, id: Id) -> Vec<Dir> {
+        self.tree.subtree(id).map(|node| self.mount.dir(&node.path)).collect()
+    }
+
     /// Whether a cgroup holds only batch. A plan is from a snapshot, and a label may have changed since.
     pub fn may_restrain(&self, id: Id) -> bool {
         self.classes.is_all_batch(self.tree, id)

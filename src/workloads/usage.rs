@@ -86,6 +86,6 @@ impl<'a> UsageMeter<'a> {
 /// The private memory of a job's processes. What was charged before the job had the memory controller
 /// is not in its cgroup's own figure.
 pub fn resident_bytes(view: View, job: Id) -> u64 {
-    let pids = view.tree.subtree(job).flat_map(|node| view.mount.dir(&node.path).processes());
+    let pids = view.subtree_dirs(job).into_iter().flat_map(|dir| dir.processes());
     pids.filter_map(process::private_bytes).sum()
 }

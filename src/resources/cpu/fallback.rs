@@ -32,12 +32,9 @@ pub struct IdleFallback {
 impl IdleFallback {
     pub fn recover(&mut self, view: View, journal: &mut Journal) {
         journal.recover_controller(CgroupController::CPU);
-        for id in journal.take_leftovers(RECORD) {
-            match view.live_dir(id).map_or(Ok(None), |dir| undo::load::<UndoRecord>(&dir, RECORD)) {
-                Ok(record) => self.idle.extend(record.map(|record| (id, record.cpu_weight))),
-                Err(error) => warn!("{error:#}"),
-            }
-        }
+        let found =
+            journal.load_leftovers(view, RECORD, |_, dir| undo::load::<UndoRecord>(dir, RECORD));
+        self.idle.extend(found.into_iter().map(|(id, record)| (id, record.cpu_weight)));
     }
 
     pub fn erased_weight(&self, id: Id) -> Option<u32> {

@@ -132,12 +132,7 @@ fn set_score(pid: i32, value: i16) -> Result<()> {
 
 impl OomOrder {
     pub fn recover(&mut self, view: View, journal: &mut Journal) {
-        for id in journal.take_leftovers(RECORD) {
-            match view.live_dir(id).map_or(Ok(None), |dir| undo::load(&dir, RECORD)) {
-                Ok(scores) => self.sources.extend(scores.map(|scores| (id, scores))),
-                Err(error) => warn!("{error:#}"),
-            }
-        }
+        self.sources.extend(journal.load_leftovers(view, RECORD, |_, dir| undo::load(dir, RECORD)));
     }
 
     /// Follows a change of classes. Returns whether all that had to be undone was.

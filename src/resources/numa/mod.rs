@@ -75,7 +75,7 @@ impl Numa {
     }
 
     fn migrate(&self, view: View, Migration { job, from, to }: Migration) {
-        let dirs = Vec::from_iter(view.tree.subtree(job).map(|node| view.mount.dir(&node.path)));
+        let dirs = view.subtree_dirs(job);
         let failure = Arc::clone(&self.migration_failure);
         self.migrator.try_submit(move || {
             let outcome = migrate::migrate(&dirs, from, to).context("cannot move batch's memory");
