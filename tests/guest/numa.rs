@@ -29,7 +29,10 @@ fn a_node_that_batch_fills_is_seen_to_be_short_and_is_relieved() -> Result<()> {
     wait_until("the move", || Ok(mebibytes(&nodes()?[1])[1] >= 140 && !nodes()?[0].is_short))?;
     let (before, after) = (evidence.measured as u64 >> 20, mebibytes(&nodes()?[0])[0]);
     println!("Node 0 had {before} MiB available, and has {after}");
-    assert!(before < 90 && after > 100, "its part of the reserve is about 100 MiB");
+    // The agent may look while the service is still growing, so `before` can be just short.
+    let reserve = evidence.threshold.unwrap_or(0.0) as u64 >> 20;
+    assert!((90..=110).contains(&reserve), "its half of the reserve is {reserve} MiB");
+    assert!(before <= reserve && reserve < after);
     assert_eq!((job.ended()?, server.ended()?), (None, None));
     stop_cleanly(&mut agent)
 }

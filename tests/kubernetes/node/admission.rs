@@ -14,6 +14,18 @@ fn admission_stops_when_online_load_rises() -> Result<()> {
             ["predicted", "capacity"].map(|name| explanation["cpu"][name].as_u64().unwrap_or(0));
         let (mark, mut tight) = (expected + 1200, values());
         tight["config"]["pool"][0]["cpu_watermark"] = format!("{}%", 100 * mark / capacity).into();
+
+        // Under emulation, joining a cgroup and starting a program take seconds that are no part of
+        // what is timed. So the load is a few shells that have stopped themselves.
+        let dir = cluster.container_dir("web")?;
+        let script = format!("echo $$ > {dir}/cgroup.procs; kill -STOP $$; {SPIN}");
+        let load = (0..mark.div_ceil(1000)).map(|_| cluster.node.background(&script));
+        let load = load.collect::<Result<Vec<_>>>()?;
+        let pids = Vec::from_iter(load.iter().map(|shell| &*shell.pid)).join(" ");
+        cluster.node.sh(&format!(
+            "for pid in {pids}; do until grep -q stopped /proc/$pid/status; do sleep 0.1; done; done"
+        ))?;
+
         cluster.plane.install_chart(&tight)?;
         let has_room = |millis: std::ops::Range<u64>| {
             cluster.offer(NODE_NAME).map(|offer| millis.contains(&offer.0) && offer.1 == "Lending")
@@ -27,16 +39,10 @@ fn admission_stops_when_online_load_rises() -> Result<()> {
             r#"timeout 120 kubectl get node {NODE_NAME} --watch -o 'jsonpath={path}{{"\n"}}'"#
         ));
         let mut offers = giveway_lab::rig::Process::start(watch.stdout(Stdio::piped()))?;
-        let (before, dir) = (offers.line()?, cluster.container_dir("web")?);
+        let before = offers.line()?;
 
-        // Joining a cgroup waits for every CPU of the guest, which is no part of what is timed.
-        let load = cluster.node.background(&format!(
-            "echo $$ > {dir}/cgroup.procs; mkfifo /run/load; read _ < /run/load; exec giveway-lab load spin {}",
-            mark.div_ceil(1000)
-        ))?;
-        cluster.node.sh("until [ -p /run/load ]; do sleep 0.1; done")?;
         let start = Instant::now();
-        cluster.node.sh("echo > /run/load")?;
+        cluster.node.sh(&format!("kill -CONT {pids}"))?;
         // What etl holds.
         while offers.line().context("admission did not stop")? != "120" {}
         let seconds = start.elapsed().as_secs_f64();
