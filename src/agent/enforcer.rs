@@ -66,19 +66,18 @@ impl Enforcer {
         self.level != EnforcementLevel::Full
     }
 
-    fn for_each_resource(
-        &mut self,
-        view: View,
-        mut visit: impl FnMut(&mut dyn Resource, &mut Host),
-    ) {
+    /// The resources, and what they may change.
+    fn parts<'a>(&'a mut self, view: View<'a>) -> (&'a mut Resources, Host<'a>) {
         let Enforcer { config, journal, level, timeout, resources, .. } = self;
-        let mut host =
-            Host { config, view, journal, level: *level, is_new_plan: false, timeout: *timeout };
-        resources.iter_mut().for_each(|resource| visit(resource, &mut host));
+        (
+            resources,
+            Host { config, view, journal, level: *level, is_new_plan: false, timeout: *timeout },
+        )
     }
 
     fn notify(&mut self, view: View, change: Change) {
-        self.for_each_resource(view, |resource, host| resource.resync(host, change));
+        let (resources, mut host) = self.parts(view);
+        resources.iter_mut().for_each(|resource| resource.resync(&mut host, change));
     }
 
     /// Takes over whatever an agent that crashed has left in force, to keep it or undo it.
@@ -86,7 +85,8 @@ impl Enforcer {
         let cgroups = self.journal.recover(view);
         ACCOUNTING.into_iter().for_each(|controller| self.journal.recover_controller(controller));
         self.match_cgroups.recover(view);
-        self.for_each_resource(view, |resource, host| resource.recover(host));
+        let (resources, mut host) = self.parts(view);
+        resources.iter_mut().for_each(|resource| resource.recover(&mut host));
         if cgroups > 0 {
             info!(cgroups, "took over the changes of an agent that did not stop cleanly");
         }
@@ -129,10 +129,10 @@ impl Enforcer {
     fn reconcile(&mut self, view: View, plan: &Plan, is_new_plan: bool) {
         let plan = if self.is_dry_run() { &Plan::default() } else { plan };
         let mut failures = self.jobs.reconcile(view, &mut self.journal, &plan.jobs);
-        self.for_each_resource(view, |resource, host| {
-            host.is_new_plan = is_new_plan;
-            failures.extend(resource.reconcile(host, plan));
-        });
+        let (resources, host) = self.parts(view);
+        let mut host = Host { is_new_plan, ..host };
+        failures
+            .extend(resources.iter_mut().flat_map(|resource| resource.reconcile(&mut host, plan)));
         // A failure of the whole host must not be crowded out of the list by those of single cgroups.
         failures.sort_by_key(|failure| failure.cgroup.is_some());
         let is_new = |new: &&Failure| !self.failures.iter().any(|old| old.is_of_same_step(new));

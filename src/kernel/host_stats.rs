@@ -20,10 +20,19 @@ pub fn online_cpus() -> Result<Vec<usize>> {
     scx_utils::read_cpulist(std::fs::read_to_string("/sys/devices/system/cpu/online")?.trim())
 }
 
+/// Parses a list of CPUs or nodes, such as `0-3,8`. The kernel writes `(null)` for some empty ones.
+pub fn parse_list(list: &str) -> Vec<usize> {
+    scx_utils::read_cpulist(list.trim()).unwrap_or_default()
+}
+
+/// The list in a file of sysfs. It is empty if this kernel has no such file.
+pub fn read_list(path: &str) -> Vec<usize> {
+    parse_list(&std::fs::read_to_string(path).unwrap_or_default())
+}
+
 /// The NUMA nodes that have memory.
 pub fn memory_nodes() -> Vec<usize> {
-    let list = std::fs::read_to_string("/sys/devices/system/node/has_memory").unwrap_or_default();
-    scx_utils::read_cpulist(list.trim()).unwrap_or_default()
+    read_list("/sys/devices/system/node/has_memory")
 }
 
 pub fn memory() -> Result<Memory> {

@@ -48,8 +48,7 @@ pub fn isolated_cpus() -> Option<String> {
 
 /// The CPUs whose tick stops while they run one task.
 pub fn tickless_cpus() -> Vec<usize> {
-    let list = read("/sys/devices/system/cpu/nohz_full").unwrap_or_default();
-    scx_utils::read_cpulist(&list).unwrap_or_default()
+    super::host_stats::read_list("/sys/devices/system/cpu/nohz_full")
 }
 
 pub fn require_free() -> Result<()> {

@@ -24,7 +24,7 @@ pub struct Nodes {
     round: u64,
 }
 
-pub fn file(node: usize, name: &str) -> Option<String> {
+fn file(node: usize, name: &str) -> Option<String> {
     fs::read_to_string(format!("/sys/devices/system/node/node{node}/{name}")).ok()
 }
 

@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::controllers::{CgroupController, Controllers, every_cpu};
+use crate::kernel::host_stats::parse_list;
 use crate::kernel::{Dir, Journal, View, undo};
 use crate::model::Id;
 use crate::text::cpu_list;
@@ -66,17 +67,16 @@ struct Partitions(BTreeMap<PathBuf, BTreeSet<usize>>);
 impl Partitions {
     /// These CPUs, less those of the partitions beside a cgroup.
     fn spare(&mut self, dir: &Dir, cpus: &str) -> Result<String> {
-        let parse = |list: &str| scx_utils::read_cpulist(list).unwrap_or_default();
         let parent = Dir::new(dir.path().parent().unwrap_or(dir.path()));
         if !self.0.contains_key(parent.path()) {
             let mut taken = BTreeSet::new();
             for sibling in parent.children()? {
                 let own = parent.child(sibling).read("cpuset.cpus.exclusive.effective")?;
-                taken.extend(own.iter().flat_map(|list| parse(list)));
+                taken.extend(own.iter().flat_map(|list| parse_list(list)));
             }
             self.0.insert(parent.path().to_owned(), taken);
         }
-        let mut cpus = parse(cpus);
+        let mut cpus = parse_list(cpus);
         cpus.retain(|cpu| !self.0[parent.path()].contains(cpu));
         Ok(cpu_list(&cpus))
     }

@@ -2,14 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::collect;
 use super::config::{Avoid, NumaConfig};
 use crate::engine::Sources;
+use crate::kernel::host_stats::{parse_list, read_list};
 use crate::model::Id;
-
-fn list(text: Option<String>) -> Vec<usize> {
-    text.and_then(|text| scx_utils::read_cpulist(text.trim()).ok()).unwrap_or_default()
-}
 
 /// The CPUs that are left for batch, if any must be avoided. It reads a file of every cgroup.
 pub fn cpus_for_batch(sources: &Sources) -> Option<Vec<usize>> {
@@ -21,7 +17,7 @@ pub fn cpus_for_batch(sources: &Sources) -> Option<Vec<usize>> {
     let mut claim_below = BTreeSet::new();
     for node in Vec::from_iter(view.tree.iter()).into_iter().rev() {
         let (dir, owner) = (view.mount.dir(&node.path), workloads.owner(node.id));
-        let cpus = list(dir.read("cpuset.cpus").ok().flatten());
+        let cpus = parse_list(&dir.read("cpuset.cpus").ok().flatten().unwrap_or_default());
         // A parent only bounds its children's claims, and a pool's may be giveway's own.
         let is_claim =
             !cpus.is_empty() && !claim_below.contains(&node.id) && owner.pool != Some(node.id);
@@ -34,8 +30,10 @@ pub fn cpus_for_batch(sources: &Sources) -> Option<Vec<usize>> {
     claims.retain(|_, claimants| claimants.len() == 1 && !claimants.contains(&None));
     let mut taken = BTreeSet::from_iter(claims.into_keys());
     if avoid == Avoid::Nodes {
-        let nodes = list(std::fs::read_to_string("/sys/devices/system/node/has_cpu").ok());
-        let whole = nodes.into_iter().map(|node| list(collect::file(node, "cpulist")));
+        let nodes = read_list("/sys/devices/system/node/has_cpu");
+        let whole = nodes
+            .into_iter()
+            .map(|node| read_list(&format!("/sys/devices/system/node/node{node}/cpulist")));
         let wider = BTreeSet::from_iter(
             whole.filter(|cpus| cpus.iter().any(|cpu| taken.contains(cpu))).flatten(),
         );

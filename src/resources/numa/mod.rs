@@ -45,15 +45,20 @@ pub struct Numa {
 }
 
 pub fn protections(config: &NumaConfig) -> Vec<Protection> {
+    vec![migration(config), avoidance(config)]
+}
+
+fn migration(config: &NumaConfig) -> Protection {
     let nodes = |()| match memory_nodes().len() {
         ..=1 => Err("this host has one node".into()),
         count => Ok(format!("{count} nodes")),
     };
+    protection("numa", enabled(config.migrate, "numa.migrate").and_then(nodes))
+}
+
+fn avoidance(config: &NumaConfig) -> Protection {
     let avoids = enabled(config.avoid != Avoid::Nothing, "numa.avoid");
-    vec![
-        protection("numa", enabled(config.migrate, "numa.migrate").and_then(nodes)),
-        protection("exclusive_cpus", avoids.map(|()| "CPUs that a service has to itself".into())),
-    ]
+    protection("exclusive_cpus", avoids.map(|()| "CPUs that a service has to itself".into()))
 }
 
 impl Numa {
@@ -86,9 +91,13 @@ impl Numa {
 
 impl Resource for Numa {
     fn probe(&self) -> Vec<Protection> {
-        let failures = [lock(&self.migration_failure).clone(), self.cpuset_failure.clone()];
-        let pairs = protections(&self.config).into_iter().zip(failures);
-        pairs.map(|(known, failure)| unless(known, failure.map(|it| it.cause).as_ref())).collect()
+        vec![
+            unless(
+                migration(&self.config),
+                lock(&self.migration_failure).as_ref().map(|it| &it.cause),
+            ),
+            unless(avoidance(&self.config), self.cpuset_failure.as_ref().map(|it| &it.cause)),
+        ]
     }
 
     fn configure(&mut self, config: &Settings, _: &mut Probes) {
