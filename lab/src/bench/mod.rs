@@ -61,6 +61,8 @@ pub struct Bench {
     /// Measure the cluster's reporter instead, with this many simulated nodes
     #[arg(long, value_name = "NODES", exclusive = true, num_args = 0..=1, default_missing_value = "10000")]
     fleet: Option<u32>,
+    #[arg(skip)]
+    shares_clock: bool,
 }
 
 /// The runs under one arm on one size of machine.
@@ -97,6 +99,7 @@ impl Bench {
             layered_config: None,
             out: None,
             fleet: None,
+            shares_clock: true,
         })
     }
 
@@ -200,7 +203,10 @@ impl Bench {
         }
         let command = ["giveway-lab".to_owned(), "shift".to_owned(), serde_json::to_string(shift)?];
         let mut chatter = Vec::new();
-        let machine = Machine::in_lockstep(&self.kernel, &cpus.to_string());
+        let machine = Machine {
+            shares_clock: self.shares_clock,
+            ..Machine::in_lockstep(&self.kernel, &cpus.to_string())
+        };
         let ending = machine.run_with(&command, |line| match serde_json::from_str(line) {
             Ok(run) => on_run(run),
             Err(_) => chatter.push(line.to_owned()),
@@ -212,7 +218,11 @@ impl Bench {
     fn report(&self, runs: &[Run], failures: &[String]) -> Result<()> {
         let emulated = !self.on_this_host;
         println!("{}", table::all(runs));
-        if emulated {
+        if self.shares_clock {
+            println!(
+                "These figures are emulated, on CPUs that share one clock. tools/bench is more exact."
+            );
+        } else if emulated {
             println!("These figures are emulated. Each CPU runs one instruction a nanosecond.");
         }
         if let Some(dir) = &self.out {

@@ -46,6 +46,10 @@ pub struct Machine {
     /// Run the CPUs in lockstep on the even emulator, each at one instruction a nanosecond
     #[arg(long)]
     pub lockstep: bool,
+    /// In lockstep, use the installed QEMU, so that the even emulator need not be built. Its CPUs share
+    /// one clock, so each busy CPU slows the others.
+    #[arg(skip)]
+    pub shares_clock: bool,
     /// Add an empty 1 GiB disk, /dev/vda. It holds files, and is no model of a disk's speed
     #[arg(long)]
     pub disk: bool,
@@ -90,6 +94,7 @@ impl Machine {
             memory: MEMORY_MIB,
             numa: false,
             lockstep: true,
+            shares_clock: false,
             disk: false,
             append: String::new(),
             share: None,
@@ -196,7 +201,7 @@ impl Machine {
 
     /// The QEMU that runs it. The even one is built the first time.
     pub fn emulator(&self) -> Result<PathBuf> {
-        if !self.lockstep {
+        if !self.lockstep || self.shares_clock {
             return find_program("qemu-system-x86_64");
         }
         let mut fetch = Command::new(crate::checkout()?.join("tools/lib/fetch-emulator"));
@@ -224,6 +229,11 @@ impl Machine {
             false if has_kvm() => qemu.args(["-accel", "kvm", "-cpu", "host"]),
             false => qemu.args(["-accel", "tcg,thread=multi", "-cpu", "Nehalem"]),
         };
+        if self.shares_clock {
+            // QEMU moves on to the next CPU only when a timer fires, and this filter has one.
+            qemu.args(["-netdev", "hubport,id=hub,hubid=0"]);
+            qemu.args(["-object", "filter-buffer,id=step,netdev=hub,interval=20"]);
+        }
         for node in (0..2).filter(|_| self.numa) {
             qemu.arg("-object")
                 .arg(format!("memory-backend-ram,id=ram{node},size={}M", self.memory / 2));
