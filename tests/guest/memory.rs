@@ -56,6 +56,9 @@ fn grow_into(
 fn a_service_that_grows_into_batchs_memory_lives_whichever_is_larger_and_with_the_agent_dead()
 -> Result<()> {
     no_agent();
+    // With huge pages the kernel can kill twice, giveway or not: see "Limits" in docs/reference/memory.md.
+    // The processes that this one starts inherit the setting.
+    nix::sys::prctl::set_thp_disable(true)?;
     assert_eq!(grow_into(45, 85, || Ok(()))?, [false, true], "without giveway, the service dies");
     for (batch, service) in [(45, 85), (70, 60)] {
         let mut agent = Agent::start("")?;
@@ -67,6 +70,7 @@ fn a_service_that_grows_into_batchs_memory_lives_whichever_is_larger_and_with_th
             agent.log()
         );
     }
+    nix::sys::prctl::set_thp_disable(false)?;
     stop_cleanly(&mut Agent::start("--observe")?)
 }
 
