@@ -177,8 +177,6 @@ named! {
         Kill = "kill",
         /// Try a limit on a disk, to see whether services' IO is faster with it.
         SoundDisk = "sound_disk",
-        /// Give a disk a scheduler that serves batch last.
-        PrioritizeDisk = "prioritize_disk",
         /// Keep a disk's own queue short with `io.cost`, or lower that limit.
         LimitDisk = "limit_disk",
         /// Take that limit or that scheduler away.
@@ -197,6 +195,8 @@ named! {
         Migrate = "migrate",
         /// Keep batch off the CPUs that services have to themselves.
         AvoidCpus = "avoid_cpus",
+        /// Give a disk a scheduler that serves batch last.
+        PrioritizeDisk = "prioritize_disk",
     }
 
     /// Something that is measured.

@@ -42,7 +42,7 @@ pub struct ClientOptions {
 }
 
 pub struct ReporterClient {
-    access: ClientOptions,
+    options: ClientOptions,
     customize: Box<dyn Fn(ClientBuilder) -> ClientBuilder + Send>,
     client: Client,
     ticket: String,
@@ -71,34 +71,39 @@ impl ClientOptions {
 }
 
 impl ReporterClient {
-    pub fn new(access: ClientOptions) -> Result<ReporterClient> {
-        ReporterClient::with_builder(access, |builder| builder)
+    pub fn new(options: ClientOptions) -> Result<ReporterClient> {
+        ReporterClient::with_builder(options, |builder| builder)
     }
 
     pub fn with_builder(
-        access: ClientOptions,
+        options: ClientOptions,
         customize: impl Fn(ClientBuilder) -> ClientBuilder + Send + 'static,
     ) -> Result<ReporterClient> {
-        let client = customize(access.builder()?).build()?;
-        Ok(ReporterClient { access, customize: Box::new(customize), client, ticket: String::new() })
+        let client = customize(options.builder()?).build()?;
+        Ok(ReporterClient {
+            options,
+            customize: Box::new(customize),
+            client,
+            ticket: String::new(),
+        })
     }
 
     /// Drops the connection, and reads the certificates again: they may have been renewed.
     fn reconnect(&mut self) {
         if let Ok(Ok(client)) =
-            self.access.builder().map(|builder| (self.customize)(builder).build())
+            self.options.builder().map(|builder| (self.customize)(builder).build())
         {
             self.client = client;
         }
     }
 
     pub async fn get<T: DeserializeOwned>(&mut self, route: &str) -> Result<T> {
-        let url = self.access.reporter.join(route)?;
+        let url = self.options.reporter.join(route)?;
         self.exchange(|client, _| client.get(url.clone())).await
     }
 
     pub async fn send(&mut self, mut request: ReportRequest) -> Result<ReportResponse> {
-        let url = self.access.reporter.join(REPORT_ROUTE)?;
+        let url = self.options.reporter.join(REPORT_ROUTE)?;
         request.truncate();
         let post = |client: &Client, ticket: &str| {
             ticket.clone_into(&mut request.ticket);
@@ -116,7 +121,7 @@ impl ReporterClient {
         let mut tries = 0;
         loop {
             let mut request = build(&self.client, &self.ticket);
-            if let Some(file) = &self.access.token_file {
+            if let Some(file) = &self.options.token_file {
                 request = request.bearer_auth(String::from_utf8_lossy(read(file)?.trim_ascii()));
             }
             let response = request.send().await.inspect_err(|_| self.reconnect())?;

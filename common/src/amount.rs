@@ -7,7 +7,7 @@ const DAY: SignedDuration = SignedDuration::from_hours(24);
 
 /// A length of time, up to a day.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "RawValue")]
 pub struct Time(SignedDuration);
 
 impl Time {
@@ -31,25 +31,25 @@ impl Time {
 /// A raw config value. Numbers are accepted too, so that a missing unit gets a useful error.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "this must be an amount in quotes, with its unit")]
-pub enum Written {
+pub enum RawValue {
     Text(String),
     Number(f64),
 }
 
-impl Written {
+impl RawValue {
     pub fn text(self) -> String {
         match self {
-            Written::Text(text) => text.trim().to_lowercase(),
-            Written::Number(number) => number.to_string(),
+            RawValue::Text(text) => text.trim().to_lowercase(),
+            RawValue::Number(number) => number.to_string(),
         }
     }
 }
 
-impl TryFrom<Written> for Time {
+impl TryFrom<RawValue> for Time {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Time, String> {
-        let text = written.text();
+    fn try_from(raw: RawValue) -> Result<Time, String> {
+        let text = raw.text();
         let time = if text == "0" {
             Some(SignedDuration::ZERO)
         } else {
@@ -65,13 +65,13 @@ impl std::str::FromStr for Time {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Time, String> {
-        Written::Text(text.to_owned()).try_into()
+        RawValue::Text(text.to_owned()).try_into()
     }
 }
 
 /// A part of a whole, from 0 to 1.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "RawValue")]
 pub struct Percent(pub f64);
 
 fn percent(text: &str) -> Option<f64> {
@@ -79,18 +79,18 @@ fn percent(text: &str) -> Option<f64> {
     (0.0..=100.0).contains(&number).then_some(number / 100.0)
 }
 
-impl TryFrom<Written> for Percent {
+impl TryFrom<RawValue> for Percent {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Percent, String> {
-        let text = written.text();
+    fn try_from(raw: RawValue) -> Result<Percent, String> {
+        let text = raw.text();
         percent(&text).map(Percent).ok_or_else(|| format!(r#"{text:?} is not from "0%" to "100%""#))
     }
 }
 
 /// An amount of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "RawValue")]
 pub enum Size {
     Part(f64),
     Bytes(u64),
@@ -105,11 +105,11 @@ impl Size {
     }
 }
 
-impl TryFrom<Written> for Size {
+impl TryFrom<RawValue> for Size {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Size, String> {
-        let text = written.text();
+    fn try_from(raw: RawValue) -> Result<Size, String> {
+        let text = raw.text();
         let has_unit = text.ends_with(char::is_alphabetic);
         let bytes = || parse_size::parse_size(&text).ok().filter(|_| has_unit).map(Size::Bytes);
         percent(&text)
@@ -132,8 +132,8 @@ pub fn choose<T: Copy>(text: &str, options: &[(&str, T)]) -> Result<T, String> {
 mod tests {
     use super::*;
 
-    fn read<T: TryFrom<Written>>(text: &str) -> Option<T> {
-        T::try_from(Written::Text(text.to_owned())).ok()
+    fn read<T: TryFrom<RawValue>>(text: &str) -> Option<T> {
+        T::try_from(RawValue::Text(text.to_owned())).ok()
     }
 
     #[test]

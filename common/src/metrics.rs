@@ -113,7 +113,7 @@ impl Collector for Page {
 }
 
 /// Returns the metric names with this prefix that the queries use and the page does not have.
-pub fn unserved<'a>(queries: &'a str, prefix: &str, page: &str) -> Vec<&'a str> {
+pub fn missing_metrics<'a>(queries: &'a str, prefix: &str, page: &str) -> Vec<&'a str> {
     let is_served =
         |name: &str| page.lines().any(|line| line.split(['{', ' ']).next() == Some(name));
     let words = queries.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');

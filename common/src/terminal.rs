@@ -21,11 +21,11 @@ pub fn start_logging<W: Write + 'static>(default: &str, writer: fn() -> W) {
 }
 
 pub fn print(text: &str) -> Result<()> {
-    unless_reader_left(writeln!(io::stdout(), "{text}"))
+    ignore_broken_pipe(writeln!(io::stdout(), "{text}"))
 }
 
 /// Ignores a broken pipe, which a reader such as `head` causes by stopping early.
-pub fn unless_reader_left(outcome: io::Result<()>) -> Result<()> {
+pub fn ignore_broken_pipe(outcome: io::Result<()>) -> Result<()> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         other => other.context("cannot write the output"),

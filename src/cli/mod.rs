@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use giveway_api::Class;
 use giveway_common::manuals::Manuals;
-use giveway_common::terminal::{self, note, print, print_json, table, unless_reader_left};
+use giveway_common::terminal::{self, ignore_broken_pipe, note, print, print_json, table};
 
 use crate::agent;
 use crate::kernel::bpf;

@@ -33,10 +33,10 @@ pub fn run(recording: &Path, config: Option<&Path>, json: bool) -> Result<()> {
             plan.reasons.decisions.iter().map(format::entry).collect()
         };
         if let Err(error) = lines.iter().try_for_each(|line| writeln!(out, "{line}")) {
-            return super::unless_reader_left(Err(error));
+            return super::ignore_broken_pipe(Err(error));
         }
     }
-    super::unless_reader_left(out.flush())?;
+    super::ignore_broken_pipe(out.flush())?;
     drop(out);
     replay.remarks().for_each(|remark| super::note(&remark));
     if json { Ok(()) } else { super::print(&totals.summary()) }

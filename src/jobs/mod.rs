@@ -32,7 +32,7 @@ fn thaw_time(freeze: Freeze) -> Duration {
 
 /// What the cgroups' files were last set for.
 #[derive(Default, PartialEq)]
-struct Written {
+struct RawValue {
     frozen: BTreeSet<Id>,
     awaited: BTreeSet<Id>,
 }
@@ -51,7 +51,7 @@ pub struct Jobs {
     were_awaited: BTreeSet<Id>,
     thawed_at: Option<Instant>,
     due_at: Option<Instant>,
-    written: Written,
+    written: RawValue,
     failures: Vec<Failure>,
 }
 
@@ -119,7 +119,7 @@ impl Jobs {
         }
         self.thawed_at = Some(thawed_at);
         self.due_at = restrained(&self.plan).next().map(|_| due_at.min(now + LOCK_CHECK_PERIOD));
-        let wanted = Written { frozen, awaited: self.awaited.clone() };
+        let wanted = RawValue { frozen, awaited: self.awaited.clone() };
         std::mem::replace(&mut self.written, wanted) != self.written
     }
 

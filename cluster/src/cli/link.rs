@@ -20,7 +20,7 @@ pub struct LinkOptions {
     #[arg(long, env = "GIVEWAY_NODE")]
     node: Option<String>,
     #[command(flatten)]
-    access: ClientOptions,
+    client_options: ClientOptions,
     /// The cluster's config
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -41,17 +41,17 @@ pub struct LinkOptions {
 }
 
 pub async fn run(options: LinkOptions) -> Result<()> {
-    let LinkOptions { access, .. } = &options;
+    let LinkOptions { client_options, .. } = &options;
     ensure!(
-        access.reporter.scheme() == "https"
-            && (access.token_file.is_some() || access.cert.is_some()),
+        client_options.reporter.scheme() == "https"
+            && (client_options.token_file.is_some() || client_options.cert.is_some()),
         "a link needs an https:// --reporter, and either --token-file or --cert"
     );
     let node = match &options.node {
         Some(name) => name.trim().to_lowercase(),
         None => host_name().context("give --node")?,
     };
-    let reporter = ReporterClient::new(options.access)?;
+    let reporter = ReporterClient::new(options.client_options)?;
     let config = LiveConfig::watch(FileSource(options.config), options.kubernetes).await?;
     let (agent, root) = (Client::new(options.socket), options.cgroup_root);
     ensure!(

@@ -28,7 +28,7 @@ enum Command {
     /// Show what the fleet lends, and how its services fare
     Status {
         #[command(flatten)]
-        access: ClientOptions,
+        client_options: ClientOptions,
         /// Print JSON, with every node
         #[arg(long)]
         json: bool,
@@ -70,7 +70,9 @@ fn run(command: Command) -> Result<()> {
         match command {
             Command::Link(options) => link::run(options).await,
             Command::Reporter(options) => reporter::run(options).await,
-            Command::Status { access, json, all } => status::run(access, json, all).await,
+            Command::Status { client_options, json, all } => {
+                status::run(client_options, json, all).await
+            }
             Command::Manuals(manuals) => manuals.write(Command::command()),
         }
     });

@@ -11,11 +11,12 @@ use crate::scheduler::{Amount, LENDING};
 
 const NODES_SHOWN: usize = 20;
 
-pub async fn run(access: ClientOptions, json: bool, all: bool) -> Result<()> {
-    let address = access.reporter.clone();
+pub async fn run(client_options: ClientOptions, json: bool, all: bool) -> Result<()> {
+    let address = client_options.reporter.clone();
     // Keep the raw JSON, so that an older client prints the fields that it does not know.
-    let response: serde_json::Value = (ReporterClient::new(access)?.get(STATUS_ROUTE).await)
-        .with_context(|| format!("cannot ask the reporter at {address}"))?;
+    let response: serde_json::Value =
+        (ReporterClient::new(client_options)?.get(STATUS_ROUTE).await)
+            .with_context(|| format!("cannot ask the reporter at {address}"))?;
     if json {
         print_json(&response)
     } else {

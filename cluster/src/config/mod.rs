@@ -6,7 +6,7 @@ mod yarn;
 
 use anyhow::{Result, ensure};
 use giveway_api::Class;
-use giveway_common::amount::{Percent, Time, Written};
+use giveway_common::amount::{Percent, RawValue, Time};
 use giveway_common::syntax;
 use globset::{GlobBuilder, GlobMatcher};
 use serde::Deserialize;
@@ -92,13 +92,13 @@ pub struct Qos {
 
 /// A whole number. Helm writes 60 as `60.0`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "RawValue")]
 pub struct Count(pub usize);
 
-impl TryFrom<Written> for Count {
+impl TryFrom<RawValue> for Count {
     type Error = String;
 
-    fn try_from(raw: Written) -> Result<Count, String> {
+    fn try_from(raw: RawValue) -> Result<Count, String> {
         let text = raw.text();
         let number = text.parse().ok().filter(|&number| number <= 1_000_000);
         number.map(Count).ok_or_else(|| format!("{text} is not a whole number from 0 to 1,000,000"))

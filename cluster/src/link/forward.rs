@@ -72,7 +72,8 @@ impl Forwarder {
             }
             while let Ok(changed) = timeout_at(due, self.watcher.state.changed()).await {
                 changed?;
-                if needs_update(&state, &self.watcher.state.borrow()) || yarn != self.confinement()
+                if should_send_now(&state, &self.watcher.state.borrow())
+                    || yarn != self.confinement()
                 {
                     break;
                 }
@@ -82,7 +83,7 @@ impl Forwarder {
 }
 
 /// A fall of under 2% waits for the next period.
-fn needs_update(sent: &AgentState, now: &AgentState) -> bool {
+fn should_send_now(sent: &AgentState, now: &AgentState) -> bool {
     let (old, new) = (&sent.report, &now.report);
     let has_fallen = |old: u64, new: u64| new < old - old / 50;
     has_fallen(old.reclaimable.cpu_millis, new.reclaimable.cpu_millis)

@@ -19,10 +19,12 @@ impl Amount {
         }
     }
 
+    /// The larger of each resource.
     pub fn max(self, other: Amount) -> Amount {
         self.zip(other, u64::max)
     }
 
+    /// The smaller of each resource.
     pub fn min(self, other: Amount) -> Amount {
         self.zip(other, u64::min)
     }

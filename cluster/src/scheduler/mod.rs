@@ -30,7 +30,7 @@ use crate::protocol::ReportRequest;
 pub trait Scheduler: Send + Sync {
     fn kind(&self) -> SchedulerKind;
 
-    /// The nodes on which it has ever advertised capacity, so that silent ones can be found.
+    /// The nodes that it manages, so that silent ones can be found.
     fn nodes(&self) -> Vec<String>;
 
     /// Receives each report before the node's desired state is computed.

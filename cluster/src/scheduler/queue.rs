@@ -54,7 +54,7 @@ impl WorkQueue {
     }
 }
 
-/// Hands out jobs to several writers, at a limited rate.
+/// Hands out work items to several writers, at a limited rate.
 #[derive(Default)]
 pub struct Throttle {
     next: Mutex<Option<Instant>>,
@@ -66,17 +66,17 @@ impl Throttle {
         self.has_work.notify_one();
     }
 
-    /// Waits for the rate limit before it calls `take`, so that the job is the most urgent at that
+    /// Waits for the rate limit before it calls `take`, so that the item is the most urgent at that
     /// time.
     pub async fn next<T>(&self, per_second: impl Fn() -> usize, take: impl Fn() -> Option<T>) -> T {
         let mut next = self.next.lock().await;
         let due = *next.get_or_insert_with(Instant::now);
         tokio::time::sleep_until(due.into()).await;
         loop {
-            if let Some(job) = take() {
+            if let Some(item) = take() {
                 let (now, spacing) = (Instant::now(), Duration::from_secs(1) / per_second() as u32);
                 *next = Some(due.max(now.checked_sub(BURST).unwrap_or(now)) + spacing);
-                return job;
+                return item;
             }
             self.has_work.notified().await;
         }

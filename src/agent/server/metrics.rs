@@ -120,8 +120,11 @@ mod tests {
             include_str!("../../../deploy/monitoring/dashboard.json"),
             include_str!("../../../deploy/monitoring/alerts.yml")
         );
-        let unserved = giveway_common::metrics::unserved(queries, "giveway_", &page);
-        assert!(unserved.iter().all(|name| name.starts_with("giveway_cluster_")), "{unserved:?}");
+        let missing_metrics = giveway_common::metrics::missing_metrics(queries, "giveway_", &page);
+        assert!(
+            missing_metrics.iter().all(|name| name.starts_with("giveway_cluster_")),
+            "{missing_metrics:?}"
+        );
     }
 
     #[test]

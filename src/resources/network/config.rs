@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
-use giveway_common::amount::{Percent, Written};
+use giveway_common::amount::{Percent, RawValue};
 use ipnet::IpNet;
 use serde::Deserialize;
 
@@ -74,11 +74,11 @@ pub struct CapConfig {
 #[serde(try_from = "Written")]
 pub struct Rate(pub u64);
 
-impl TryFrom<Written> for Rate {
+impl TryFrom<RawValue> for Rate {
     type Error = String;
 
     /// Always bits, since case is ignored and could not tell them from bytes.
-    fn try_from(written: Written) -> Result<Rate, String> {
+    fn try_from(written: RawValue) -> Result<Rate, String> {
         let text = written.text();
         let amount = ["bit/s", "bits/s", "bit", "bits", "bps"]
             .iter()
@@ -118,7 +118,7 @@ mod tests {
 
     #[test]
     fn a_rate_is_in_bits_however_it_is_written() {
-        let rate = |text: &str| Rate::try_from(Written::Text(text.into())).map(|rate| rate.0).ok();
+        let rate = |text: &str| Rate::try_from(RawValue::Text(text.into())).map(|rate| rate.0).ok();
         for text in ["10Gbit", " 10 Gbps ", "10000 MBIT/S", "0.01tbit"] {
             assert_eq!(rate(text), Some(1_250_000_000), "{text}");
         }

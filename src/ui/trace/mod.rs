@@ -14,7 +14,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use giveway_api::VERSION;
 use giveway_common::amount::Time;
-use giveway_common::terminal::{note, unless_reader_left};
+use giveway_common::terminal::{ignore_broken_pipe, note};
 
 use crate::kernel::{privilege, signals};
 use crate::text::{duration, printable_json};
@@ -131,5 +131,5 @@ pub fn run(options: &Options) -> Result<()> {
         }
     };
     note(&format!("{shown} waits in {:.1} s; {dropped} dropped", start.elapsed().as_secs_f64()));
-    unless_reader_left(outcome)
+    ignore_broken_pipe(outcome)
 }

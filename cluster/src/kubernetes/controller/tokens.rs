@@ -134,7 +134,7 @@ impl ServiceAccountTokens {
 impl TokenAuthenticator for ServiceAccountTokens {
     fn node_of(&self, token: &str) -> Result<String> {
         let (header, signing_keys) = (
-            jsonwebtoken::decode_header(token).context("this is no token")?,
+            jsonwebtoken::decode_header(token).context("the token is malformed")?,
             Arc::clone(&lock(&self.signing_keys)),
         );
         let Some(key) = header.kid.and_then(|id| signing_keys.keys.get(&id)) else {
@@ -151,7 +151,7 @@ impl TokenAuthenticator for ServiceAccountTokens {
         (validation.sub, validation.validate_nbf) = (Some(self.subject.clone()), true);
         let token = jsonwebtoken::decode::<Claims>(token, key, &validation).map_err(|error| {
             anyhow!(
-                "this is no good token of {} for the audience {AUDIENCE}: {error}",
+                "this is not a valid token of {} for the audience {AUDIENCE}: {error}",
                 self.subject
             )
         })?;

@@ -139,7 +139,7 @@ impl KubernetesController {
         );
         let options =
             PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() };
-        debug!(node, ?amount, ?condition, "publishing");
+        debug!(node, ?amount, ?condition, "updating the Node's status");
         Ok(with_timeout(all_nodes(self.client.clone()).patch_status(node, &options, &patch))
             .await?
             .into())

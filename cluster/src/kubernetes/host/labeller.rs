@@ -27,7 +27,7 @@ const FAST_PERIOD: Duration = Duration::from_millis(100);
 const FAST_FOR: Duration = Duration::from_secs(5);
 /// How long to wait for the pod's spec, and again for the agent. The runtime drops a plugin that
 /// takes 2 s.
-const HOOK_TIMEOUT: Duration = Duration::from_millis(600);
+const NRI_TIMEOUT: Duration = Duration::from_millis(600);
 /// The kubelet sets this itself, over whatever the pod's author wrote.
 const SOURCE: &str = "kubernetes.io/config.source";
 
@@ -57,7 +57,7 @@ fn full_name(pod: &Pod) -> String {
 
 impl Labeller {
     pub fn new(cgroup_root: PathBuf, config: LiveConfig, agent: Client) -> Labeller {
-        let (layout, agent) = (Layout::under(cgroup_root).into(), agent.with_timeout(HOOK_TIMEOUT));
+        let (layout, agent) = (Layout::under(cgroup_root).into(), agent.with_timeout(NRI_TIMEOUT));
         Labeller {
             config,
             agent,
@@ -164,7 +164,7 @@ impl Labeller {
             return lock(&self.cache).pods.values().find(is_mirror).cloned();
         }
         let is_unknown = |cache: &mut PodCache| !cache.pods.contains_key(&sandbox.uid);
-        let waited = self.changed.wait_timeout_while(lock(&self.cache), HOOK_TIMEOUT, is_unknown);
+        let waited = self.changed.wait_timeout_while(lock(&self.cache), NRI_TIMEOUT, is_unknown);
         waited.unwrap_or_else(PoisonError::into_inner).0.pods.get(&sandbox.uid).cloned()
     }
 }

@@ -37,7 +37,7 @@ impl NodePlugin for KubernetesPlugin {
     }
 }
 
-/// Starts the pod watch, the NRI server and the labeller's loop.
+/// Starts the pod watch, the NRI plugin and the labeller's loop.
 pub fn start(
     client: kube::Client,
     node: &str,

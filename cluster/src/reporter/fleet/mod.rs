@@ -237,8 +237,8 @@ impl NodeContext<'_> {
         }
     }
 
-    /// Returns `None` until a new leader has a report from the node, which is left unchanged
-    /// meanwhile.
+    /// Returns `None` until a new leader has a report from the node or finds it stale. The node is
+    /// left unchanged meanwhile.
     fn desired(
         &self,
         member: &Member,

@@ -63,7 +63,7 @@ impl Fixture {
     }
 
     fn state(&self, node: usize) -> &'static str {
-        self.desired(node).map_or("no order", |desired| {
+        self.desired(node).map_or("no desired state", |desired| {
             desired.offer.map_or_else(|blocker| blocker.reason.name(), |_| LENDING)
         })
     }
@@ -74,7 +74,7 @@ fn a_new_leader_leaves_nodes_alone_until_they_report_or_go_stale() {
     let mut fixture = Fixture::new("");
     fixture.wait(19);
     fixture.report(0, wire!(NodeReport { removals: vec![Removal::default()] }));
-    assert_eq!([fixture.state(0), fixture.state(1)], [LENDING, "no order"]);
+    assert_eq!([fixture.state(0), fixture.state(1)], [LENDING, "no desired state"]);
     fixture.wait(1);
     assert_eq!([fixture.state(0), fixture.state(1)], [LENDING, "Stale"]);
     fixture.wait(19);

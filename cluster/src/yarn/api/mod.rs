@@ -101,7 +101,7 @@ impl YarnClient {
     /// Reads a property from the ResourceManager, or else from the site files. The ResourceManager
     /// does not serve capacity-scheduler.xml.
     async fn property(&self, name: &str) -> Result<Option<String>> {
-        let written = || self.site.as_ref().map_or(Ok(None), |site| site.get(name));
+        let from_site = || self.site.as_ref().map_or(Ok(None), |site| site.get(name));
         match self.rest.get::<Value>(&format!("conf?name={name}")).await {
             Ok(response) => {
                 let value = response["property"]["value"].as_str();
@@ -109,7 +109,7 @@ impl YarnClient {
             }
             Err(error) if status_of(&error).is_some_and(|status| status.is_client_error()) => {
                 // A wrong guess at the minimum could shut down every NodeManager.
-                let (value, may_guess) = (written()?, !name.contains("minimum-allocation"));
+                let (value, may_guess) = (from_site()?, !name.contains("minimum-allocation"));
                 let unknown =
                     || error.context(format!("{name} is unknown, and --yarn-site must set it"));
                 if value.is_some() || may_guess { Ok(value) } else { Err(unknown()) }
@@ -165,8 +165,8 @@ impl YarnClient {
         match self.rest.get::<Value>(&route).await {
             // Hadoop 3.5 wraps it, and earlier releases do not.
             Ok(response) => {
-                let facts = response.get("container").unwrap_or(&response);
-                Ok(facts["assignedNodeId"] == node && facts["containerState"] != "COMPLETE")
+                let info = response.get("container").unwrap_or(&response);
+                Ok(info["assignedNodeId"] == node && info["containerState"] != "COMPLETE")
             }
             Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => Ok(false),
             Err(error) => Err(error),

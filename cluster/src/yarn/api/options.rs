@@ -11,7 +11,7 @@ use super::{Rest, Rmadmin, Site, YarnClient};
 use crate::http;
 
 #[derive(Args)]
-#[group(id = "yarn-access")]
+#[group(id = "yarn-api")]
 #[command(next_help_heading = "YARN")]
 pub struct YarnOptions {
     /// Offer the capacity to the cluster of this yarn-site.xml

@@ -83,14 +83,14 @@ impl Rest {
         let probe = async |index: usize| {
             let server = &self.servers[index];
             let response: Value = self.read(server, &format!("{CLUSTER}/info")).await?;
-            let fact = |name| {
+            let field = |name| {
                 response["clusterInfo"][name]
                     .as_str()
                     .with_context(|| format!("{} is not a ResourceManager", server.url))
             };
-            let state = fact("haState")?;
+            let state = field("haState")?;
             ensure!(state == "ACTIVE", "{} is {}", server.url, state.to_lowercase());
-            Ok((index, fact("resourceManagerVersion")?.to_owned()))
+            Ok((index, field("resourceManagerVersion")?.to_owned()))
         };
         let mut probes = FuturesUnordered::from_iter((0..self.servers.len()).map(probe));
         let mut failures = Vec::new();

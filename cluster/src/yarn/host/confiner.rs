@@ -164,8 +164,8 @@ impl Confiner {
             let (WatchedCgroup { dir, is_in_pod, .. }, roles) =
                 (&self.watched[index], processes::classify(&pids));
             // The oldest is the runtime's own child, whose capabilities no job can have changed.
-            let is_risky = *is_in_pod
-                && roles.first().is_some_and(|&(pid, _)| processes::may_make_devices(pid));
+            let is_risky =
+                *is_in_pod && roles.first().is_some_and(|&(pid, _)| processes::has_cap_mknod(pid));
             for (pid, role) in roles {
                 let is_hadoops = matches!(role, Role::NodeManager | Role::Container(_));
                 ensure!(

@@ -52,13 +52,13 @@ impl NodePlugin for YarnPlugin {
 }
 
 #[derive(Args)]
-#[group(id = "yarn-places")]
+#[group(id = "yarn-host")]
 #[command(next_help_heading = "YARN")]
 pub struct PluginOptions {
     /// Lend to the NodeManager in this cgroup, such as /system.slice/nodemanager.service
     #[arg(long = "yarn-cgroup", value_name = "CGROUP", value_parser = cgroup_path)]
     cgroup: Option<PathBuf>,
-    /// Lend to the NodeManager in this pod, if the node has it. A * stands for anything
+    /// Lend to the NodeManager in this pod, if the node has it. A * in the NAME stands for anything
     #[arg(long = "yarn-pod", value_name = "NAMESPACE/NAME", value_parser = pod_pattern, requires = "kubernetes", conflicts_with = "cgroup")]
     pod: Option<Pattern>,
     /// The cgroup for containers, which is LinuxContainerExecutor's hierarchy if that has one

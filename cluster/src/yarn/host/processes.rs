@@ -118,7 +118,7 @@ pub fn is_master(dir: &Path) -> Option<bool> {
 
 /// Whether the process may create device files. Outside its pod's cgroup, nothing would then keep
 /// it from the host's disks.
-pub fn may_make_devices(pid: i32) -> bool {
+pub fn has_cap_mknod(pid: i32) -> bool {
     let status = Process::new(pid).and_then(|process| process.status());
     status.is_ok_and(|status| status.capbnd.is_none_or(|set| set & CAP_MKNOD != 0))
 }

@@ -50,7 +50,7 @@ pub struct NodeManagerCache {
     /// Whether the last list succeeded. Nothing is written while lists fail.
     is_current: bool,
     entries: HashMap<String, NodeManagerEntry>,
-    hosts: HashMap<String, LinkedNode>,
+    linked: HashMap<String, LinkedNode>,
     queue: WorkQueue,
     last_pending_at: Option<Instant>,
     /// A NodeManager that giveway does not size can take the largest container.
@@ -59,13 +59,13 @@ pub struct NodeManagerCache {
 
 impl NodeManagerCache {
     pub fn new(now: Instant) -> NodeManagerCache {
-        let (entries, hosts, queue) = Default::default();
+        let (entries, linked, queue) = Default::default();
         NodeManagerCache {
             started: now,
             settings: None,
             is_current: false,
             entries,
-            hosts,
+            linked,
             queue,
             last_pending_at: None,
             has_large_node: false,
@@ -73,7 +73,7 @@ impl NodeManagerCache {
     }
 
     pub fn nodes(&self) -> Vec<String> {
-        self.hosts.keys().cloned().collect()
+        self.linked.keys().cloned().collect()
     }
 
     pub fn has_work(&self) -> bool {
@@ -107,25 +107,25 @@ impl NodeManagerCache {
             manager: None,
             missing: None,
         };
-        let host = self.hosts.entry(node.to_owned()).or_insert(new);
+        let host = self.linked.entry(node.to_owned()).or_insert(new);
         (host.confinement, host.last_report_at) = (confinement, now);
     }
 
     /// Stops managing a node's NodeManager, once the capacity lent to it has been taken back.
     fn release(&mut self, node: &str, now: Instant) {
-        let Some(host) = self.hosts.get_mut(node) else { return };
+        let Some(host) = self.linked.get_mut(node) else { return };
         host.confinement.problem = Some("no longer makes YARN's containers batch".into());
         let entry = host.manager.as_ref().and_then(|id| self.entries.get(id));
         let is_done = |settings: SchedulerSettings| {
             entry.is_none_or(|entry| !entry.needs_shrinking(&settings))
         };
         if now >= host.last_report_at + RELEASE_AFTER && self.settings.is_some_and(is_done) {
-            self.hosts.remove(node);
+            self.linked.remove(node);
         }
     }
 
     pub fn view(&self, node: &str, ctx: &Context) -> Option<NodeView> {
-        let host = self.hosts.get(node)?;
+        let host = self.linked.get(node)?;
         let Some(settings) = self.settings.filter(|_| host.was_looked_up) else {
             let is_late = !self.is_current
                 && ctx.now >= self.started + ctx.config.fleet.stale_after.duration();
@@ -181,7 +181,7 @@ impl NodeManagerCache {
     }
 
     pub fn set_desired(&mut self, node: &str, mut desired: DesiredState, ctx: &Context) {
-        let Some(host) = self.hosts.get_mut(node) else { return };
+        let Some(host) = self.linked.get_mut(node) else { return };
         desired.offer = desired.offer.and_then(|offer| host.blocker().map_or(Ok(offer), Err));
         host.desired = Some(desired.clone());
         if let Some(id) = host.manager.clone() {
@@ -209,7 +209,7 @@ impl NodeManagerCache {
             entry.update(manager, masters, listing.asked_at);
             self.entries.insert(id, entry);
         }
-        for host in self.hosts.values_mut() {
+        for host in self.linked.values_mut() {
             let gone = host.manager.as_ref().and_then(|id| before.get(id));
             host.missing = gone
                 .map(|entry| SizeBound { size: entry.max_size(), until: ctx.now + MISSING_FOR })
@@ -222,7 +222,7 @@ impl NodeManagerCache {
             manager.state == NodeManagerState::Running
                 && manager.total.is_some_and(|total| total.covers(needed))
         });
-        self.hosts.retain(|_, host| {
+        self.linked.retain(|_, host| {
             host.manager.is_some() || ctx.now < host.last_report_at + REMEMBERED_FOR
         });
         for id in Vec::from_iter(self.entries.keys().cloned()) {
@@ -239,7 +239,7 @@ impl NodeManagerCache {
             by_host.entry(names::normalize(&entry.manager.host)).or_default().push((id, entry));
         }
         let (listed, nodes) =
-            (Vec::from_iter(by_host.keys().cloned()), Vec::from_iter(self.hosts.keys().cloned()));
+            (Vec::from_iter(by_host.keys().cloned()), Vec::from_iter(self.linked.keys().cloned()));
         let pairs =
             names::pair(nodes.iter().map(String::as_str), listed.iter().map(String::as_str));
         let orphaned = || {
@@ -248,7 +248,7 @@ impl NodeManagerCache {
                 "no link reports for this NodeManager",
             ))))
         };
-        for (node, host) in &mut self.hosts {
+        for (node, host) in &mut self.linked {
             // Keep an earlier match even if a new host has the same short name.
             let earlier =
                 host.manager.as_ref().and_then(|id| id.split(':').next()).map(names::normalize);

@@ -20,7 +20,7 @@ const PROPAGATION_DELAY: Duration = Duration::from_millis(500);
 /// A request that got no answer may still be carried out.
 const IN_FLIGHT_TIMEOUT: Duration = Duration::from_secs(30);
 /// For this long, an overcommit deadline that giveway has set is certain to be distant.
-const DEFERRAL: Duration = Duration::from_secs(24 * 3600);
+const DISTANT_DEADLINE_TTL: Duration = Duration::from_secs(24 * 3600);
 /// The pause between preemptions doubles each time that one of them frees nothing.
 const PREEMPTION_RETRY_MIN: Duration = Duration::from_secs(2);
 const PREEMPTION_RETRY_MAX: Duration = Duration::from_secs(512);
@@ -47,11 +47,11 @@ pub struct NodeManagerEntry {
     used_by_masters: Option<YarnAmount>,
     preemptions: Option<PreemptionAttempts>,
     /// When its overcommit deadline was made distant, if nobody can have changed it since.
-    deferred_at: Option<Instant>,
+    deadline_set_at: Option<Instant>,
     /// This is present if the last write failed.
-    failures: Option<RetryTimer>,
+    write_retry: Option<RetryTimer>,
     /// It has been seen at the minimum size since its node stopped reporting.
-    was_floored: bool,
+    reached_minimum: bool,
 }
 
 /// A size that a NodeManager may still have for a while, although no list shows it.
@@ -111,7 +111,7 @@ impl NodeManagerEntry {
             && self.written_at.is_none_or(|time| asked_at >= time + PROPAGATION_DELAY);
         if is_up_to_date {
             self.in_flight.take_if(|bound| asked_at >= bound.until);
-            self.deferred_at.take_if(|_| {
+            self.deadline_set_at.take_if(|_| {
                 (manager.total, manager.state) != (self.manager.total, NodeManagerState::Running)
             });
             self.preemptions.take_if(|attempts| attempts.used != manager.used);
@@ -138,8 +138,8 @@ impl NodeManagerEntry {
         let removal_requests =
             BTreeSet::from_iter(self.removal_requests().map(|(container, _)| container));
         self.exempt.retain(|container| removal_requests.contains(container));
-        self.was_floored = self.is_blocked_by(&[Reason::Stale])
-            && (self.was_floored || self.manager.total == Some(units.floor));
+        self.reached_minimum = self.is_blocked_by(&[Reason::Stale])
+            && (self.reached_minimum || self.manager.total == Some(units.floor));
     }
 
     /// The largest size that it may have.
@@ -171,9 +171,9 @@ impl NodeManagerEntry {
         }
     }
 
-    /// Whether it is managed and still larger than the minimum size.
+    /// Whether it may be resized and is larger than the minimum size.
     pub fn needs_shrinking(&self, settings: &SchedulerSettings) -> bool {
-        !self.is_unmanaged()
+        !self.is_resize_forbidden()
             && self.manager.total.is_some_and(|total| !settings.minimum.covers(total))
     }
 
@@ -218,7 +218,8 @@ impl NodeManagerEntry {
                 _ => Urgency::Withdrawal,
             };
             // Some masters act on a notice of preemption, so one is sent only if it must be.
-            let is_deferred = self.deferred_at.is_some_and(|time| ctx.now < time + DEFERRAL);
+            let is_deferred =
+                self.deadline_set_at.is_some_and(|time| ctx.now < time + DISTANT_DEADLINE_TTL);
             let overcommit = if is_deferred && !size.covers(used) {
                 OvercommitTimeout::Unchanged
             } else {
@@ -240,43 +241,43 @@ impl NodeManagerEntry {
     }
 
     pub fn finish(&mut self, outcome: ResizeOutcome, now: Instant) {
-        let (max_size, failures) = (self.max_size(), self.failures.take());
+        let (max_size, write_retry) = (self.max_size(), self.write_retry.take());
         let size = self.writing.take();
         match outcome {
             ResizeOutcome::Ended(container) => return self.exempt.extend([container]),
             ResizeOutcome::Resized(OvercommitTimeout::Unchanged) => {}
-            ResizeOutcome::Resized(_) => self.deferred_at = Some(now),
+            ResizeOutcome::Resized(_) => self.deadline_set_at = Some(now),
             ResizeOutcome::Preempted => {
                 let retry = RetryTimer::new(PREEMPTION_RETRY_MIN, PREEMPTION_RETRY_MAX);
                 let retry = self.preemptions.take().map_or(retry, |attempts| attempts.retry);
                 let attempts = PreemptionAttempts { used: self.manager.used, retry };
                 self.preemptions.insert(attempts).retry.back_off(now);
-                self.deferred_at = Some(now);
+                self.deadline_set_at = Some(now);
             }
             ResizeOutcome::Failed => {
-                let retry = failures.unwrap_or_else(|| RetryTimer::new(RETRY_MIN, RETRY_MAX));
-                self.failures.insert(retry).back_off(now);
-                self.deferred_at = None;
+                let retry = write_retry.unwrap_or_else(|| RetryTimer::new(RETRY_MIN, RETRY_MAX));
+                self.write_retry.insert(retry).back_off(now);
+                self.deadline_set_at = None;
             }
         }
-        if self.failures.is_none() {
+        if self.write_retry.is_none() {
             (self.manager.total, self.written_at) = (size, Some(now));
         }
-        let lasts = if self.failures.is_some() { IN_FLIGHT_TIMEOUT } else { PROPAGATION_DELAY };
+        let lasts = if self.write_retry.is_some() { IN_FLIGHT_TIMEOUT } else { PROPAGATION_DELAY };
         let until = self.in_flight.map_or(now, |bound| bound.until).max(now + lasts);
         (self.in_flight, self.masters) = (Some(SizeBound { size: max_size, until }), None);
     }
 
     fn is_paused(&self, ctx: &Context) -> bool {
         self.writing.is_some()
-            || self.failures.as_ref().is_some_and(|retry| !retry.is_due(ctx.now))
-            || self.is_unmanaged()
+            || self.write_retry.as_ref().is_some_and(|retry| !retry.is_due(ctx.now))
+            || self.is_resize_forbidden()
             // The node may be silent because it reports to a new leader, whose writes must not be
             // undone.
-            || ctx.is_lease_in_doubt && self.was_floored
+            || ctx.is_lease_in_doubt && self.reached_minimum
     }
 
-    fn is_unmanaged(&self) -> bool {
+    fn is_resize_forbidden(&self) -> bool {
         self.manager.state == NodeManagerState::Decommissioning
             || !self.manager.custom_resources.is_empty()
             // A dry run takes back only what this leader has given.

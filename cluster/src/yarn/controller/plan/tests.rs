@@ -203,7 +203,7 @@ fn preemptions_that_end_nothing_slow_down_and_are_noticed() {
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
-    /// The trial itself checks the floor.
+    /// The fixture checks the floor.
     #[test]
     fn no_desired_state_takes_a_master_or_goes_under_the_floor_or_over_the_offer(
         containers in prop::collection::vec((any::<bool>(), 1024..4000u64), 0..8),
