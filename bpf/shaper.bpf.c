@@ -322,12 +322,14 @@ int shape_received(struct __sk_buff *skb)
 
 /* Runs on both ends of the veth pair, and drops any packet that the shaper did not redirect. */
 SEC("tcx/ingress")
-int shape_detour(struct __sk_buff *skb)
+int shape_paced(struct __sk_buff *skb)
 {
 	u32 tag = skb->tc_index, index = tag & LANE_MASK;
 
 	if ((tag & REDIRECT_MARK_MASK) != REDIRECT_MARK)
 		return TCX_DROP;
+	/* The next device would take the veth's queue for one of its own, and may have fewer. */
+	skb->queue_mapping = 0;
 	if (skb->ifindex == queue_ifindex)
 		return pace(skb, index, bpf_ktime_get_ns());
 	return bpf_redirect(AT(rules, index / NET_DIRECTIONS)->ifindex,

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow};
 use giveway_api::{Decision, Explanation, Pressure, VERSION};
 use giveway_common::fault::FaultLatch;
-use giveway_common::lock;
+use giveway_common::try_lock;
 use tracing::{info, warn};
 
 use super::enforcer::Enforcer;
@@ -28,6 +28,7 @@ const SAVE_PERIOD: Duration = Duration::from_secs(60);
 /// Snapshots that may wait for a slow disk.
 const BACKLOG: usize = 30;
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const TOO_SLOW: &str = "its disk is too slow, so the recording has gaps";
 
 pub struct Control {
     pub sampler: Sampler,
@@ -119,13 +120,12 @@ impl Control {
             (snapshot.clone(), self.controller.history().clone(), self.recording.clone());
         let config = config.to_record();
         let write = move || {
-            let mut recorder = lock(&recorder);
-            fault.check(recorder.write(&snapshot, &history, config));
+            // A thread that is stuck on the file still has the recorder.
+            let recorder = try_lock(&recorder).context(TOO_SLOW);
+            fault.check(recorder.and_then(|mut it| it.write(&snapshot, &history, config)));
         };
         if !self.writer.try_submit(write) {
-            self.recording.check(Err::<(), _>(anyhow::anyhow!(
-                "its disk is too slow, so the recording has gaps"
-            )));
+            self.recording.check(Err::<(), _>(anyhow!(TOO_SLOW)));
         }
     }
 

@@ -22,6 +22,7 @@ pub mod perf;
 pub mod privilege;
 pub mod probes;
 pub mod process;
+pub mod reconciler;
 pub mod sched_ext;
 mod setting;
 pub mod signals;

@@ -145,22 +145,15 @@ impl<T: Clone + Send + 'static> Latest<T> {
         Ok(Latest { worker: Worker::start(name, 0, DISK_TIMEOUT)?, result: Arc::default() })
     }
 
-    /// Starts the task, unless an earlier one still runs. With no `timeout`, it returns the latest
-    /// result, however late that came. With one, it returns this task's, if that comes in time.
-    pub fn refresh(
-        &self,
-        timeout: Duration,
-        task: impl FnOnce() -> T + Send + 'static,
-    ) -> Option<T> {
+    /// Starts the task, unless an earlier one still runs. Returns the latest result, however late
+    /// that came.
+    pub fn refresh(&self, task: impl FnOnce() -> T + Send + 'static) -> Option<T> {
         let slot = Arc::clone(&self.result);
-        let store = move || {
+        self.worker.try_submit(move || {
             let result = task();
             *lock(&slot) = Some(result);
-        };
-        let is_fresh = self.worker.wait_idle(timeout)
-            && self.worker.try_submit(store)
-            && self.worker.wait_idle(timeout);
-        lock(&self.result).clone().filter(|_| is_fresh || timeout.is_zero())
+        });
+        lock(&self.result).clone()
     }
 }
 
@@ -240,12 +233,12 @@ mod tests {
     #[test]
     fn a_result_that_comes_late_is_not_lost() {
         let (latest, (release, blocked)) = (Latest::start("test").unwrap(), mpsc::channel());
-        assert_eq!(latest.refresh(Duration::ZERO, move || blocked.recv().unwrap()), None);
-        assert_eq!(latest.refresh(Duration::from_millis(1), || "dropped"), None);
+        assert_eq!(latest.refresh(move || blocked.recv().unwrap()), None);
+        assert_eq!(latest.refresh(|| "dropped"), None);
         release.send("slow failure").unwrap();
         assert!(latest.worker.wait_idle(LONG));
         let (_release, blocked) = mpsc::channel();
         let next = move || blocked.recv().unwrap_or("");
-        assert_eq!(latest.refresh(Duration::ZERO, next), Some("slow failure"));
+        assert_eq!(latest.refresh(next), Some("slow failure"));
     }
 }

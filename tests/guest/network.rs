@@ -13,7 +13,7 @@ use crate::support::*;
 const SECOND: Duration = Duration::from_secs(1);
 const HOST: Ipv4Addr = Ipv4Addr::new(10, 1, 0, 1);
 
-fn has_detour() -> bool {
+fn has_pacing_path() -> bool {
     Path::new("/sys/class/net/giveway0").exists()
 }
 
@@ -26,6 +26,7 @@ fn batch_has_a_quiet_link_and_leaves_no_queue_for_a_service() -> Result<()> {
     let mut agent = Agent::start(&arguments)?;
     link.await_shaper()?;
     assert_eq!(protection(&agent, "network")?, (true, "uplink at 100.0 Mbit/s".into()));
+    assert_eq!(run("tc qdisc show dev giveway1")?.matches("qdisc fq ").count(), cpus());
     // The p99 of less would be one of a handful of requests.
     let seconds = if is_long() { 3.0 } else { 2.0 };
     for bits in (0..8).filter(|bits| is_long() || [0, 7].contains(bits)) {
@@ -64,7 +65,7 @@ fn batch_has_a_quiet_link_and_leaves_no_queue_for_a_service() -> Result<()> {
         "{flooded:?} {asked:?}"
     );
     stop_cleanly(&mut agent)?;
-    assert_eq!((has_detour(), run("tc qdisc")?), (false, qdiscs));
+    assert_eq!((has_pacing_path(), run("tc qdisc")?), (false, qdiscs));
     await_no_programs()
 }
 
@@ -107,7 +108,7 @@ fn a_cap_holds_beside_a_cnis_filters_and_a_crash_leaves_nothing() -> Result<()> 
     await_no_programs()?;
     assert_within("batch's share with no agent", share(capped, &batch)?, 0.85..);
     let mut agent = Agent::start("--observe")?;
-    assert_eq!((has_detour(), run("tc qdisc")?), (false, qdiscs));
+    assert_eq!((has_pacing_path(), run("tc qdisc")?), (false, qdiscs));
     assert_contains(&protection(&agent, "network")?.1, "no physical link is up");
     stop_cleanly(&mut agent)
 }
@@ -135,7 +136,7 @@ fn unless_it_is_paced_batch_is_slowed_in_place_and_loses_no_datagram() -> Result
             receiver.recv(&mut [0; 1000])?;
         }
     }
-    assert!(!has_detour());
+    assert!(!has_pacing_path());
     stop_cleanly(&mut agent)
 }
 
@@ -159,7 +160,7 @@ fn a_bond_whose_ports_have_addresses_of_their_own_is_never_paced() -> Result<()>
         })?;
         // Each port does 10 Gbit/s.
         assert_eq!(protection(&agent, "network")?.1, "alb at 10.0 Gbit/s, by early drops");
-        assert!(!has_detour());
+        assert!(!has_pacing_path());
         stop_cleanly(&mut agent)?;
     }
     ["alb", "port0", "port1"]
@@ -194,15 +195,15 @@ fn what_a_service_may_receive_too_is_never_held_back() -> Result<()> {
     receiver.join_multicast_v4(&group, &HOST)?;
     sender.set_broadcast(true)?;
 
-    let detoured = || fs::read_to_string("/sys/class/net/giveway1/statistics/tx_packets");
+    let paced_packets = || fs::read_to_string("/sys/class/net/giveway1/statistics/tx_packets");
     let is_held = |to: Ipv4Addr, bytes: usize| {
         Route::default().ask(&service, 0.1, 0)?;
-        let (before, mut datagram) = (detoured()?, vec![0; bytes]);
+        let (before, mut datagram) = (paced_packets()?, vec![0; bytes]);
         for _ in 0..5 {
             sender.send_to(&datagram, (to, 7003))?;
             receiver.recv(&mut datagram)?;
         }
-        anyhow::Ok(detoured()? != before)
+        anyhow::Ok(paced_packets()? != before)
     };
     assert!(is_held(HOST, 500)?, "batch's own datagrams");
     assert!(!is_held(group, 500)?, "multicast");

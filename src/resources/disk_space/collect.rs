@@ -87,8 +87,7 @@ impl SpaceProbe {
     /// Reading a quota waits while its file system is frozen, and the last reading then stands.
     fn scratch(&mut self, config: &StorageConfig) -> ScratchByDevice {
         let paths = config.scratch.clone();
-        let read =
-            |paths: Vec<_>| self.scratch.refresh(Duration::ZERO, move || scratch_by_device(&paths));
+        let read = |paths: Vec<_>| self.scratch.refresh(move || scratch_by_device(&paths));
         Some(paths).filter(|paths| !paths.is_empty()).and_then(read).unwrap_or_default()
     }
 

@@ -5,17 +5,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use giveway_common::lock;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::quota::{Project, top_of};
 use crate::kernel::Dir;
+use crate::kernel::reconciler::Reconciler;
 use crate::kernel::undo::{self, Overwrite};
-use crate::kernel::worker::Latest;
 use crate::model::Space;
 
 /// The project's id follows it.
@@ -31,22 +29,18 @@ struct MountList {
 
 /// Setting one waits for the journal of a disk that batch may have flooded.
 pub struct Quotas {
-    mounts: Arc<Mutex<RecordedMounts>>,
-    setter: Latest<Result<(), String>>,
+    mounts: Reconciler<RecordedMounts>,
     may_be_any: bool,
 }
 
 impl Quotas {
     pub fn new() -> Result<Quotas> {
-        Ok(Quotas {
-            mounts: Arc::default(),
-            setter: Latest::start("giveway-quotas")?,
-            may_be_any: false,
-        })
+        let mounts = Reconciler::start("giveway-quotas", RecordedMounts::default())?;
+        Ok(Quotas { mounts, may_be_any: false })
     }
 
     pub fn recover(&mut self, root: &Dir, configured: &[PathBuf]) -> Result<()> {
-        let mut mounts = lock(&self.mounts);
+        let mut mounts = self.mounts.state().context("quotas are already being set")?;
         mounts.recover(root, configured).map(|()| self.may_be_any = !mounts.0.paths.is_empty())
     }
 
@@ -61,12 +55,8 @@ impl Quotas {
         if !self.may_be_any {
             return Ok(());
         }
-        let (mounts, root, limits) = (Arc::clone(&self.mounts), root.clone(), wanted.clone());
-        let task =
-            move || lock(&mounts).reconcile(&root, &limits).map_err(|error| format!("{error:#}"));
-        let outcome = self.setter.refresh(timeout, task);
-        ensure!(outcome.is_some() || timeout.is_zero(), "the file system does not answer");
-        outcome.unwrap_or(Ok(())).map_err(anyhow::Error::msg)
+        let (root, wanted) = (root.clone(), wanted.clone());
+        self.mounts.reconcile(timeout, move |mounts| mounts.reconcile(&root, &wanted))
     }
 }
 

@@ -71,7 +71,7 @@ pub struct CapConfig {
 
 /// In bytes a second.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "RawValue")]
 pub struct Rate(pub u64);
 
 impl TryFrom<RawValue> for Rate {

@@ -19,6 +19,16 @@ pub struct Uplink {
     pub is_paced: bool,
 }
 
+/// Whether a device is a bond that takes packets for its ports' own addresses, or lies above one.
+/// The pacing path would lose those packets.
+fn has_port_addresses(device: &Path) -> bool {
+    let mode = fs::read_to_string(device.join("bonding/mode")).unwrap_or_default();
+    let entries = fs::read_dir(device).into_iter().flatten().flatten();
+    let mut lower = entries.filter(|entry| unicode(entry.file_name()).starts_with("lower_"));
+    ["balance-alb", "balance-tlb"].iter().any(|name| mode.starts_with(name))
+        || lower.any(|entry| has_port_addresses(&entry.path()))
+}
+
 /// Those in the config, or else every bond and every physical port outside one that has a carrier.
 pub fn find(devices: &Path, config: &NetworkConfig) -> Vec<Uplink> {
     let read = |name: &str, file| {
@@ -51,12 +61,8 @@ pub fn find(devices: &Path, config: &NetworkConfig) -> Vec<Uplink> {
     };
     let is_paced = |name: &str| {
         let named = config.links.iter().find(|link| link.name.trim() == name);
-        // These bonds take packets for their ports' own addresses, which the pacing path would lose.
-        let mode = read(name, "bonding/mode");
         named.and_then(|link| link.pace).unwrap_or(named.is_some() || !config.caps.is_empty())
-            && !["balance-alb", "balance-tlb"]
-                .iter()
-                .any(|unsafe_mode| mode.starts_with(unsafe_mode))
+            && !has_port_addresses(&devices.join(name))
     };
     let mut chosen =
         Vec::from_iter(config.links.iter().map(|link| (link.name.trim().to_owned(), link.rate)));
@@ -96,6 +102,7 @@ mod tests {
             ("eth1", "-1", "device"),
             ("eth2", "1000", "device master brport"),
             ("veth9", "10000", ""),
+            ("vlan7", "50000", "lower_br0/lower_bond0/bonding/mode=balance-tlb"),
         ];
         let files =
             devices.iter().flat_map(|(name, speed, marks)| {
@@ -132,6 +139,7 @@ mod tests {
             Vec::from_iter(links.filter(|link| link.is_paced).map(|link| link.name))
         };
         assert_eq!(paced(""), [""; 0]);
+        assert_eq!(paced("link = [{ name = 'vlan7' }, { name = 'veth9' }]"), ["veth9"]);
         assert_eq!(
             paced(
                 "link = [{ name = 'bond0' }, { name = 'eth1' }, { name = 'eth2', pace = false }]"

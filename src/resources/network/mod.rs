@@ -58,7 +58,7 @@ pub fn protections(config: &NetworkConfig) -> Vec<Protection> {
 
 impl Network {
     pub fn new(config: &NetworkConfig) -> Result<Network> {
-        let (collector, shaper) = Default::default();
+        let (collector, shaper) = (Default::default(), enforce::ShaperManager::new()?);
         let uplinks = Periodic::start("giveway-links", find_uplinks(config))?;
         Ok(Network { uplinks, collector, shaper })
     }
@@ -73,7 +73,7 @@ impl Resource for Network {
     fn configure(&mut self, config: &Settings, probes: &mut Probes) {
         self.uplinks.expire();
         if probes.measure_traffic(config.section::<NetworkConfig>().enabled) {
-            self.shaper.use_flows(probes.flows());
+            self.shaper.flows = probes.flows().map(Into::into);
         }
     }
 
@@ -92,12 +92,12 @@ impl Resource for Network {
     }
 
     fn recover(&mut self, _: &mut Host) {
-        self.shaper.may_have_pacing = true;
+        self.shaper.may_be_any = pacing::exists();
     }
 
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
         if host.is_due() {
-            self.shaper.reconcile(plan.limits.network.as_ref());
+            self.shaper.reconcile(plan.limits.network.as_ref(), host.timeout);
         }
         Vec::from_iter(self.shaper.failure.clone())
     }

@@ -27,10 +27,14 @@ const IPV4_MAPPED_BITS: u32 = 96;
 /// The fields are dropped in this order, so that no packet is sent on a pacing path that has gone.
 pub struct Shaper {
     links: BTreeMap<String, Attachment>,
-    /// The programs on the ends of the veth pair, and their indexes. Only pacing needs it.
-    pacing: Option<([OwnedFd; 2], [u32; 2])>,
+    pacing: Option<PacingPath>,
     caps: Vec<Cap>,
     skel: ShaperSkel<'static>,
+}
+
+struct PacingPath {
+    ends: pacing::Ends,
+    _programs: [OwnedFd; 2],
 }
 
 struct Attachment {
@@ -93,11 +97,11 @@ impl Shaper {
         let mut pacing = None;
         if needs_pacing(wanted) {
             let ends = pacing::create()?;
-            let [segmenter, queue] =
-                ends.map(|end| attach(&skel.progs.shape_detour, end, BPF_TCX_INGRESS));
+            let [segmenter, queue] = [ends.segmenter, ends.queue]
+                .map(|end| attach(&skel.progs.shape_paced, end, BPF_TCX_INGRESS));
             let globals = skel.maps.bss_data.as_mut().context("the shaper has no globals")?;
-            [globals.segment_ifindex, globals.queue_ifindex] = ends;
-            pacing = Some(([segmenter?, queue?], ends));
+            (globals.segment_ifindex, globals.queue_ifindex) = (ends.segmenter, ends.queue);
+            pacing = Some(PacingPath { ends, _programs: [segmenter?, queue?] });
         }
         Ok(Shaper { links: BTreeMap::new(), pacing, caps: Vec::new(), skel })
     }
@@ -105,7 +109,7 @@ impl Shaper {
     /// Otherwise it must be started again.
     pub fn can_serve(&self, wanted: &Shaping) -> bool {
         self.pacing.is_some() == needs_pacing(wanted)
-            && self.pacing.as_ref().is_none_or(|(_, ends)| pacing::is_intact(*ends))
+            && self.pacing.as_ref().is_none_or(|path| pacing::is_intact(path.ends))
     }
 
     /// A link that fails holds up no other.

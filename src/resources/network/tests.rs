@@ -4,6 +4,7 @@
 use super::policy::NetworkPolicy;
 use super::*;
 use crate::engine::fixture::Fixture;
+use crate::kernel::worker::DISK_TIMEOUT;
 use crate::model::{LinkLimit, Step};
 
 fn fixture(config: &str) -> Fixture {
@@ -38,11 +39,12 @@ fn no_shaper_is_wanted_without_batch_or_when_it_is_turned_off() {
 
 #[test]
 fn a_shaper_that_cannot_start_is_a_failure_for_as_long_as_it_is_wanted() {
-    let (plan, mut shaper) = (fixture("").plan(1, with_link), enforce::ShaperManager::default());
+    let (plan, mut shaper) =
+        (fixture("").plan(1, with_link), enforce::ShaperManager::new().unwrap());
     for _ in 0..2 {
-        shaper.reconcile(plan.limits.network.as_ref());
+        shaper.reconcile(plan.limits.network.as_ref(), DISK_TIMEOUT);
         assert_eq!(shaper.failure.as_ref().map(|failure| failure.step), Some(Step::Shaping));
     }
-    shaper.reconcile(None);
+    shaper.reconcile(None, DISK_TIMEOUT);
     assert_eq!(shaper.failure, None);
 }
