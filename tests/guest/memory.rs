@@ -237,3 +237,35 @@ fn a_runtimes_late_score_is_overruled_and_no_guess_makes_a_job_unkillable() -> R
     );
     Ok(())
 }
+
+#[test]
+fn no_process_is_left_with_anothers_score_or_priority() -> Result<()> {
+    no_agent();
+    let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
+    let (job, elsewhere) =
+        (labelled("job", Class::Batch)?, Cgroup::root().bare_child("elsewhere")?);
+    let expendable = service.load_under("choom -n 500 --", "hold 1")?;
+    let leaver = job.load_under("choom -n 7 -- ionice -c2 -n3", "hold 1")?;
+    let siblings = [
+        batch.load_under("ionice -c2 -n7", "hold 1")?,
+        batch.load_under("ionice -c2 -n1", "hold 1")?,
+    ];
+    let mut agent = Agent::start("")?;
+    let database = service.load("hold 1")?;
+
+    // The agent learns of the move and of the removal together.
+    agent.process.signal(Signal::SIGSTOP)?;
+    elsewhere.set("cgroup.procs", leaver.pid())?;
+    drop(job);
+    agent.process.signal(Signal::SIGCONT)?;
+    agent.sync()?;
+    assert_eq!((oom_score_adj(&leaver)?, &*io_priority(leaver.pid())?), (7, "best-effort: prio 3"));
+
+    stop_cleanly(&mut agent)?;
+    assert_eq!([oom_score_adj(&expendable)?, oom_score_adj(&database)?], [500, 0]);
+    assert_eq!(
+        siblings.each_ref().map(|process| io_priority(process.pid()).unwrap()),
+        ["best-effort: prio 7", "best-effort: prio 1"]
+    );
+    Ok(())
+}

@@ -28,17 +28,25 @@ const IDLE_FROM_OWN: i32 = CLASS_IDLE << CLASS_SHIFT | 6;
 /// Cgroups that are looked at again each second: of those that did IO, and of all batch.
 const RESYNC_ACTIVE: usize = 8;
 const RESYNC_ANY: usize = 1;
+/// An attribute holds 64 KiB.
+const THREADS_NOTED_MAX: usize = 2048;
 
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct UndoRecord {
-    /// The last priority that a thread here had chosen for itself.
+    /// The last priority that a thread here had chosen for itself. Those that are not listed get it.
     own: i32,
+    /// Thread ids, each with the priority that it had chosen.
+    #[serde(default)]
+    threads: Vec<(i32, i32)>,
 }
 
 #[derive(Default)]
 pub struct IdlePriority {
     /// Each cgroup whose threads should have it, and its record if there is one yet.
     batch: BTreeMap<Id, Option<UndoRecord>>,
+    /// The listed threads of cgroups that have just stopped being batch. They may have moved on.
+    orphans: Vec<(i32, i32)>,
+    has_demoted: bool,
     active_cursor: Option<Id>,
     cursor: Option<Id>,
     problem: Option<(Id, anyhow::Error)>,
@@ -51,6 +59,7 @@ impl IdlePriority {
             // A child may have inherited it while no agent ran.
             if record.is_some() || node.parent.is_some_and(|id| self.batch.contains_key(&id)) {
                 self.batch.insert(node.id, record);
+                self.has_demoted = true;
             }
         }
     }
@@ -60,14 +69,16 @@ impl IdlePriority {
         let is_batch = |id| is_wanted && view.classes.of(id).class == Class::Batch;
         self.problem = None;
         for (id, record) in Vec::from_iter(self.batch.extract_if(.., |&id, _| !is_batch(id))) {
+            let UndoRecord { own, threads } = record.unwrap_or_default();
+            self.orphans.extend(threads);
             let Some(dir) = view.live_dir(id) else { continue };
-            let outcome =
-                restore(&dir, record.unwrap_or_default()).and_then(|()| undo::forget(&dir, RECORD));
+            let outcome = self.restore(&dir, own).and_then(|()| undo::forget(&dir, RECORD));
             self.note(view, id, outcome);
         }
         for id in view.tree.iter().map(|node| node.id).filter(|&id| is_batch(id)) {
             if let Entry::Vacant(entry) = self.batch.entry(id) {
                 entry.insert(None);
+                self.has_demoted = true;
                 self.visit(view, id);
             }
         }
@@ -75,6 +86,7 @@ impl IdlePriority {
 
     /// A thread can come in with clone3, which nothing reports, and it can set its priority back.
     pub fn resync_some(&mut self, view: View, active: &BTreeMap<Id, ()>) {
+        self.orphans.retain(|&(thread, _)| priority_of(thread) == Some(IDLE_FROM_OWN));
         let (busy, any) = (&mut self.active_cursor, &mut self.cursor);
         let due =
             [round_robin(active, busy, RESYNC_ACTIVE), round_robin(&self.batch, any, RESYNC_ANY)];
@@ -82,13 +94,30 @@ impl IdlePriority {
     }
 
     pub fn visit(&mut self, view: View, id: Id) {
-        let Some(node) = view.tree.get(id).filter(|_| !self.batch.is_empty()) else { return };
+        let Some(node) = view.tree.get(id).filter(|_| self.has_demoted) else { return };
         let dir = view.mount.dir(&node.path);
         let outcome = match self.batch.get_mut(&id) {
             Some(record) => demote(&dir, record),
-            None => restore(&dir, UndoRecord::default()),
+            None => self.restore(&dir, 0),
         };
         self.note(view, id, outcome);
+    }
+
+    /// `usual` is for a thread that had a priority of its own, and that no record lists.
+    fn restore(&self, dir: &Dir, usual: i32) -> Result<()> {
+        let own = |thread| {
+            let listed = self.batch.values().flatten().flat_map(|record| &record.threads);
+            self.orphans
+                .iter()
+                .chain(listed)
+                .find(|known| known.0 == thread)
+                .map_or(usual, |it| it.1)
+        };
+        dir.threads().into_iter().try_for_each(|thread| match priority_of(thread) {
+            Some(IDLE_FROM_NONE) => set_priority(thread, 0),
+            Some(IDLE_FROM_OWN) => set_priority(thread, own(thread)),
+            _ => Ok(()),
+        })
     }
 
     fn note(&mut self, view: View, id: Id, outcome: Result<()>) {
@@ -105,26 +134,23 @@ impl IdlePriority {
 }
 
 fn demote(dir: &Dir, record: &mut Option<UndoRecord>) -> Result<()> {
-    for thread in dir.threads() {
-        let Some(now) = priority_of(thread) else { continue };
-        let is_own = now >> CLASS_SHIFT != 0 && now >> CLASS_SHIFT != CLASS_IDLE;
-        let new = if is_own { UndoRecord { own: now } } else { record.unwrap_or_default() };
-        if *record != Some(new) {
-            undo::save(dir, RECORD, &new)?;
-            *record = Some(new);
-        }
-        if now >> CLASS_SHIFT != CLASS_IDLE {
-            set_priority(thread, if is_own { IDLE_FROM_OWN } else { IDLE_FROM_NONE })?;
-        }
+    let threads =
+        dir.threads().into_iter().filter_map(|thread| Some((thread, priority_of(thread)?)));
+    let threads = Vec::from_iter(threads);
+    let is_own = |now: i32| ![0, CLASS_IDLE].contains(&(now >> CLASS_SHIFT));
+    let chosen = Vec::from_iter(threads.iter().copied().filter(|&(_, now)| is_own(now)));
+    if !chosen.is_empty() || record.is_none() && !threads.is_empty() {
+        let mut new = record.clone().unwrap_or_default();
+        new.own = chosen.last().map_or(new.own, |&(_, priority)| priority);
+        new.threads.retain(|&(thread, _)| priority_of(thread) == Some(IDLE_FROM_OWN));
+        new.threads.extend(chosen);
+        new.threads.truncate(THREADS_NOTED_MAX);
+        undo::save(dir, RECORD, &new)?;
+        *record = Some(new);
     }
-    Ok(())
-}
-
-fn restore(dir: &Dir, record: UndoRecord) -> Result<()> {
-    dir.threads().into_iter().try_for_each(|thread| match priority_of(thread) {
-        Some(IDLE_FROM_NONE) => set_priority(thread, 0),
-        Some(IDLE_FROM_OWN) => set_priority(thread, record.own),
-        _ => Ok(()),
+    let mut undemoted = threads.into_iter().filter(|&(_, now)| now >> CLASS_SHIFT != CLASS_IDLE);
+    undemoted.try_for_each(|(thread, now)| {
+        set_priority(thread, if is_own(now) { IDLE_FROM_OWN } else { IDLE_FROM_NONE })
     })
 }
 

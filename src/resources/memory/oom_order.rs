@@ -56,13 +56,14 @@ impl Scores {
     }
 
     /// What a process would have without giveway, if its present value may be from here. A guess
-    /// never makes it harder to kill than is normal.
+    /// never makes it harder to kill than is normal. None is made for a service, whose 0 is
+    /// most likely its own.
     fn original(&self, pid: i32, now: i16, mut cgroups: impl Iterator<Item = Id>) -> Option<i16> {
         let usual = self.usual.filter(|_| now == self.given)?;
         let of_cgroup =
             |id| self.by_cgroup.iter().find(|(known, _)| *known == id).map(|last| last.1);
         let guess = || cgroups.find_map(of_cgroup).or((usual >= 0).then_some(usual));
-        self.of_lineage(&lineage_of(pid)).or_else(guess)
+        self.of_lineage(&lineage_of(pid)).or_else(|| (self.given == BATCH).then(guess).flatten())
     }
 
     fn target(&self, original: i16) -> i16 {
@@ -146,7 +147,11 @@ impl OomOrder {
             Class::Normal => None,
         };
         let (mut clean, mut before) = (true, std::mem::take(&mut self.members));
-        for (id, scores) in self.sources.extract_if(|&id, scores| given(id) != Some(scores.given)) {
+        // One that was removed stays until `resync_some`, as a process may have left it just before.
+        let has_ended = |&id: &Id, scores: &mut Scores| {
+            view.tree.contains(id) && given(id) != Some(scores.given)
+        };
+        for (id, scores) in self.sources.extract_if(has_ended) {
             clean &= view.undo(id, |dir| restore(view, id, dir, &scores));
             view.tree.subtree(id).for_each(|node| _ = before.remove(&node.id));
         }
@@ -175,6 +180,7 @@ impl OomOrder {
     /// Looks again at a few processes. They may have come in with clone3, or been changed since.
     pub fn resync_some(&mut self, view: View) {
         self.resyncs += 1;
+        self.sources.retain(|&id, _| view.tree.contains(id));
         self.arrived.retain(|&pid, _| process::exists(pid));
         let mut due = round_robin(&self.members, &mut self.cursor, RESYNC_CGROUPS);
         self.pending_rescans.retain(|&id, scans| {
