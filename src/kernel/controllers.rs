@@ -52,6 +52,7 @@ impl CgroupController {
             ("memory.swap.high", "max"),
             ("memory.swap.max", "max"),
             ("memory.zswap.max", "max"),
+            ("memory.zswap.writeback", "1"),
             ("memory.oom.group", "0"),
         ],
     };
@@ -60,6 +61,7 @@ impl CgroupController {
         defaults: &[
             ("io.max", ""),
             ("io.latency", ""),
+            ("io.prio.class", "no-change"),
             ("io.weight", "default 100"),
             ("io.bfq.weight", "default 100"),
         ],

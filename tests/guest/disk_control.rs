@@ -1,6 +1,6 @@
 //! Priority and `io.cost`, on flooded disks. `tools/bench` has the latencies against those of `ionice`.
 
-use giveway_lab::rig::disk::{Disk, Model, load_module};
+use giveway_lab::rig::disk::{Disk, Model, Mounted, load_module};
 use giveway_lab::rig::flood::Flood;
 
 use crate::support::*;
@@ -81,6 +81,33 @@ fn a_queue_in_the_device_is_kept_short_and_that_limit_does_not_outlast_the_agent
     wait_until("the limit to go", || Ok(settings(&disk)? == before))?;
     assert_eq!(batch.get("io.weight")?, "default 100");
     stop_cleanly(&mut Agent::start("--observe")?)
+}
+
+#[test]
+#[ignore = "in the long form only"]
+fn writeback_through_device_mapper_is_limited_on_the_disk_beneath() -> Result<()> {
+    no_agent();
+    load_module("dm-mod");
+    let (mut agent, disk) = (Agent::start("")?, Disk::attach(Model::FourChannels)?);
+    let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
+    run(&format!(
+        "dmsetup create upper --noudevsync --table '0 2097152 linear {} 0'",
+        disk.path()
+    ))?;
+    let mounted = Mounted::ext4("/dev/dm-0")?;
+    read_for(1, &disk, &service)?;
+    let flooding = Flood::BufferedWrites.start(&disk, "/dev/dm-0", &batch, "")?;
+    read_for(8, &disk, &service)?;
+    let evidence = decision(&agent, Action::LimitDisk)?.evidence.unwrap_or_default();
+    assert_eq!(evidence.device.as_deref(), Some(disk.name));
+    let (p99_ms, iops) = read_for(3, &disk, &service)?;
+    assert_within("the p99, ms", p99_ms, ..12.0);
+    assert_within("IOs a second, of the disk's speed", iops / f64::from(disk.iops()), 0.5..);
+    stop_cleanly(&mut agent)?;
+    assert_contains(&disk.io_cost("qos")?, "enable=0 ctrl=auto");
+    assert_contains(&disk.io_cost("model")?, "ctrl=auto");
+    drop((flooding, mounted));
+    run("dmsetup remove upper --noudevsync").map(drop)
 }
 
 #[test]

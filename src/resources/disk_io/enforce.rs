@@ -91,11 +91,14 @@ impl Disks {
             }
         }
         let mut all = Vec::new();
-        if !self.worker.wait_idle(timeout) && !timeout.is_zero() {
-            all.push(Failure::new(Step::IoCost, &anyhow!("a disk does not answer")));
-        }
-        self.disks.retain(|_, last| {
+        self.worker.wait_idle(timeout);
+        self.disks.retain(|name, last| {
             let failures = lock(&last.failures);
+            // The worker can be idle with this task unfinished, if its thread has been replaced.
+            if failures.is_none() && !timeout.is_zero() {
+                let error = anyhow!("the disk {name} does not answer");
+                all.push(Failure::new(Step::IoCost, &error).on_disk(name));
+            }
             all.extend(failures.iter().flatten().cloned());
             last.setup.is_some() || failures.as_ref().is_none_or(|all| !all.is_empty())
         });

@@ -20,6 +20,9 @@ const SCHEDULER: &str = "queue/scheduler";
 /// The last two are Kyber's.
 const RESET_BY_SCHEDULER: [&str; 3] =
     ["queue/nr_requests", "queue/iosched/read_lat_nsec", "queue/iosched/write_lat_nsec"];
+const AGING: &str = "queue/iosched/prio_aging_expire";
+const COST_MODEL: &str = "io.cost.model";
+const COST_QOS: &str = "io.cost.qos";
 const DEADLINE: &str = "mq-deadline";
 /// How long mq-deadline may starve an idle request, and so whoever waits for it. The kernel's own is 10 s.
 const AGING_MS: u64 = 500;
@@ -31,7 +34,7 @@ const COST_LATENCY_US: u64 = 10_000;
 
 #[derive(Default, Serialize, Deserialize)]
 struct UndoRecord {
-    /// A name can pass to another disk, and this number cannot.
+    /// A name can pass to another disk, and this number cannot. It also changes with the medium.
     diskseq: String,
     changes: Vec<FileChange>,
 }
@@ -42,6 +45,15 @@ struct FileChange {
     original: String,
     /// It is empty for a value that a change of scheduler has reset.
     written: String,
+}
+
+impl UndoRecord {
+    /// What one of the `io.cost` files had before, if its present line is giveway's.
+    fn original_cost(&self, file: &str, line: Option<&String>) -> Option<&str> {
+        let line = line?.replace("enable=0", "enable=1");
+        let change = self.changes.iter().rfind(|it| it.file == file && it.written == line);
+        change.map(|change| change.original.as_str())
+    }
 }
 
 pub struct DiskQueue<'a> {
@@ -68,18 +80,28 @@ impl<'a> DiskQueue<'a> {
             .with_context(|| format!("cannot set {file} of the disk {} to {value}", self.name))
     }
 
-    /// What was recorded for an earlier disk of this name is dropped.
     fn record(&self, prefix: &str) -> Result<(String, UndoRecord)> {
-        let (name, diskseq) =
-            (prefix.to_owned() + self.name, self.read("diskseq").unwrap_or_default());
-        let record =
-            undo::load::<UndoRecord>(self.root, &name)?.filter(|old| old.diskseq == diskseq);
-        Ok((name, record.unwrap_or(UndoRecord { diskseq, changes: Vec::new() })))
+        let name = prefix.to_owned() + self.name;
+        undo::load(self.root, &name).map(|record| (name, record.unwrap_or_default()))
+    }
+
+    /// What was recorded for an earlier disk of this name is dropped. A queue that has only had a new
+    /// medium, as a loop device does, is known by the aging that giveway gave it.
+    fn queue_record(&self) -> Result<(String, UndoRecord)> {
+        let ((name, mut record), diskseq) =
+            (self.record(QUEUE_RECORD)?, self.read("diskseq").unwrap_or_default());
+        let is_in_force = |it: &FileChange| {
+            it.file == AGING && self.read(AGING).is_ok_and(|now| now == it.written)
+        };
+        if record.diskseq != diskseq && !record.changes.iter().any(is_in_force) {
+            record = UndoRecord { diskseq, changes: Vec::new() };
+        }
+        Ok((name, record))
     }
 
     fn set(&self, file: &str, value: impl ToString) -> Result<()> {
         let ((name, mut record), original, written) =
-            (self.record(QUEUE_RECORD)?, self.read(file)?, value.to_string());
+            (self.queue_record()?, self.read(file)?, value.to_string());
         if original == written {
             return Ok(());
         }
@@ -107,8 +129,7 @@ impl<'a> DiskQueue<'a> {
         if scheduler().ok().as_deref() != Some(DEADLINE) {
             return Ok(());
         }
-        let aging = "queue/iosched/prio_aging_expire";
-        self.set(aging, number(aging)?.min(AGING_MS))?;
+        self.set(AGING, number(AGING)?.min(AGING_MS))?;
         if is_prioritized {
             self.set("queue/nr_requests", number("queue/nr_requests")?.max(REQUESTS))?;
         }
@@ -122,7 +143,7 @@ impl<'a> DiskQueue<'a> {
 
     /// What anyone else has set since then stays.
     pub fn untune(&self) -> Result<()> {
-        let (name, record) = self.record(QUEUE_RECORD)?;
+        let (name, record) = self.queue_record()?;
         let mut was_reset = false;
         for FileChange { file, original, written } in record.changes.iter().rev() {
             let is_due = |now: String| {
@@ -148,38 +169,48 @@ impl<'a> DiskQueue<'a> {
         let (bps, iops) = (units * DiskSetup::UNIT_BYTES, (units * 32 / 33).max(1));
         let costs = ["r", "w"]
             .map(|way| format!("{way}bps={bps} {way}seqiops={iops} {way}randiops={iops}"));
-        let latencies = format!("rpct=0 rlat={COST_LATENCY_US} wpct=0 wlat={COST_LATENCY_US}");
+        // Both are spelt as the kernel prints them, which is how they are known again.
+        let latencies =
+            format!("rpct=0.00 rlat={COST_LATENCY_US} wpct=0.00 wlat={COST_LATENCY_US}");
         let wanted = [
-            ("io.cost.model", format!("ctrl=user model=linear {}", costs.join(" ")), "ctrl=auto"),
+            (COST_MODEL, format!("ctrl=user model=linear {}", costs.join(" ")), "ctrl=auto"),
             (
-                "io.cost.qos",
-                format!("enable=1 ctrl=user {latencies} min=100 max=100"),
+                COST_QOS,
+                format!("enable=1 ctrl=user {latencies} min=100.00 max=100.00"),
                 "enable=0 ctrl=auto",
             ),
         ];
-        let (name, mut record) = self.record(COST_RECORD)?;
-        let is_on = self.cost_line("io.cost.qos")?.is_some_and(|line| line.contains("enable=1"));
-        if record.changes.is_empty() {
-            ensure!(!is_on, "the disk {} has an io.cost of its operator's", self.name);
-            for (file, written, automatic) in wanted.clone() {
-                let own = self.cost_line(file)?.filter(|line| line.contains("ctrl=user"));
-                let original = own.unwrap_or(automatic.to_owned());
+        let ((name, mut record), numbers) = (self.record(COST_RECORD)?, self.read("dev")?);
+        let is_on = self.cost_line(COST_QOS)?.is_some_and(|line| line.contains("enable=1"));
+        let recorded = record.changes.len();
+        for (file, written, automatic) in wanted {
+            let now = self.cost_line(file)?;
+            let original = record.original_cost(file, now.as_ref());
+            ensure!(
+                !is_on || original.is_some(),
+                "the disk {} has an io.cost of its operator's",
+                self.name
+            );
+            let own = now.as_deref().filter(|line| line.contains("ctrl=user"));
+            let original = original.or(own).unwrap_or(automatic).to_owned();
+            if now.as_ref() != Some(&written) {
                 record.changes.push(FileChange { file: file.to_owned(), original, written });
             }
-            undo::save(self.root, &name, &record)?;
         }
-        let numbers = self.read("dev")?;
-        let mut writes = wanted.iter().take(if is_on { 1 } else { 2 });
-        writes.try_for_each(|(file, value, _)| self.root.write(file, &format!("{numbers} {value}")))
+        undo::save(self.root, &name, &record)?;
+        let mut new = record.changes[recorded..].iter();
+        new.try_for_each(|it| self.root.write(&it.file, &format!("{numbers} {}", it.written)))
     }
 
+    /// A line that anyone else has written since then stays.
     pub fn lift_limit(&self) -> Result<()> {
         let (name, record) = self.record(COST_RECORD)?;
-        let marks = format!("rlat={COST_LATENCY_US} wpct=0.00 wlat={COST_LATENCY_US} min=100.00");
-        let is_anothers = |qos: String| qos.contains("enable=1") && !qos.contains(&marks);
-        if !record.changes.is_empty() && !self.cost_line("io.cost.qos")?.is_some_and(is_anothers) {
-            for FileChange { file, original, .. } in record.changes.iter().rev() {
-                self.root.write(file, &format!("{} {original}", self.read("dev")?))?;
+        // A disk that has gone has taken its lines with it.
+        if let Some(numbers) = self.read("dev").ok().filter(|_| !record.changes.is_empty()) {
+            for file in [COST_QOS, COST_MODEL] {
+                if let Some(original) = record.original_cost(file, self.cost_line(file)?.as_ref()) {
+                    self.root.write(file, &format!("{numbers} {original}"))?;
+                }
             }
         }
         undo::forget(self.root, &name)

@@ -100,6 +100,41 @@ fn a_queue_in_the_device_gets_io_cost_or_else_a_failure_that_ends_the_limit() ->
 }
 
 #[test]
+fn of_the_two_io_cost_files_each_that_the_operator_has_written_since_is_kept() -> Result<()> {
+    let files = ["io.cost.model", "io.cost.qos"];
+    let operators = ["8:0 ctrl=user model=linear rbps=1", "8:0 enable=1 ctrl=user min=50.00"];
+    for theirs in 0..2 {
+        let (host, devices) = (Fixture::new(DiskPolicy::default()), sysfs());
+        let root = host.kernel.dir("/");
+        let queue = queue::DiskQueue::of(devices.path(), &root, "sda");
+        files.iter().try_for_each(|file| fs::write(root.path().join(file), ""))?;
+        queue.limit(1000).and(queue.limit(700))?;
+        fs::write(root.path().join(files[theirs]), operators[theirs])?;
+        assert!(queue.limit(500).unwrap_err().to_string().contains("its operator's"));
+        queue.lift_limit()?;
+        let mut expected = ["8:0 ctrl=auto", "8:0 enable=0 ctrl=auto"];
+        expected[theirs] = operators[theirs];
+        assert_eq!(files.map(|file| host.kernel.read("/", file)), expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_new_medium_does_not_end_the_undo_but_a_new_disk_does() -> Result<()> {
+    for (aging, expected) in [("500", "none"), ("10000", "mq-deadline")] {
+        let (host, devices) = (Fixture::new(DiskPolicy::default()), sysfs());
+        let root = host.kernel.dir("/");
+        let queue = queue::DiskQueue::of(devices.path(), &root, "sda");
+        queue.tune(true)?;
+        fs::write(devices.path().join("sda/diskseq"), "2")?;
+        fs::write(devices.path().join("sda/queue/iosched/prio_aging_expire"), aging)?;
+        queue.untune()?;
+        assert_eq!(queue.read("queue/scheduler")?, expected);
+    }
+    Ok(())
+}
+
+#[test]
 fn the_io_max_of_a_released_agent_is_restored_but_for_what_the_operator_has_set_since() -> Result<()>
 {
     let (mut host, devices) = (Fixture::new(DiskPolicy::default()), sysfs());
