@@ -11,10 +11,10 @@ use crate::engine::protection::unless;
 use crate::engine::{Change, EnforcementLevel, Host, Resource, Settings};
 use crate::jobs::Jobs;
 use crate::kernel::controllers::CgroupController;
-use crate::kernel::{Journal, View};
-use crate::model::{Failure, Id, JobPlan, Plan};
+use crate::kernel::{Journal, Mount, View};
+use crate::model::{Classes, Failure, Id, JobPlan, Plan};
 use crate::resources::{self, Resources};
-use crate::workloads::{MatchCgroups, Writes};
+use crate::workloads::{MatchCgroups, Writes, walk};
 
 /// Writes are noticed through inotify. In case one is missed, this many settings are also read back
 /// each second.
@@ -39,7 +39,8 @@ pub struct Enforcer {
 }
 
 /// Undoes all that a dead agent has left to hold batch back, but for what only protects services.
-pub fn free_jobs(view: View) -> Result<()> {
+pub fn free_jobs(mount: &Mount) -> Result<()> {
+    let view = View { mount, tree: &walk(mount)?, classes: &Classes::default() };
     let mut journal = Journal::default();
     journal.recover(view);
     Jobs::default().reconcile(view, &mut journal, &JobPlan::default());

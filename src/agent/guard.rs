@@ -16,12 +16,10 @@ use nix::sys::signal::SigSet;
 
 use super::enforcer;
 use super::lock::InstanceLock;
-use super::view;
 use crate::jobs::FREEZE;
 use crate::kernel::privilege;
 use crate::kernel::{Dir, Mount, undo};
-use crate::model::Classes;
-use crate::workloads::Watcher;
+use crate::workloads::walk;
 
 /// Jobs are thawed when the agent has been silent for this many milliseconds.
 const STALL_MS: u16 = 3_000;
@@ -31,19 +29,19 @@ const NONE_FROZEN: u8 = b'.';
 /// The agent's end.
 pub struct Guard {
     child: Option<Child>,
-    trouble: FaultLatch,
+    fault: FaultLatch,
 }
 
 impl Guard {
     pub fn new() -> Guard {
-        Guard { child: None, trouble: FaultLatch::new("start the process that guards frozen jobs") }
+        Guard { child: None, fault: FaultLatch::new("start the process that guards frozen jobs") }
     }
 
     /// Starts the guard too, if there is none or it has died.
     pub fn heartbeat(&mut self, is_any_frozen: bool) {
         self.child.take_if(|child| !matches!(child.try_wait(), Ok(None)));
         if self.child.is_none() {
-            self.child = self.trouble.check(spawn());
+            self.child = self.fault.check(spawn());
         }
         let pipe = self.child.as_mut().and_then(|child| child.stdin.as_mut());
         let _ =
@@ -101,14 +99,14 @@ pub fn run(agent: Option<u32>) -> Result<()> {
         let _ = thaw(&mount);
     }
     let _lock = InstanceLock::take_for_cleanup(agent)?;
-    enforcer::free_jobs(view(&Watcher::start(mount)?, &Classes::default()))
+    enforcer::free_jobs(&mount)
 }
 
 /// The records stay. When the agent goes on, it sees these writes and freezes the jobs again.
 fn thaw(mount: &Mount) -> Result<()> {
     let is_frozen = |dir: &Dir| undo::names(dir).iter().any(|name| name == FREEZE.file);
-    let watcher = Watcher::start(mount.clone())?;
-    let dirs = watcher.tree().iter().map(|node| mount.dir(&node.path));
+    let tree = walk(mount)?;
+    let dirs = tree.iter().map(|node| mount.dir(&node.path));
     dirs.filter(is_frozen).for_each(|dir| _ = dir.write(FREEZE.file, "0"));
     Ok(())
 }

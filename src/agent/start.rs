@@ -9,13 +9,11 @@ use tracing::warn;
 use super::checks;
 use super::enforcer;
 use super::lock::InstanceLock;
-use super::{Agent, Options, view};
+use super::{Agent, Options};
 use crate::agent::server::{CommandSender, SocketServer};
 use crate::config::Config;
 use crate::kernel::Mount;
 use crate::kernel::{privilege, sched_ext, signals};
-use crate::model::Classes;
-use crate::workloads::Watcher;
 
 /// Runs until a signal stops it, and undoes its changes whichever way it ends.
 pub fn run(options: Options) -> Result<()> {
@@ -29,7 +27,7 @@ pub(super) fn free_jobs() -> Result<()> {
     privilege::require("freeing jobs")?;
     let (mount, _lock) = (Mount::find()?, InstanceLock::take_for_cleanup(None)?);
     if sched_ext::state() != sched_ext::SchedExtState::Giveway {
-        enforcer::free_jobs(view(&Watcher::start(mount)?, &Classes::default()))?;
+        enforcer::free_jobs(&mount)?;
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ pub mod selector;
 mod unit_labels;
 pub mod unit_store;
 mod usage;
+mod walk;
 mod watch;
 
 pub use classify::classify;
@@ -20,4 +21,5 @@ pub use rule::{CommandRule, Rule};
 pub use scanner::{Match, Scanner};
 pub use unit_labels::UnitLabels;
 pub use usage::{UsageMeter, resident_bytes};
+pub use walk::walk;
 pub use watch::{Watcher, Writes};

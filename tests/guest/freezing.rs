@@ -5,6 +5,8 @@ use std::time::Instant;
 
 use crate::support::*;
 
+const INOTIFY_INSTANCES: &str = "/proc/sys/fs/inotify/max_user_instances";
+
 #[test]
 fn a_job_whose_lock_a_service_wants_runs_until_it_lets_go() -> Result<()> {
     no_agent();
@@ -77,6 +79,9 @@ fn jobs_are_thawed_while_the_agent_is_stalled_and_freed_when_it_dies() -> Result
     let await_state = |state| wait_until("a freeze or a thaw", || Ok(is_frozen(&batch)? == state));
     let guard = || Ok(run("pgrep -x giveway-guard").ok().map(|pid| pid.trim().to_owned()));
     await_state(true)?;
+    // The guard needs no inotify instance.
+    let instances = std::fs::read(INOTIFY_INSTANCES)?;
+    std::fs::write(INOTIFY_INSTANCES, "0")?;
     agent.process.signal(Signal::SIGSTOP)?;
     await_state(false)?;
     agent.process.signal(Signal::SIGCONT)?;
@@ -90,6 +95,7 @@ fn jobs_are_thawed_while_the_agent_is_stalled_and_freed_when_it_dies() -> Result
     await_file(&batch, "memory.max", |cap| cap == "max")?;
     await_state(false)?;
     println!("The job was free {:.1?} after the agent died", start.elapsed());
+    std::fs::write(INOTIFY_INSTANCES, instances)?;
     stop_cleanly(&mut Agent::start("--observe")?)
 }
 
