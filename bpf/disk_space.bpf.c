@@ -136,7 +136,12 @@ static __always_inline void untrack_inode(u64 *key)
 		__sync_fetch_and_add(&nr_tracked_inodes, -1);
 }
 
-static __always_inline void track_open_file(struct task_struct *task, struct file *file)
+/*
+ * A file that was already open, and only once, may be a descriptor that the task has passed to a
+ * job, such as its stdout. So that does not make it shared.
+ */
+static __always_inline void track_open_file(struct task_struct *task, struct file *file,
+					    bool is_new)
 {
 	struct inode *inode = bpf_core_cast(file->f_inode, struct inode);
 	u64 key = (u64)inode;
@@ -148,8 +153,8 @@ static __always_inline void track_open_file(struct task_struct *task, struct fil
 		return;
 	usage = track_inode(task, inode, inode_bytes(inode));
 	if (!usage) {
-		usage = inode->i_writecount.counter > 1 ? bpf_map_lookup_elem(&tracked_inodes, &key)
-							: NULL;
+		if (is_new || inode->i_writecount.counter > 1)
+			usage = bpf_map_lookup_elem(&tracked_inodes, &key);
 		if (usage)
 			usage->is_shared = true;
 		return;
@@ -171,7 +176,7 @@ static __always_inline void track_open_file(struct task_struct *task, struct fil
 SEC("fexit/do_dentry_open")
 int BPF_PROG(space_opened, struct file *file)
 {
-	track_open_file(bpf_get_current_task_btf(), file);
+	track_open_file(bpf_get_current_task_btf(), file, true);
 	return 0;
 }
 
@@ -183,7 +188,7 @@ int space_search(struct bpf_iter__task_file *ctx)
 	struct file *file = ctx->file;
 
 	if (task && file)
-		track_open_file(task, file);
+		track_open_file(task, file, false);
 	return 0;
 }
 

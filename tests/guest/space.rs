@@ -97,3 +97,25 @@ fn growth_is_laid_to_the_job_that_writes_and_not_to_the_one_that_made_the_file()
     assert_eq!(decision(&agent, Action::Freeze)?.cgroup.as_deref(), Some("/batch/writer"));
     stop_cleanly(&mut agent)
 }
+
+#[test]
+#[ignore = "in the long form only"]
+fn a_job_is_not_blamed_for_what_a_service_adds_to_the_file_that_it_made() -> Result<()> {
+    no_agent();
+    let (_mounted, batch) = (Scratch::mount(EXT4, "rw")?, labelled("batch", Class::Batch)?);
+    let (service, mut agent) = (labelled("service", Class::Latency)?, Agent::start("")?);
+    run(&format!("fallocate -l {} /mnt/ballast", bytes_at("/mnt")?[1] - (200 << 20)))?;
+    // The file passes from one to the other between two of the agent's rounds.
+    agent.process.signal(nix::sys::signal::SIGSTOP)?;
+    let mut rotator = batch.start("sh -c ': >/mnt/log; echo; exec sleep 1000'")?;
+    rotator.line()?;
+    let script =
+        "exec 3>>/mnt/log; echo; while head -c 8M /dev/zero >&3; do sleep 0.2; done; sleep 3";
+    let mut writer = service.start(&format!("sh -c '{script}'"))?;
+    writer.line()?;
+    agent.process.signal(nix::sys::signal::SIGCONT)?;
+    writer.wait()?;
+    let steps = agent.explain()?.decisions;
+    assert!(steps.iter().all(|step| step.action == Action::StopAdmitting), "{steps:?}");
+    stop_cleanly(&mut agent)
+}
