@@ -64,3 +64,38 @@ impl<'a> Replay<'a> {
         self.reader.torn.iter().map(|line| format!("line {line} was cut short, and is left out"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use giveway_api::Policy;
+
+    use super::super::recording::Recorder;
+    use super::*;
+    use crate::config::Source;
+    use crate::model::snapshot::Memory;
+    use crate::wire;
+
+    #[test]
+    fn a_replay_follows_the_reloads_and_the_clusters_policies_that_were_recorded() -> Result<()> {
+        const GIB: u64 = 1 << 30;
+        let file = tempfile::NamedTempFile::new()?;
+        let source = |reserve, memory_watermark| Source {
+            file: format!("lending.memory_reserve = '{reserve}GiB'"),
+            policy: wire!(Policy { memory_watermark: memory_watermark }),
+            time_zone: None,
+        };
+        let sources = [source(1, None), source(1, None), source(2, None), source(2, Some(0.75))];
+        let mut recorder = Recorder::open(file.path())?;
+        for (at_unix_ms, source) in (1..).zip(sources) {
+            let memory = Some(Memory { total: 16 * GIB, available: 8 * GIB });
+            let snapshot = Snapshot { at_unix_ms, memory, ..Snapshot::default() };
+            recorder.write(&snapshot, &Default::default(), source)?;
+        }
+        let (mut replay, mut reserves) = (Replay::open(file.path(), None)?, Vec::new());
+        while let Some((_, plan)) = replay.next()? {
+            reserves.extend(plan.memory.map(|budget| budget.reserve / GIB));
+        }
+        assert_eq!(reserves, [1, 1, 2, 4]);
+        Ok(())
+    }
+}

@@ -74,6 +74,7 @@ impl Stalls {
             }
             if self.services.get(&harm.service).is_some_and(|&(_, bad)| bad <= RECLAIM_SECONDS) {
                 out.handled.push(harm.evidence.clone());
+                out.is_suffering = true;
                 out.refuse.push((Reason::Memory, Some(harm.evidence.clone())));
             }
         }
