@@ -3,7 +3,7 @@
 mod initramfs;
 mod kernel;
 
-use std::io::{BufRead, BufReader, IsTerminal};
+use std::io::{BufRead, BufReader, IsTerminal, Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -166,9 +166,7 @@ impl Machine {
         qemu.stderr(Stdio::piped());
         let mut child =
             tied_to_parent(&mut qemu, Signal::SIGTERM).spawn().context("cannot start QEMU")?;
-        let pass_on =
-            |mut from| thread::spawn(move || std::io::copy(&mut from, &mut std::io::stderr()));
-        let stderr = child.stderr.take().map(pass_on);
+        let stderr = child.stderr.take().map(|from| thread::spawn(move || pass_on(from)));
         if let Some((on_line, stdout)) = on_line.as_mut().zip(child.stdout.take()) {
             for line in BufReader::new(stdout).split(b'\n') {
                 on_line(&String::from_utf8_lossy(&line?));
@@ -298,6 +296,15 @@ fn job(kernel: &Kernel, command: &[String], wiring: Wiring) -> Result<String> {
     });
     lines.push("exit".to_owned());
     Ok(lines.join("\n"))
+}
+
+/// Copies QEMU's stderr, less its warnings that the network of `shares_clock` leads nowhere.
+fn pass_on(stderr: impl Read) {
+    for line in BufReader::new(stderr).split(b'\n').map_while(Result::ok) {
+        if !(line.starts_with(b"qemu-system") && line.ends_with(b"hub has no peer")) {
+            let _ = std::io::stderr().write_all(&[&line[..], b"\n"].concat());
+        }
+    }
 }
 
 fn first_fault(log: &str) -> Option<String> {
