@@ -26,10 +26,13 @@ fn batch_has_a_quiet_link_and_leaves_no_queue_for_a_service() -> Result<()> {
     let mut agent = Agent::start(&arguments)?;
     link.await_shaper()?;
     assert_eq!(protection(&agent, "network")?, (true, "uplink at 100.0 Mbit/s".into()));
-    assert_eq!(run("tc qdisc show dev giveway1")?.matches("qdisc fq ").count(), cpus());
+    assert_eq!(
+        run("tc qdisc show dev giveway1")?.matches("qdisc fq ").count(),
+        giveway_lab::rig::cpus()
+    );
     // The p99 of less would be one of a handful of requests.
     let seconds = if is_long() { 3.0 } else { 2.0 };
-    for bits in (0..8).filter(|bits| is_long() || [0, 7].contains(bits)) {
+    for bits in (0..8).filter(|bits| is_long() || *bits == 7) {
         let route =
             Route { in_pod: bits & 1 != 0, is_ipv6: bits & 2 != 0, receives: bits & 4 != 0 };
         let alone = route.ask(&service, seconds, 0)?.p99_us();

@@ -4,6 +4,7 @@ use super::*;
 
 /// The harm is staged: web's own signal is bad whenever the pod `guilty` runs.
 #[test]
+#[ignore = "in the long form only"]
 fn lasting_interference_evicts_the_right_pod_and_capacity_returns() -> Result<()> {
     on_the_node(|cluster| {
         cluster.run_batch("guilty", SPIN)?;
