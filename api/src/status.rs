@@ -194,7 +194,7 @@ record! {
 named! {
     /// What holds batch back.
     Mode {
-        /// giveway's scheduler, with `cpu.idle` as the net.
+        /// giveway's scheduler, with `cpu.idle` as the fallback.
         SchedExt = "sched_ext",
         /// `cpu.idle` alone.
         Fallback = "fallback",

@@ -20,6 +20,11 @@ pub fn unicode(name: impl AsRef<OsStr>) -> String {
     text
 }
 
+/// Text that a person or an editor has written, without its byte order mark.
+pub fn decode(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
+    encoding_rs::UTF_8.decode_with_bom_removal(bytes).0
+}
+
 /// A string from the kernel, which ends at its first NUL.
 pub fn from_c<C: Copy + Into<i16>>(chars: &[C]) -> String {
     let bytes: Vec<u8> = chars.iter().map(|&c| c.into() as u8).take_while(|&b| b != 0).collect();

@@ -39,7 +39,7 @@ enum Tool {
     #[command(hide = true)]
     Shift { json: String },
     #[command(hide = true)]
-    Obey,
+    ServeScripts,
 }
 
 fn main() -> ExitCode {
@@ -68,7 +68,7 @@ fn run(tool: Tool) -> Result<ExitCode> {
         Tool::Bench(bench) => bench.run(),
         Tool::Test(suite) => suite.run(),
         Tool::Load(load) => load.run(),
-        Tool::Obey => giveway_lab::cluster::line::obey(),
+        Tool::ServeScripts => giveway_lab::cluster::line::serve(),
         Tool::Shift { json } => serde_json::from_str::<Shift>(&json)?.work_in_guest(),
     }
     .map(|()| ExitCode::SUCCESS)

@@ -34,7 +34,7 @@ use tracing::{info, warn};
 
 use crate::config::Config;
 use crate::engine::EnforcementLevel;
-use crate::kernel::labels::LabelMap;
+use crate::kernel::labels::{Label, LabelMap};
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::kernel::{Alarm, Mount, Probes, View, sched_ext};
 use crate::model::Classes;
@@ -313,7 +313,8 @@ impl Agent {
 
     fn write_labels(&mut self) {
         let cpu = &mut self.enforcer.resources.cpu;
-        let entry = |(id, class)| (id, (class, cpu.fallback.erased_weight(id)));
+        let entry =
+            |(id, class)| (id, Label { class, erased_weight: cpu.fallback.erased_weight(id) });
         if let Err(error) = self.labels.write(&self.classes.sources().map(entry).collect()) {
             warn!("{error:#}");
         }

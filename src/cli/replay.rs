@@ -16,8 +16,8 @@ use crate::text::{bytes, cpus, printable_json};
 struct Totals {
     seconds: f64,
     admitting_seconds: f64,
-    /// Of CPU and of memory, each times its seconds.
-    lent: [f64; 2],
+    lent_cpu_milli_seconds: f64,
+    lent_byte_seconds: f64,
     decisions: usize,
 }
 
@@ -59,8 +59,8 @@ impl Totals {
         let (seconds, lent) = (snapshot.seconds(), plan.reclaimable());
         self.seconds += seconds;
         self.admitting_seconds += seconds * f64::from(plan.not_admitting_because.is_none());
-        self.lent[0] += seconds * lent.cpu_millis as f64;
-        self.lent[1] += seconds * lent.memory_bytes as f64;
+        self.lent_cpu_milli_seconds += seconds * lent.cpu_millis as f64;
+        self.lent_byte_seconds += seconds * lent.memory_bytes as f64;
         self.decisions += plan.reasons.decisions.len();
     }
 
@@ -71,8 +71,8 @@ impl Totals {
             jiff::SignedDuration::from_secs(self.seconds.round() as i64),
             self.decisions,
             100.0 * mean(self.admitting_seconds),
-            cpus(mean(self.lent[0]) as u64),
-            bytes(mean(self.lent[1]) as u64),
+            cpus(mean(self.lent_cpu_milli_seconds) as u64),
+            bytes(mean(self.lent_byte_seconds) as u64),
         )
     }
 }

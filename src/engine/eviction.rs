@@ -1,4 +1,4 @@
-//! Requests that jobs be removed, the kills that follow a missed deadline, and whom to choose.
+//! Requests that jobs be removed, and the kills that follow a missed deadline.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use crate::wire;
 
 /// What is in a killed job's cgroup after this long, with no failure reported, is a new job.
 const DYING_MS: u64 = 8_000;
-/// A job that is held for harm or for thrashing gets another chance after this long.
+/// A job that is frozen for harm or for thrashing gets another chance after this long.
 const FROZEN_MS: u64 = 300_000;
 const FROZEN_DETAIL: &str = "frozen, as its orchestrator has not evicted it";
 
@@ -105,7 +105,7 @@ impl Evictions {
         self.deadline(job.id).filter(|_| !self.0[&job.id].may_freeze(job.is_spared))
     }
 
-    /// The earlier of two deadlines stands, and only a shortage of memory ends or prevents a hold.
+    /// The earlier of two deadlines stands, and only a shortage of memory ends or prevents a freeze.
     pub fn request(&mut self, new: Request) {
         let is_for_memory = new.cause == Cause::Memory;
         let replaces = |standing: &Request| match standing.stage {
@@ -122,7 +122,7 @@ impl Evictions {
         }
     }
 
-    /// For one job or for all. One job's calm may have been the doing of a hold, and then counts for nothing.
+    /// For one job or for all. One job's calm may have been the doing of a freeze, and then counts for nothing.
     pub fn withdraw(&mut self, cause: Cause, job: Option<Id>) {
         let may_end = |request: &&mut Request| match job {
             Some(job) => {
@@ -221,85 +221,5 @@ impl Evictions {
             }));
             true
         });
-    }
-}
-
-/// From jobs and what each would free, those that free enough: of the lowest priority that will
-/// do, and then wasting the least work. It is greedy, so with many jobs it may miss the very best.
-pub fn choose<'a>(jobs: &[(&'a Job, u64)], needed: u64) -> Vec<&'a Job> {
-    let mut order: Vec<_> = jobs.iter().copied().filter(|&(_, frees)| frees > 0).collect();
-    let waste_per_byte = |&(job, frees): &(&Job, u64)| (job.work_ms as f64 + 1.0) / frees as f64;
-    order.sort_by(|a, b| {
-        a.0.priority.cmp(&b.0.priority).then(waste_per_byte(a).total_cmp(&waste_per_byte(b)))
-    });
-
-    let mut left = needed;
-    let is_needed = |&&(_, frees): &&(&Job, u64)| {
-        let after = left.saturating_sub(frees);
-        std::mem::replace(&mut left, after) > 0
-    };
-    let mut chosen: Vec<_> = order.iter().take_while(is_needed).copied().collect();
-    let Some(highest) = chosen.last().map(|(job, _)| job.priority) else { return Vec::new() };
-    // The last may free so much that some of those before it can stay.
-    let mut excess = chosen
-        .iter()
-        .fold(0u64, |sum, (_, frees)| sum.saturating_add(*frees))
-        .saturating_sub(needed);
-    chosen.reverse();
-    chosen.retain(|&(_, frees)| excess.checked_sub(frees).inspect(|&rest| excess = rest).is_none());
-
-    let waste = chosen.iter().fold(0u64, |sum, (job, _)| sum.saturating_add(job.work_ms));
-    let alone = order.iter().filter(|&&(job, frees)| frees >= needed && job.priority <= highest);
-    match alone
-        .min_by_key(|&&(job, frees)| (job.work_ms, frees))
-        .filter(|(job, _)| job.work_ms <= waste)
-    {
-        Some(&(job, _)) => vec![job],
-        None => chosen.into_iter().map(|(job, _)| job).collect(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    /// From the priority, work and size of each, the indexes of those chosen.
-    fn chosen(jobs: &[(i32, u64, u64)], needed: u64) -> Vec<usize> {
-        let job = |(id, &(priority, work_ms, _))| Job { id, priority, work_ms, ..Job::default() };
-        let made: Vec<_> = (0..).zip(jobs).map(job).collect();
-        let sized: Vec<_> = made.iter().zip(jobs.iter().map(|job| job.2)).collect();
-        let mut ids: Vec<_> = choose(&sized, needed).iter().map(|job| job.id as usize).collect();
-        ids.sort_unstable();
-        ids
-    }
-
-    #[test]
-    fn priority_comes_before_work_lost() {
-        assert_eq!(chosen(&[(1, 1, 100), (0, 900, 60), (0, 900, 60)], 100), [1, 2]);
-    }
-
-    #[test]
-    fn a_young_job_that_is_just_enough_goes_before_an_old_large_one() {
-        assert_eq!(chosen(&[(0, 500, 10_000), (0, 50, 100), (0, 400, 100)], 100), [1]);
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn enough_is_freed_and_no_job_goes_that_could_stay(
-            jobs in prop::collection::vec((0..3i32, 0..1000u64, 0..100u64), 0..10),
-            needed in 0..400u64,
-        ) {
-            let ids = chosen(&jobs, needed);
-            let (freed, all): (u64, u64) = (ids.iter().map(|&id| jobs[id].2).sum(), jobs.iter().map(|job| job.2).sum());
-            prop_assert!(freed >= needed.min(all));
-            prop_assert!(ids.iter().all(|&id| freed - jobs[id].2 < needed));
-            if let Some(highest) = ids.iter().map(|&id| jobs[id].0).max() {
-                prop_assert!(jobs.iter().filter(|job| job.0 < highest).map(|job| job.2).sum::<u64>() < needed);
-            }
-        }
     }
 }

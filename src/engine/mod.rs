@@ -5,7 +5,7 @@ mod admission;
 pub mod baseline;
 mod blame;
 mod escalation;
-pub mod eviction;
+mod eviction;
 mod experiment;
 #[cfg(test)]
 pub mod fixture;
@@ -19,6 +19,7 @@ mod round;
 pub mod settings;
 mod suppression;
 mod throttle;
+pub mod victims;
 mod window;
 
 pub use admission::Reason;

@@ -128,8 +128,9 @@ impl Dir {
     /// The priority in this cgroup's own attribute.
     pub fn priority(&self) -> Result<Option<i32>> {
         let parse = |value: Vec<u8>| {
-            let text = String::from_utf8_lossy(&value);
-            text.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\0' | '\u{feff}')).parse()
+            crate::text::decode(&value)
+                .trim_matches(|c: char| c.is_whitespace() || c == '\0')
+                .parse()
         };
         let priority = self.attribute(PRIORITY_ATTRIBUTE)?.map(parse).transpose();
         priority.with_context(|| format!("the priority of {self} is not a whole number"))

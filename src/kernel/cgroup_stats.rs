@@ -15,7 +15,7 @@ use super::Mount;
 use super::bpf::cgroup_stats::types::cgstat_row as Row;
 use super::bpf::cgroup_stats::{CgroupStatsSkel, CgroupStatsSkelBuilder};
 use super::bpf::{self, intf};
-use super::host_stats::rounded_pressure;
+use super::host_stats::StallTimes;
 use super::perf::{CounterKind, PerfCounters};
 use crate::model::{Id, IdMap};
 
@@ -68,10 +68,11 @@ impl Entry {
         if span > 0 {
             self.stamped = *now;
         }
-        let share = |i: usize| now.pressure_ns[i].saturating_sub(totals[i]) as f32 / span as f32;
+        let [stalls, before] =
+            [now.pressure_ns, totals].map(|[cpu, memory, io]| StallTimes { cpu, memory, io });
         self.pressure = match &self.pressure {
             _ if !self.has(intf::cgstat_flag_CGSTAT_HAS_PRESSURE) => None,
-            _ if span > 0 => Some((rounded_pressure([0, 1, 2].map(share)), Duration::ZERO)),
+            _ if span > 0 => Some((stalls.pressure_since(before, span), Duration::ZERO)),
             Some((last, age)) if *age < PRESSURE_LIFETIME => Some((last.clone(), *age + interval)),
             _ => Some((Pressure::default(), PRESSURE_LIFETIME)),
         };

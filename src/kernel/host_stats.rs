@@ -13,7 +13,15 @@ use crate::wire;
 pub struct HostStats {
     /// Since boot, with the number of CPUs that were online.
     idle_ms: Option<(u64, usize)>,
-    stalled_us: Option<[u64; 3]>,
+    stalled_us: Option<StallTimes>,
+}
+
+/// For how long some task has waited for each resource, in all.
+#[derive(Clone, Copy)]
+pub struct StallTimes {
+    pub cpu: u64,
+    pub memory: u64,
+    pub io: u64,
 }
 
 pub fn online_cpus() -> Result<Vec<usize>> {
@@ -40,10 +48,18 @@ pub fn memory() -> Result<Memory> {
     Ok(Memory { total: info.mem_total, available: info.mem_available.context("no MemAvailable")? })
 }
 
-/// From the shares of time stalled on CPU, memory and IO. They are rounded to thousandths, which keeps recordings short.
-pub fn rounded_pressure(shares: [f32; 3]) -> Pressure {
-    let [cpu, memory, io] = shares.map(|share| (share.min(1.0) * 1e3).round() / 1e3);
-    wire!(Pressure { cpu: cpu, memory: memory, io: io })
+impl StallTimes {
+    /// The shares of `span`, in the same unit. They are rounded to thousandths, which keeps recordings short.
+    pub fn pressure_since(self, before: StallTimes, span: u64) -> Pressure {
+        let share = |now: u64, before: u64| {
+            ((now.saturating_sub(before) as f32 / span as f32).min(1.0) * 1e3).round() / 1e3
+        };
+        wire!(Pressure {
+            cpu: share(self.cpu, before.cpu),
+            memory: share(self.memory, before.memory),
+            io: share(self.io, before.io),
+        })
+    }
 }
 
 impl HostStats {
@@ -57,17 +73,14 @@ impl HostStats {
     }
 
     pub fn pressure(&mut self, interval: Duration) -> Result<Option<Pressure>> {
-        let now = [
-            CpuPressure::current()?.some.total,
-            MemoryPressure::current()?.some.total,
-            IoPressure::current()?.some.total,
-        ];
-        let share = |before: [u64; 3], i: usize| {
-            now[i].saturating_sub(before[i]) as f32 / interval.as_micros() as f32
+        let now = StallTimes {
+            cpu: CpuPressure::current()?.some.total,
+            memory: MemoryPressure::current()?.some.total,
+            io: IoPressure::current()?.some.total,
         };
         Ok(self
             .stalled_us
             .replace(now)
-            .map(|before| rounded_pressure([0, 1, 2].map(|i| share(before, i)))))
+            .map(|before| now.pressure_since(before, interval.as_micros() as u64)))
     }
 }

@@ -9,12 +9,16 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle};
 use crate::kernel::bpf::intf;
 use crate::model::Id;
 
-/// A class, and the `cpu.weight` that `cpu.idle` has erased, if any.
-pub type Entry = (Class, Option<u32>);
+#[derive(Clone, Copy, PartialEq)]
+pub struct Label {
+    pub class: Class,
+    /// The `cpu.weight` that `cpu.idle` has erased, if any.
+    pub erased_weight: Option<u32>,
+}
 
 pub struct LabelMap {
     map: MapHandle,
-    written: HashMap<Id, Entry>,
+    written: HashMap<Id, Label>,
     generation: u64,
 }
 
@@ -33,7 +37,7 @@ impl LabelMap {
         self.generation
     }
 
-    pub fn write(&mut self, wanted: &HashMap<Id, Entry>) -> Result<()> {
+    pub fn write(&mut self, wanted: &HashMap<Id, Label>) -> Result<()> {
         let before = self.written.len();
         self.written.retain(|id, _| {
             wanted.contains_key(id) || self.map.delete(bytemuck::bytes_of(id)).is_err()
@@ -44,12 +48,12 @@ impl LabelMap {
             if self.written.get(id) == Some(entry) {
                 continue;
             }
-            let class = match entry.0 {
+            let class = match entry.class {
                 Class::Latency => intf::qos_class_CLASS_LATENCY,
                 Class::Normal => intf::qos_class_CLASS_NORMAL,
                 Class::Batch => intf::qos_class_CLASS_BATCH,
             };
-            let label = intf::label { class, cpu_weight: entry.1.unwrap_or(0) };
+            let label = intf::label { class, cpu_weight: entry.erased_weight.unwrap_or(0) };
             self.map
                 .update(bytemuck::bytes_of(id), bytemuck::bytes_of(&label), MapFlags::ANY)
                 .with_context(|| {

@@ -34,7 +34,7 @@ fn render(explanation: &Explanation, all: bool) -> String {
         lines.extend(entries.into_iter().skip(hidden).map(|entry| format!("  {entry}")));
     };
     let mut services: Vec<_> = services.iter().collect();
-    services.sort_by(|a, b| nearness(a).total_cmp(&nearness(b)));
+    services.sort_by(|a, b| share_of_threshold(a).total_cmp(&share_of_threshold(b)));
     section("Services", services.into_iter().map(service).collect(), SERVICES_SHOWN);
     section("Shared", shared(resources), DECISIONS_SHOWN);
     let restraints =
@@ -90,7 +90,7 @@ fn shared(Resources { links, file_systems, nodes, cache, .. }: &Resources) -> Ve
 }
 
 /// How close a service is to its nearest threshold. The closest are shown.
-fn nearness(service: &Vitals) -> f64 {
+fn share_of_threshold(service: &Vitals) -> f64 {
     service
         .signals
         .iter()

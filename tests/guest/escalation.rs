@@ -12,7 +12,7 @@ use crate::support::*;
 
 const OPERATORS_LIMIT: &str = "45000 50000";
 
-struct Scene {
+struct Fixture {
     is_harmed: Arc<AtomicBool>,
     guilty_work: Process,
     _other_work: [Process; 2],
@@ -22,8 +22,8 @@ struct Scene {
     config: (NamedTempFile, String),
 }
 
-impl Scene {
-    fn set() -> Result<Scene> {
+impl Fixture {
+    fn new() -> Result<Fixture> {
         no_agent();
         let _service = labelled("service", Class::Latency)?;
         let (guilty, innocent) =
@@ -50,7 +50,7 @@ impl Scene {
                 );
             }
         });
-        Ok(Scene {
+        Ok(Fixture {
             is_harmed,
             guilty_work: guilty.load("spin 1")?,
             _other_work: [innocent.load("hold 1")?, _service.load("hold 1")?],
@@ -76,13 +76,13 @@ impl Scene {
 
 #[test]
 fn the_culprit_is_throttled_paused_tested_asked_to_leave_and_killed() -> Result<()> {
-    let mut scene = Scene::set()?;
-    let mut agent = scene.agent("--record /run/steps.jsonl")?;
+    let mut fixture = Fixture::new()?;
+    let mut agent = fixture.agent("--record /run/steps.jsonl")?;
     decision(&agent, Action::RequestEviction)?;
     let controller = agent.status()?.controller;
     assert_eq!((&*controller.evictions[0].cgroup, controller.admitting), ("/guilty", false));
-    assert_eq!((scene.guilty_work.ended()?, &*scene.guilty.get("cgroup.freeze")?), (None, "0"));
-    assert_eq!(scene.guilty_work.wait()?.signal(), Some(9));
+    assert_eq!((fixture.guilty_work.ended()?, &*fixture.guilty.get("cgroup.freeze")?), (None, "0"));
+    assert_eq!(fixture.guilty_work.wait()?.signal(), Some(9));
     decision(&agent, Action::Admit)?;
 
     let decisions = agent.explain()?.decisions;
@@ -96,8 +96,8 @@ fn the_culprit_is_throttled_paused_tested_asked_to_leave_and_killed() -> Result<
             .iter()
             .all(|step| step.cgroup.as_deref().is_none_or(|cgroup| cgroup == "/guilty"))
     );
-    assert_eq!(scene.innocent.get("cgroup.events")?, "populated 1\nfrozen 0");
-    scene.assert_free()?;
+    assert_eq!(fixture.innocent.get("cgroup.events")?, "populated 1\nfrozen 0");
+    fixture.assert_free()?;
     let page = run("giveway explain")?;
     println!("{page}");
     for part in ["/guilty: paused", "/service: own signal 2, threshold 1", "culprits: /guilty 100%"]
@@ -118,78 +118,84 @@ fn the_culprit_is_throttled_paused_tested_asked_to_leave_and_killed() -> Result<
 
 #[test]
 fn after_sigkill_at_any_step_nothing_stays_stuck() -> Result<()> {
-    let mut scene = Scene::set()?;
-    let mut agent = scene.agent("")?;
+    let mut fixture = Fixture::new()?;
+    let mut agent = fixture.agent("")?;
     let all = [Action::StopAdmitting, Action::Throttle, Action::Freeze, Action::Ease];
     for &step in if is_long() { &all[..] } else { &all[2..3] } {
         decision(&agent, step)?;
-        assert_eq!(scene.guilty.get("cpu.max")? == OPERATORS_LIMIT, step == Action::StopAdmitting);
-        kill(&mut agent)?;
-        await_file(&scene.guilty, "cpu.max", |limit| limit == OPERATORS_LIMIT)?;
-        scene.assert_free()?;
-        scene.is_harmed.store(false, Ordering::Relaxed);
-        agent = scene.agent("")?;
         assert_eq!(
-            (agent.status()?.controller.evictions, scene.guilty_work.ended()?),
+            fixture.guilty.get("cpu.max")? == OPERATORS_LIMIT,
+            step == Action::StopAdmitting
+        );
+        kill(&mut agent)?;
+        await_file(&fixture.guilty, "cpu.max", |limit| limit == OPERATORS_LIMIT)?;
+        fixture.assert_free()?;
+        fixture.is_harmed.store(false, Ordering::Relaxed);
+        agent = fixture.agent("")?;
+        assert_eq!(
+            (agent.status()?.controller.evictions, fixture.guilty_work.ended()?),
             (vec![], None)
         );
-        scene.is_harmed.store(true, Ordering::Relaxed);
+        fixture.is_harmed.store(true, Ordering::Relaxed);
     }
     stop_cleanly(&mut agent)?;
-    assert_eq!(oom_score_adj(&scene.guilty_work)?, 0);
-    scene.assert_free()
+    assert_eq!(oom_score_adj(&fixture.guilty_work)?, 0);
+    fixture.assert_free()
 }
 
 #[test]
 #[ignore = "in the long form only"]
 fn with_the_guard_killed_too_even_a_restart_that_fails_frees_the_job() -> Result<()> {
-    let scene = Scene::set()?;
-    let mut agent = scene.agent("")?;
+    let fixture = Fixture::new()?;
+    let mut agent = fixture.agent("")?;
     decision(&agent, Action::Freeze)?;
     agent.process.signal(Signal::SIGSTOP)?;
     run(&format!("pkill -9 -P {}", agent.process.pid()))?;
     kill(&mut agent)?;
-    assert_ne!(scene.guilty.get("cpu.max")?, OPERATORS_LIMIT);
+    assert_ne!(fixture.guilty.get("cpu.max")?, OPERATORS_LIMIT);
     wait_until("the scheduler to go", || Ok(loaded_scheduler().is_none()))?;
     assert_contains(&refusal("giveway run --config /absent"), "/absent");
-    scene.assert_free()?;
-    assert_eq!(scene.guilty.get("cpu.idle")?, "1");
+    fixture.assert_free()?;
+    assert_eq!(fixture.guilty.get("cpu.idle")?, "1");
     stop_cleanly(&mut Agent::start("--observe")?)
 }
 
 #[test]
 #[ignore = "in the long form only"]
 fn an_overwritten_limit_is_repaired_and_the_operators_newer_one_is_kept() -> Result<()> {
-    let scene = Scene::set()?;
-    let mut agent = scene.agent("")?;
+    let fixture = Fixture::new()?;
+    let mut agent = fixture.agent("")?;
     decision(&agent, Action::Freeze)?;
-    scene.guilty.set("cgroup.freeze", 0)?;
-    scene.guilty.set("cpu.max", "max 200000")?;
+    fixture.guilty.set("cgroup.freeze", 0)?;
+    fixture.guilty.set("cpu.max", "max 200000")?;
     agent.sync()?;
-    let limit = scene.guilty.get("cpu.max")?;
-    assert!(is_frozen(&scene.guilty)? && limit.ends_with("0 200000"), "{limit}");
+    let limit = fixture.guilty.get("cpu.max")?;
+    assert!(is_frozen(&fixture.guilty)? && limit.ends_with("0 200000"), "{limit}");
 
     // Stricter than giveway's own.
-    scene.guilty.set("cpu.max", "1000 200000")?;
+    fixture.guilty.set("cpu.max", "1000 200000")?;
     agent.sync()?;
-    assert_eq!(scene.guilty.get("cpu.max")?, "1000 200000");
+    assert_eq!(fixture.guilty.get("cpu.max")?, "1000 200000");
 
     // A service inside the job must not stay frozen with it.
-    let guest = scene.guilty.bare_child("guest")?;
+    let guest = fixture.guilty.bare_child("guest")?;
     run("giveway label guilty/guest latency")?;
     assert_contains(&guest.get("cgroup.events")?, "frozen 0");
     stop_cleanly(&mut agent)?;
-    assert_eq!(scene.guilty.get("cpu.max")?, "1000 200000");
+    assert_eq!(fixture.guilty.get("cpu.max")?, "1000 200000");
     Ok(())
 }
 
 #[test]
 fn a_dry_run_decides_and_changes_nothing() -> Result<()> {
-    let scene = Scene::set()?;
-    let agent = scene.agent("--dry-run")?;
+    let fixture = Fixture::new()?;
+    let agent = fixture.agent("--dry-run")?;
     decision(&agent, Action::Freeze)?;
-    scene.assert_free()?;
-    assert_eq!((&*scene.guilty.get("memory.max")?, oom_score_adj(&scene.guilty_work)?), ("max", 0));
+    fixture.assert_free()?;
+    assert_eq!(
+        (&*fixture.guilty.get("memory.max")?, oom_score_adj(&fixture.guilty_work)?),
+        ("max", 0)
+    );
     assert_contains(&run("giveway explain")?, "Would be in force:\n  /guilty: throttled");
     assert_contains(&agent.log(), "dry run: /guilty: paused");
     Ok(())

@@ -115,7 +115,7 @@ fn under_saturation_batch_gets_only_its_floor() -> Result<()> {
 fn batch_cannot_stretch_its_floor_by_changing_its_own_policy() -> Result<()> {
     let _agent = scheduler()?;
     let (batch, service) = (labelled("batch", Class::Batch)?, labelled("service", Class::Latency)?);
-    let _work = (batch.load("fidget 8")?, service.load("spin 4")?);
+    let _work = (batch.load("switch-policy 8")?, service.load("spin 4")?);
     assert_within("batch's part", cpus_used([&batch], 1.0)?[0] / 4.0, 0.005..0.015);
     Ok(())
 }

@@ -55,7 +55,7 @@ fn a_task_pinned_behind_a_real_time_hog_runs_or_is_rescued() -> Result<()> {
 fn cpu_hotplug_and_gaps_in_cpu_ids_are_followed() -> Result<()> {
     let agent = scheduler()?;
     let batch = labelled("batch", Class::Batch)?;
-    let _work = batch.load("roam 6")?;
+    let _work = batch.load("switch-affinity 6")?;
     let loads = || agent.log().matches("the scheduler is loaded").count();
     let steps = [("0", [0, 2, 3].as_slice()), ("1", &[0, 1, 2, 3])];
     for (online, cpus) in steps.repeat(if is_long() { 4 } else { 1 }) {

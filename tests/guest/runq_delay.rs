@@ -28,7 +28,7 @@ fn assert_agrees_with_schedstat(agent: &Agent) -> Result<()> {
     let (service, rival) =
         (labelled("service", Class::Latency)?, labelled("rival", Class::Normal)?);
     let sleepers = service.load("service --threads 6 --rate 50 --work-us 2000 --seconds 600")?;
-    let spinners = rival.load("roam 8")?;
+    let spinners = rival.load("switch-affinity 8")?;
     let read = || {
         let kernel = [stop_and_read(&sleepers)?, stop_and_read(&spinners)?];
         anyhow::Ok((kernel, [status_of(agent, &service)?.runq, status_of(agent, &rival)?.runq]))

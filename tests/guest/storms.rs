@@ -12,7 +12,7 @@ fn seconds() -> f64 {
 }
 
 /// Repeats a step for this long, and then checks on every wait since the agent started.
-fn weather(agent: &Agent, seconds: f64, mut step: impl FnMut() -> Result<()>) -> Result<()> {
+fn endure(agent: &Agent, seconds: f64, mut step: impl FnMut() -> Result<()>) -> Result<()> {
     let start = Instant::now();
     while start.elapsed().as_secs_f64() < seconds {
         step()?;
@@ -49,7 +49,7 @@ fn a_thousand_batch_threads_and_a_tiny_limit_under_saturation() -> Result<()> {
     tiny.set("cpu.max", "1000 100000")?;
     let _saturating = service.load("spin 8")?;
     let before = turns(&[crowd.pid(), starved.pid()])?;
-    weather(&agent, seconds().max(WATCHDOG_SECONDS + 3.0), wait)?;
+    endure(&agent, seconds().max(WATCHDOG_SECONDS + 3.0), wait)?;
     let after = turns(&[crowd.pid(), starved.pid()])?;
     assert_eq!(before.iter().zip(&after).filter(|(before, after)| after > before).count(), 1300);
     tiny.set("cpu.max", "max")
@@ -63,9 +63,9 @@ fn pinned_tasks_and_affinity_churn() -> Result<()> {
         batch.load_under("taskset -c 1", "spin 16")?,
         service.load_under("taskset -c 1", "spin 2")?,
     );
-    let _roaming = (batch.load("roam 16")?, service.load("roam 8")?);
+    let _roaming = (batch.load("switch-affinity 16")?, service.load("switch-affinity 8")?);
     let (moved, mut masks) = (batch.load("spin 8")?, ["0", "1,2", "3", "0-3", "1"].iter().cycle());
-    weather(&agent, seconds(), || {
+    endure(&agent, seconds(), || {
         run(&format!("taskset -a -p -c {} {}", masks.next().unwrap_or(&"0"), moved.pid())).map(drop)
     })
 }
@@ -77,7 +77,7 @@ fn fork_storms() -> Result<()> {
     let limited = Cgroup::root().child("limited")?;
     let _storms = (batch.load("fork 16")?, limited.load("fork 8")?, service.load("fork 8")?);
     limited.set("cpu.max", "10000 100000")?;
-    weather(&agent, seconds(), wait)
+    endure(&agent, seconds(), wait)
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn real_time_tasks() -> Result<()> {
         "chrt --fifo 10",
         "service --threads 4 --rate 4 --work-us 50000 --seconds 600",
     )?;
-    weather(&agent, seconds(), || {
+    endure(&agent, seconds(), || {
         run(&format!("chrt --rr -p 1 {}", switched.pid()))?;
         run(&format!("chrt --other -p 0 {}", switched.pid())).map(drop)
     })
@@ -103,7 +103,7 @@ fn cgroups_come_and_go_by_the_thousand() -> Result<()> {
     let (top, home) = (Cgroup::root().child("top")?, labelled("home", Class::Batch)?);
     let traveller = home.load("spin 2")?;
     let count = if is_long() { 2000 } else { 200 };
-    weather(&agent, seconds(), || {
+    endure(&agent, seconds(), || {
         let cgroups =
             (0..count).map(|index| top.child(index.to_string())).collect::<Result<Vec<_>>>()?;
         for (index, cgroup) in cgroups.iter().enumerate().step_by(10) {
@@ -124,7 +124,7 @@ fn labels_flap() -> Result<()> {
     job.set("cpu.weight", 250)?;
     let _work = (job.load("fitful 16")?, job.load("spin 16")?, rival.load("spin 4")?);
     let mut classes = Class::ALL.iter().cycle();
-    weather(&agent, seconds(), || {
+    endure(&agent, seconds(), || {
         sleep(0.007);
         job.label(*classes.next().unwrap_or(&Class::Batch))
     })?;
@@ -154,5 +154,5 @@ fn stress_ngs_scheduler_class() -> Result<()> {
         }
         assert!(stress.wait()?.success(), "a stressor failed");
     }
-    weather(&agent, 0.0, wait)
+    endure(&agent, 0.0, wait)
 }

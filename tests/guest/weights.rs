@@ -98,7 +98,7 @@ fn idle_cgroups_and_tasks_get_only_what_is_left() -> Result<()> {
     let (busy, idle) = (Cgroup::root().child("busy")?, Cgroup::root().child("idle")?);
     idle.set("cpu.idle", 1)?;
     let (usual, sched_idle) = (busy.bare_child("usual")?, busy.bare_child("sched-idle")?);
-    let _meek = (idle.load("spin 2")?, sched_idle.load_under("chrt --idle 0", "spin 2")?);
+    let _spinners = (idle.load("spin 2")?, sched_idle.load_under("chrt --idle 0", "spin 2")?);
     assert_within(
         "with nothing else to run",
         cpus_used([&idle, &sched_idle], 0.2)?.iter().sum(),

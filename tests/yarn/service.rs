@@ -9,22 +9,22 @@ use crate::support::*;
 const NODE_MANAGER: &str = "/system.slice/nodemanager.service";
 const WEB: &str = "/sys/fs/cgroup/web";
 
-struct Scene {
+struct Fixture {
     yarn: Hadoop,
     guest: Guest,
     reporter: Reporter,
     _daemons: [Daemon; 2],
 }
 
-impl Yarn for Scene {
+impl Yarn for Fixture {
     fn hadoop(&self) -> &Hadoop {
         &self.yarn
     }
 }
 
-impl Scene {
+impl Fixture {
     /// The node lends nothing at first.
-    fn set() -> Result<Scene> {
+    fn new() -> Result<Fixture> {
         let yarn = hadoop("")?;
         let guest = Guest::start(&std::env::var(giveway_lab::suite::KERNEL_VARIABLE)?, "systemd")?;
         let authority = Authority::new(yarn.dir(), "ca")?;
@@ -32,12 +32,12 @@ impl Scene {
         yarn.write("cluster.toml", PACE)?;
         let reporter =
             Reporter::start(&authority, 0, "--config cluster.toml --yarn-site yarn-site.xml")?;
-        let scene = Scene { _daemons: yarn.start_busy()?, yarn, guest, reporter };
-        scene.set_watermark(0)?;
+        let fixture = Fixture { _daemons: yarn.start_busy()?, yarn, guest, reporter };
+        fixture.set_watermark(0)?;
         let (dir, examples) =
-            (scene.yarn.dir().display(), giveway_lab::checkout()?.join("deploy/yarn"));
+            (fixture.yarn.dir().display(), giveway_lab::checkout()?.join("deploy/yarn"));
         // The job's files are root's, and a rule makes the NodeManager batch by mistake.
-        scene.guest.sh(&format!(
+        fixture.guest.sh(&format!(
             r#"mkdir -p /etc/giveway /opt/hadoop/bin {WEB}
             cd {dir}; cp ca.crt node.crt node.key /etc/giveway; cp yarn /opt/hadoop/bin; ln -s "$(command -v giveway-cluster)" /usr/bin
             printf '[[rule]]\nunit = "nodemanager"\nclass = "batch"\n' > /etc/giveway/config.toml
@@ -49,7 +49,7 @@ impl Scene {
             done
             systemctl daemon-reload; systemctl start giveway-link nodemanager"#
         ))?;
-        Ok(scene)
+        Ok(fixture)
     }
 
     /// A thousandth of a CPU brings a mebibyte.
@@ -216,26 +216,26 @@ fn spinner() -> Result<String> {
 
 #[test]
 fn a_job_runs_on_what_is_lent_gives_way_and_is_taken_back() -> Result<()> {
-    let (scene, start) = (Scene::set()?, Instant::now());
+    let (fixture, start) = (Fixture::new()?, Instant::now());
     let say = |what: &str| println!("{what}, after {} s", start.elapsed().as_secs());
     let test = || {
-        scene.until_size(NODE_NAME, FLOOR)?;
+        fixture.until_size(NODE_NAME, FLOOR)?;
         say("The NodeManager is at the floor");
-        let job = scene.yarn.run_command(256, &spinner()?)?;
+        let job = fixture.yarn.run_command(256, &spinner()?)?;
         sleep(3.0);
         assert_eq!(
-            (scene.yarn.application(&job)?["state"].as_str(), scene.containers(NODE_NAME)),
+            (fixture.yarn.application(&job)?["state"].as_str(), fixture.containers(NODE_NAME)),
             (Some("ACCEPTED"), 0)
         );
-        scene.set_watermark(100)?;
-        scene.see_a_container_give_way(&job)?;
-        scene.see_the_limit_on_processes_follow()?;
-        scene.yarn.kill(&job)?;
-        scene.confined(&job, 0)?;
+        fixture.set_watermark(100)?;
+        fixture.see_a_container_give_way(&job)?;
+        fixture.see_the_limit_on_processes_follow()?;
+        fixture.yarn.kill(&job)?;
+        fixture.confined(&job, 0)?;
         say("Its container has given way, and its cgroup has gone");
-        scene.see_mapreduce_survive()?;
+        fixture.see_mapreduce_survive()?;
         say("A MapReduce job has survived preemption");
-        scene.see_the_linux_executor()
+        fixture.see_the_linux_executor()
     };
-    explained(test, || scene.describe())
+    explained(test, || fixture.describe())
 }

@@ -89,7 +89,7 @@ impl Arm {
 }
 
 /// Two cgroups, with an arm in force on them.
-pub struct Scene {
+pub struct Fixture {
     pub arm: Arm,
     /// Whatever keeps the arm in force. It is dropped before the cgroups are.
     enforcer: RefCell<Option<Box<dyn Any>>>,
@@ -98,8 +98,8 @@ pub struct Scene {
     pub batch: Cgroup,
 }
 
-impl Scene {
-    pub fn set(arm: Arm, layered_config: Option<&Path>) -> Result<Scene> {
+impl Fixture {
+    pub fn new(arm: Arm, layered_config: Option<&Path>) -> Result<Fixture> {
         if let Some(name) = loaded_scheduler() {
             bail!("the scheduler {} is loaded: stop it first", name.trim());
         }
@@ -135,7 +135,7 @@ impl Scene {
             }
             _ => None,
         };
-        Ok(Scene { arm, enforcer: enforcer.into(), scheduler: loaded_scheduler(), online, batch })
+        Ok(Fixture { arm, enforcer: enforcer.into(), scheduler: loaded_scheduler(), online, batch })
     }
 
     /// For a workload that has killed the agent.

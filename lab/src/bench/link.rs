@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use giveway_api::Client;
 
-use super::arm::{Arm, Scene};
+use super::arm::{Arm, Fixture};
 use super::workload::{Figure, Measurement};
 use crate::rig::link::{Link, Route};
 
@@ -17,23 +17,23 @@ const QUIET: Duration = Duration::from_secs(6);
 
 /// The flood comes first, so the link has been quiet when the requests begin.
 pub fn measure(
-    scene: &Scene,
+    fixture: &Fixture,
     route: Route,
     is_paced: bool,
     seconds: f64,
     seed: u32,
 ) -> Result<Measurement> {
     let link = Link::lay()?;
-    if scene.arm == Arm::Giveway {
+    if fixture.arm == Arm::Giveway {
         fs::create_dir_all("/etc/giveway")?;
         fs::write("/etc/giveway/config.toml", format!("{}pace = {is_paced}", Link::config()))?;
         Client::default().reload()?;
         link.await_shaper()?;
     }
-    let flood = (scene.arm != Arm::Alone).then(|| route.flood(&scene.batch)).transpose()?;
+    let flood = (fixture.arm != Arm::Alone).then(|| route.flood(&fixture.batch)).transpose()?;
     sleep(Duration::from_secs(1));
-    let onset = route.ask(&scene.online, 0.8, seed)?;
-    let (beside, latencies) = route.share_during(|| route.ask(&scene.online, seconds, seed))?;
+    let onset = route.ask(&fixture.online, 0.8, seed)?;
+    let (beside, latencies) = route.share_during(|| route.ask(&fixture.online, seconds, seed))?;
     let mut quiet = 0.0;
     if flood.is_some() {
         sleep(QUIET);

@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use crate::parallel::on_every_core;
 use crate::rig::wait_until;
 use crate::vm::{DEFAULT_KERNEL, Kernel, Machine};
-use arm::{Arm, Scene};
+use arm::{Arm, Fixture};
 use workload::{Measurement, WORKLOADS, Workload};
 
 const FORMAT_VERSION: u32 = 1;
@@ -245,15 +245,15 @@ impl Shift {
 
     fn work(&self, mut on_run: impl FnMut(Run)) -> Result<()> {
         let kernel = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
-        let scene = Scene::set(self.arm, self.layered_config.as_deref())?;
+        let fixture = Fixture::new(self.arm, self.layered_config.as_deref())?;
         for name in &self.workloads {
             for seed in 0..self.repeats {
                 let measurement =
-                    Workload::named(name)?.measure(&scene, self.seconds.into(), seed)?;
-                scene.confirm_in_force()?;
+                    Workload::named(name)?.measure(&fixture, self.seconds.into(), seed)?;
+                fixture.confirm_in_force()?;
                 let (workload, cpus, kernel) = (name.clone(), crate::rig::cpus(), kernel.clone());
                 on_run(Run { workload, arm: self.arm, cpus, kernel, seed, measurement });
-                for cgroup in [&scene.online, &scene.batch] {
+                for cgroup in [&fixture.online, &fixture.batch] {
                     wait_until("a run's processes to end", || {
                         Ok(cgroup.get("cgroup.events")?.contains("populated 0"))
                     })?;

@@ -11,7 +11,7 @@ use giveway_api::{Action, Client};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::arm::{Arm, Scene};
+use super::arm::{Arm, Fixture};
 use super::workload::{Figure, Measurement, write_program};
 use crate::command::{output_of, run};
 use crate::load::Latencies;
@@ -34,14 +34,14 @@ fn batch_mix() -> [(&'static str, String); 4] {
     ]
 }
 
-pub fn measure(scene: &Scene, seed: u32) -> Result<Measurement> {
+pub fn measure(fixture: &Fixture, seed: u32) -> Result<Measurement> {
     let disk = Disk::attach(Model::FourChannels)?;
     let _mounted = Mounted::ext4(&disk.path())?;
     let versions = fs::read_dir("/usr/lib/postgresql").context("install PostgreSQL")?.flatten();
     let bin =
         versions.map(|version| version.path()).max().context("install PostgreSQL")?.join("bin");
     let tool = |line: &str| {
-        scene
+        fixture
             .online
             .command(&format!("{AS_NOBODY} env -C /tmp PGHOST=/tmp {}/{line}", bin.display()))
     };
@@ -55,25 +55,25 @@ pub fn measure(scene: &Scene, seed: u32) -> Result<Measurement> {
     run("sync")?;
 
     let start = |(name, line): (&str, String)| {
-        let job = scene.batch.bare_child(name)?;
+        let job = fixture.batch.bare_child(name)?;
         anyhow::Ok((job.start(&line)?, job))
     };
-    let mix = batch_mix().into_iter().filter(|_| scene.arm != Arm::Alone);
+    let mix = batch_mix().into_iter().filter(|_| fixture.arm != Arm::Alone);
     let jobs: Vec<(Process, Cgroup)> = mix.map(start).collect::<Result<_>>()?;
     let (seconds, log) = (PHASES.iter().sum::<u64>(), "/tmp/pgbench/log");
     let options =
         format!("-n -N -c 8 -R 40 -T {seconds} --random-seed={seed} -l --log-prefix={log}");
     let mut client = tool(&format!("pgbench {options} postgres"))?;
     let mut client = Process::start(client.stdout(std::process::Stdio::null()))?;
-    if scene.arm == Arm::Giveway {
+    if fixture.arm == Arm::Giveway {
         close_window_and_kill_agent()?;
     }
     ensure!(client.wait()?.success(), "pgbench failed");
     drop(jobs);
     server.stop()?;
-    if scene.arm == Arm::Giveway {
+    if fixture.arm == Arm::Giveway {
         fs::remove_file(CONFIG)?;
-        scene.replace_agent(Agent::start("")?);
+        fixture.replace_agent(Agent::start("")?);
     }
 
     // The third field is the time since the transaction was due.

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::arm::{Arm, Scene};
+use super::arm::{Arm, Fixture};
 use super::redis::Redis;
 use crate::command::output_of;
 use crate::load::Latencies;
@@ -162,7 +162,7 @@ impl Workload {
     }
 
     /// The seed is the same for every arm, so all get the same requests.
-    pub fn measure(self, scene: &Scene, seconds: f64, seed: u32) -> Result<Measurement> {
+    pub fn measure(self, fixture: &Fixture, seconds: f64, seed: u32) -> Result<Measurement> {
         let cpus = rig::cpus();
         let timing = format!("--seconds {seconds} --seed {seed}");
         let service =
@@ -170,59 +170,59 @@ impl Workload {
         let scratch = tempfile::tempdir_in("/dev/shm")?;
         match self.kind {
             Kind::Reference { load_percent } => {
-                requests(scene, &service(load_percent), &format!("spin {}", 2 * cpus))
+                requests(fixture, &service(load_percent), &format!("spin {}", 2 * cpus))
             }
-            Kind::Fitful => requests(scene, &service(40), &format!("fitful {}", 3 * cpus)),
+            Kind::Fitful => requests(fixture, &service(40), &format!("fitful {}", 3 * cpus)),
             Kind::FileLock { writers } => {
                 let file = scratch.path().join("shared");
                 fs::write(&file, "")?;
                 let (file, spin) = (file.display(), format!("spin {}", 2 * cpus));
-                let _saturating = scene.online.load(&spin)?;
+                let _saturating = fixture.online.load(&spin)?;
                 // The floor must not reach the holder merely because it is the only batch there is.
                 let _other_batch =
-                    (scene.arm != Arm::Alone).then(|| scene.batch.load(&spin)).transpose()?;
+                    (fixture.arm != Arm::Alone).then(|| fixture.batch.load(&spin)).transpose()?;
                 let touch =
                     format!("touch {file} --rate 50 --seconds {} --seed {seed}", 3.0 * seconds);
-                requests(scene, &touch, &format!("scribble {writers} {file}"))
+                requests(fixture, &touch, &format!("scribble {writers} {file}"))
             }
             Kind::Redis { requests } => {
-                Redis::start(scene, scratch.path())?.benchmark(requests, seconds)
+                Redis::start(fixture, scratch.path())?.benchmark(requests, seconds)
             }
             Kind::RedisOpenLoop => {
-                let redis = Redis::start(scene, scratch.path())?;
+                let redis = Redis::start(fixture, scratch.path())?;
                 let _compressors = redis.compressors()?;
                 let client = format!("ask-redis {} --threads {} {timing}", redis.socket, 2 * cpus);
-                time_requests(scene, &client)
+                time_requests(fixture, &client)
             }
             Kind::Switch => {
-                let middle = scene.online.child("middle")?;
+                let middle = fixture.online.child("middle")?;
                 let inner = middle.child("inner")?;
                 let ns = inner.start("giveway-lab load ping-pong 60000")?.result()?;
                 drop((inner, middle));
-                scene.online.set("cgroup.subtree_control", "-cpu")?;
+                fixture.online.set("cgroup.subtree_control", "-cpu")?;
                 Ok(Measurement::of(Figure::SwitchNs, ns))
             }
-            Kind::Hackbench => elapsed(scene, &format!("hackbench --groups {cpus} --loops 100")),
-            Kind::Build => build(scene, scratch.path()),
-            Kind::Disk(model, flood) => super::disk::measure(scene, model, flood, seed),
-            Kind::Postgres => super::postgres::measure(scene, seed),
+            Kind::Hackbench => elapsed(fixture, &format!("hackbench --groups {cpus} --loops 100")),
+            Kind::Build => build(fixture, scratch.path()),
+            Kind::Disk(model, flood) => super::disk::measure(fixture, model, flood, seed),
+            Kind::Postgres => super::postgres::measure(fixture, seed),
             Kind::Link { route, is_paced } => {
-                super::link::measure(scene, route, is_paced, seconds, seed)
+                super::link::measure(fixture, route, is_paced, seconds, seed)
             }
             Kind::Crowd { cgroups } => super::agent::cost(cgroups),
         }
     }
 }
 
-fn requests(scene: &Scene, service: &str, batch: &str) -> Result<Measurement> {
-    let start_batch = || scene.batch.load_under(scene.batch_wrapper(), batch);
-    let _batch = (scene.arm != Arm::Alone).then(start_batch).transpose()?;
-    time_requests(scene, service)
+fn requests(fixture: &Fixture, service: &str, batch: &str) -> Result<Measurement> {
+    let start_batch = || fixture.batch.load_under(fixture.batch_wrapper(), batch);
+    let _batch = (fixture.arm != Arm::Alone).then(start_batch).transpose()?;
+    time_requests(fixture, service)
 }
 
-fn time_requests(scene: &Scene, service: &str) -> Result<Measurement> {
-    let mut service = scene.online.load(service)?;
-    let meter = Meter::start([&scene.online, &scene.batch])?;
+fn time_requests(fixture: &Fixture, service: &str) -> Result<Measurement> {
+    let mut service = fixture.online.load(service)?;
+    let meter = Meter::start([&fixture.online, &fixture.batch])?;
     let latencies: Latencies = service.result()?;
     let measurement =
         Measurement::of_service(latencies.p50_us(), latencies.p99_us(), meter.cpus()?);
@@ -250,17 +250,17 @@ pub fn write_program(scratch: &std::path::Path) -> Result<()> {
 }
 
 /// Compiles and links that.
-fn build(scene: &Scene, scratch: &std::path::Path) -> Result<Measurement> {
+fn build(fixture: &Fixture, scratch: &std::path::Path) -> Result<Measurement> {
     write_program(scratch)?;
     let line =
         format!("make -s -B -j{} CFLAGS='-O1 -fPIC' -C {}", 2 * rig::cpus(), scratch.display());
-    elapsed(scene, &line)
+    elapsed(fixture, &line)
 }
 
 /// Times the second run, when all that the command reads is in memory.
-fn elapsed(scene: &Scene, line: &str) -> Result<Measurement> {
-    output_of(&mut scene.online.command(line)?)?;
-    let mut command = scene.online.command(line)?;
+fn elapsed(fixture: &Fixture, line: &str) -> Result<Measurement> {
+    output_of(&mut fixture.online.command(line)?)?;
+    let mut command = fixture.online.command(line)?;
     let start = Instant::now();
     output_of(&mut command)?;
     Ok(Measurement::of(Figure::ElapsedMs, start.elapsed().as_secs_f64() * 1e3))

@@ -26,4 +26,4 @@ if [ "$1" = systemd ]; then
     kill -USR1 1
     until [ -S /run/systemd/private ]; do sleep 0.2; done
 fi
-exec giveway-lab obey
+exec giveway-lab serve-scripts

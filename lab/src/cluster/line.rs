@@ -13,7 +13,7 @@ use crate::command::output_of;
 const ADDRESS: &str = "10.78.0.2:7000";
 
 /// In the guest: runs each script that comes, and answers with its output.
-pub fn obey() -> Result<()> {
+pub fn serve() -> Result<()> {
     ensure!(crate::vm::in_guest(), "this runs only in a guest");
     for mut stream in TcpListener::bind(ADDRESS)?.incoming().flatten() {
         thread::spawn(move || {
@@ -29,7 +29,7 @@ pub fn obey() -> Result<()> {
 
 pub(super) fn ask(script: &str) -> Result<String> {
     let mut stream = TcpStream::connect_timeout(&ADDRESS.parse()?, Duration::from_secs(20))?;
-    stream.set_read_timeout(Some(crate::rig::PATIENCE))?;
+    stream.set_read_timeout(Some(crate::rig::TIMEOUT))?;
     stream.write_all(script.as_bytes())?;
     stream.shutdown(Shutdown::Write)?;
     let outcome: Result<String, String> = serde_json::from_str(&std::io::read_to_string(stream)?)?;

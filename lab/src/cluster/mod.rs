@@ -6,10 +6,10 @@ mod guest;
 mod hadoop;
 mod kdc;
 pub mod line;
+mod links;
 mod node;
 mod pki;
 mod plane;
-mod post;
 mod reporter;
 
 use std::ffi::OsStr;
@@ -22,10 +22,10 @@ pub use daemon::Daemon;
 pub use guest::{Background, Guest, NODE_NAME};
 pub use hadoop::Hadoop;
 pub use kdc::Kdc;
+pub use links::FakeLinks;
 pub use node::{Node, TEST_IMAGE};
 pub use pki::Authority;
 pub use plane::{NAMESPACE, Plane};
-pub use post::Post;
 pub use reporter::Reporter;
 
 use crate::command::{command, output_of, run, tied_to_parent};

@@ -75,7 +75,7 @@ pub fn swarm(parent: &Path) -> Result<impl Fn(&mut Rng) -> Result<()>> {
     Ok(hold(0))
 }
 
-pub fn fidget(random: &mut Rng) -> Result<()> {
+pub fn switch_policy(random: &mut Rng) -> Result<()> {
     let policy = if random.bool() { libc::SCHED_BATCH } else { libc::SCHED_OTHER };
     // SAFETY: the parameter outlives the call.
     Errno::result(unsafe {
@@ -94,7 +94,7 @@ pub fn relay(_: &mut Rng) -> Result<()> {
     }
 }
 
-pub fn roam(random: &mut Rng) -> Result<()> {
+pub fn switch_affinity(random: &mut Rng) -> Result<()> {
     let cpus = sysconf(SysconfVar::_NPROCESSORS_CONF)?.unwrap_or(1) as usize;
     let mut allowed = CpuSet::new();
     for _ in 0..random.usize(1..=cpus) {

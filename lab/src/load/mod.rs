@@ -96,9 +96,9 @@ pub enum Load {
     /// Hold a file's lock in the kernel for most of the time, by writing large blocks to it
     Scribble { threads: usize, file: PathBuf },
     /// Spin, and keep changing the CPUs that each thread may use
-    Roam { threads: usize },
+    SwitchAffinity { threads: usize },
     /// Spin, and keep changing each thread's scheduling policy
-    Fidget { threads: usize },
+    SwitchPolicy { threads: usize },
     /// Start a thread that does nothing but start the next
     Relay,
     /// Fork and reap as fast as possible
@@ -131,8 +131,8 @@ impl Load {
             Load::Spin { threads } => forever(threads, batch::spin),
             Load::Fitful { threads } => forever(threads, batch::fitful),
             Load::Scribble { threads, file } => forever(threads, batch::scribble(&file)?),
-            Load::Roam { threads } => forever(threads, batch::roam),
-            Load::Fidget { threads } => forever(threads, batch::fidget),
+            Load::SwitchAffinity { threads } => forever(threads, batch::switch_affinity),
+            Load::SwitchPolicy { threads } => forever(threads, batch::switch_policy),
             Load::Relay => forever(1, batch::relay),
             Load::Fork { threads } => forever(threads, |_| batch::fork(Duration::ZERO)),
             Load::PingPong { rounds } => switch::ping_pong(rounds),

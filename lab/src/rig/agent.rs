@@ -62,7 +62,7 @@ impl Agent {
 }
 
 fn client() -> Client {
-    Client::default().with_timeout(super::PATIENCE)
+    Client::default().with_timeout(super::TIMEOUT)
 }
 
 impl Drop for Agent {

@@ -17,7 +17,7 @@ pub use cgroup::{Cgroup, Meter};
 pub use process::Process;
 
 /// Generous, because an emulated kubelet on a busy machine takes minutes to start its pods.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Asks until there is an answer.
 pub fn wait_for<T>(what: &str, mut ask: impl FnMut() -> Result<Option<T>>) -> Result<T> {
@@ -26,7 +26,7 @@ pub fn wait_for<T>(what: &str, mut ask: impl FnMut() -> Result<Option<T>>) -> Re
         if let Some(answer) = ask()? {
             return Ok(answer);
         }
-        ensure!(start.elapsed() < PATIENCE, "waited {PATIENCE:?} in vain for {what}");
+        ensure!(start.elapsed() < TIMEOUT, "waited {TIMEOUT:?} in vain for {what}");
         thread::sleep(
             (start.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(200)),
         );

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Company, Job, LONG_VARIABLE, Suite, test_program};
+use super::{CpuNeed, Job, LONG_VARIABLE, Suite, test_program};
 use crate::cluster::{fetched, isolated};
 use crate::vm::{DEFAULT_KERNEL, Kernel};
 
@@ -21,7 +21,7 @@ pub const RELEASE_VARIABLE: &str = "GIVEWAY_HADOOP_RELEASE";
 struct Group<'a> {
     module: &'a str,
     title: String,
-    company: Company,
+    cpu_need: CpuNeed,
     variable: (&'static str, &'static str),
 }
 
@@ -46,13 +46,13 @@ pub(super) fn of_kubernetes(suite: &Suite) -> Result<Vec<Job>> {
     let nodes = ["cgroupfs", "systemd"].into_iter().filter(is_chosen).map(|driver| Group {
         module: "node::",
         title: format!("{kernel}, kubelet with {driver}"),
-        company: Company::Alone,
+        cpu_need: CpuNeed::Alone,
         variable: (DRIVER_VARIABLE, driver),
     });
     let plane = Group {
         module: "fleet::",
         title: "control plane".into(),
-        company: Company::Waiting,
+        cpu_need: CpuNeed::Waiting,
         variable: (DRIVER_VARIABLE, ""),
     };
     jobs(suite, "kubernetes", [plane].into_iter().chain(nodes))
@@ -61,18 +61,18 @@ pub(super) fn of_kubernetes(suite: &Suite) -> Result<Vec<Job>> {
 pub(super) fn of_yarn(suite: &Suite) -> Result<Vec<Job>> {
     fetched("hadoop")?;
     let kernel = node_kernel(suite)?;
-    let group = |module, title: &str, company, release| Group {
+    let group = |module, title: &str, cpu_need, release| Group {
         module,
         title: format!("Hadoop {release}{title}"),
-        company,
+        cpu_need,
         variable: (RELEASE_VARIABLE, release),
     };
-    let mut groups = vec![group("cluster::", "", Company::Waiting, "3.5.0")];
+    let mut groups = vec![group("cluster::", "", CpuNeed::Waiting, "3.5.0")];
     if suite.is_long() {
         let as_service = format!(", {kernel}, as a service");
-        groups.push(group("service::", &as_service, Company::Alone, "3.5.0"));
-        groups.push(group("cluster::", "", Company::Waiting, "3.4.3"));
-        groups.push(group("pod::", &format!(", {kernel}, in a pod"), Company::Alone, "3.4.3"));
+        groups.push(group("service::", &as_service, CpuNeed::Alone, "3.5.0"));
+        groups.push(group("cluster::", "", CpuNeed::Waiting, "3.4.3"));
+        groups.push(group("pod::", &format!(", {kernel}, in a pod"), CpuNeed::Alone, "3.4.3"));
     }
     jobs(suite, "yarn", groups.into_iter())
 }
@@ -83,13 +83,13 @@ fn jobs<'a>(
     groups: impl Iterator<Item = Group<'a>>,
 ) -> Result<Vec<Job>> {
     let ((binary, tests), kernel) = (test_program(program)?, node_kernel(suite)?);
-    let job = |Group { module, title, company, variable }| {
+    let job = |Group { module, title, cpu_need, variable }| {
         let is_wanted = |test: &&String| test.starts_with(module) && suite.selects(test);
         let (binary, is_long, kernel) = (binary.clone(), suite.is_long(), kernel.to_owned());
         Job {
             title,
             tests: tests.iter().filter(is_wanted).cloned().collect(),
-            company,
+            cpu_need,
             run: Box::new(move |arguments, on_line| {
                 // What the tests share is never dropped, so their files are removed from here.
                 let scratch = tempfile::Builder::new().prefix("giveway-test").tempdir()?;

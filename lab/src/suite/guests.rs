@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Company, Form, Job, LONG_VARIABLE, Suite, test_program};
+use super::{CpuNeed, Form, Job, LONG_VARIABLE, Suite, test_program};
 use crate::command::output_of;
 use crate::vm::{FALLBACK_KERNEL, Kernel, Machine, SCHED_EXT_KERNELS};
 
@@ -23,7 +23,7 @@ struct Stage {
     kernels: Kernels,
     /// The suite that has its long form.
     form: Form,
-    company: Company,
+    cpu_need: CpuNeed,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,7 +56,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "lockstep",
         form: Form::Guest,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &[
             "giving_way",
             "relabelling",
@@ -72,7 +72,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "free-running",
         form: Form::Guest,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &[
             "cgroup_stats",
             "labels",
@@ -88,7 +88,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "controller",
         form: Form::Guest,
-        company: Company::Waiting,
+        cpu_need: CpuNeed::Waiting,
         modules: &["escalation", "sensing", "matching", "windows"],
         equip: run_freely,
         kernels: Kernels::EachIfLong("6.12"),
@@ -96,7 +96,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "restraints",
         form: Form::Guest,
-        company: Company::Waiting,
+        cpu_need: CpuNeed::Waiting,
         modules: &["freezing", "stalls", "space"],
         equip: run_freely,
         kernels: Kernels::EachIfLong("6.18"),
@@ -104,7 +104,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "disk",
         form: Form::Guest,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &["disk_control", "disk_sharing"],
         equip: |machine| machine.cpus = "2".into(),
         kernels: Kernels::EachIfLong("6.12"),
@@ -112,7 +112,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "memory",
         form: Form::Guest,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &["memory"],
         equip: |machine| (machine.lockstep, machine.memory, machine.disk) = (false, 768, true),
         kernels: Kernels::EachIfLong("6.12"),
@@ -120,7 +120,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "storms",
         form: Form::Soak,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &["storms"],
         equip: run_freely,
         kernels: Kernels::EachIfLong("7.3"),
@@ -128,7 +128,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "oversize",
         form: Form::Guest,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &["oversize"],
         equip: run_freely,
         kernels: Kernels::OneIfLong,
@@ -136,7 +136,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "two sockets",
         form: Form::Guest,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &["topology"],
         equip: |machine| (machine.cpus, machine.numa) = ("8,sockets=2,threads=2".into(), true),
         kernels: Kernels::EachOnlyIfLong,
@@ -144,7 +144,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "link",
         form: Form::Isolation,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &["network"],
         equip: |machine| machine.cpus = "3".into(),
         kernels: Kernels::DebiansIfLong("6.18"),
@@ -152,7 +152,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "two nodes",
         form: Form::Isolation,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &["quotas", "numa", "cache", "released"],
         equip: |machine| {
             (machine.lockstep, machine.disk, machine.memory) = (false, true, 1536);
@@ -163,7 +163,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "systemd",
         form: Form::Operator,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &["operator"],
         equip: |machine| {
             (machine.lockstep, machine.disk, machine.cpus) = (false, true, "2".into());
@@ -174,7 +174,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "no sched_ext",
         form: Form::Guest,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &["fallback", "cgroup_stats", "labels", "runq_delay", "disk_latency", "errors"],
         equip: add_disk,
         kernels: Kernels::Fallback,
@@ -182,7 +182,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "nohz_full",
         form: Form::Guest,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &["tickless"],
         equip: |machine| (machine.lockstep, machine.append) = (false, "nohz_full=1-3".into()),
         kernels: Kernels::Debians,
@@ -190,7 +190,7 @@ const STAGES: [Stage; 15] = [
     Stage {
         name: "isolcpus",
         form: Form::Guest,
-        company: Company::Busy,
+        cpu_need: CpuNeed::Busy,
         modules: &["isolcpus"],
         equip: |machine| (machine.lockstep, machine.append) = (false, "isolcpus=3".into()),
         kernels: Kernels::EachIfLong("6.12"),
@@ -281,7 +281,7 @@ pub(super) fn jobs(suite: &Suite) -> Result<Vec<Job>> {
         jobs.push(Job {
             title: format!("{kernel}, {}", stage.name),
             tests,
-            company: stage.company,
+            cpu_need: stage.cpu_need,
             run: Box::new(move |arguments, on_line| {
                 let ending = machine.run_with(&[&start, arguments].concat(), on_line)?;
                 ensure!(ending.status == 0, "tests failed");

@@ -56,12 +56,12 @@ type Runner = dyn Fn(&[String], &mut dyn FnMut(&str)) -> Result<()> + Sync;
 struct Job {
     title: String,
     tests: Vec<String>,
-    company: Company,
+    cpu_need: CpuNeed,
     run: Box<Runner>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Company {
+enum CpuNeed {
     /// It fills a core.
     Busy,
     /// It mostly waits on a clock, so it needs no core of its own.
@@ -93,14 +93,14 @@ impl Suite {
         }
         ensure!(!jobs.is_empty(), "no test matches");
         let work = |job: &&Job| self.work(job).with_context(|| job.title.clone());
-        let of = |company| Vec::from_iter(jobs.iter().filter(|job| job.company == company));
+        let of = |cpu_need| Vec::from_iter(jobs.iter().filter(|job| job.cpu_need == cpu_need));
         let mut outcomes = thread::scope(|scope| {
-            let beside = scope.spawn(|| Vec::from_iter(of(Company::Waiting).iter().map(work)));
-            let mut outcomes = on_every_core(&of(Company::Busy), work);
+            let beside = scope.spawn(|| Vec::from_iter(of(CpuNeed::Waiting).iter().map(work)));
+            let mut outcomes = on_every_core(&of(CpuNeed::Busy), work);
             outcomes.extend(beside.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
             outcomes
         });
-        outcomes.extend(of(Company::Alone).iter().map(work));
+        outcomes.extend(of(CpuNeed::Alone).iter().map(work));
         let failures: Vec<_> =
             outcomes.into_iter().filter_map(Result::err).map(|e| format!("{e:#}")).collect();
         ensure!(

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::Source;
 use crate::engine::History;
 use crate::model::Snapshot;
-use crate::text::printable;
+use crate::text::{decode, printable};
 
 const FORMAT_VERSION: u32 = 2;
 /// A file of this size becomes FILE.1, so that a forgotten recording cannot fill a disk.
@@ -164,7 +164,7 @@ impl<R: BufRead> Reader<R> {
             ensure!((length as u64) < LINE_BYTES_MAX, "line {} is longer than 32 MiB", self.line);
             // After a power cut, a file may end in zeroes.
             let written = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
-            match String::from_utf8_lossy(written).trim_start_matches('\u{feff}').trim() {
+            match decode(written).trim() {
                 "" if length == 0 => return Ok(None),
                 "" => {}
                 line => return Ok(Some(line.to_owned())),

@@ -4,6 +4,7 @@
 mod app_signal;
 mod collect;
 pub mod config;
+mod exposition;
 mod fallback;
 pub mod metrics;
 pub mod policy;

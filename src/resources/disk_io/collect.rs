@@ -17,8 +17,18 @@ type DeviceName = [libc::c_char; intf::limits_DISK_NAME_BYTES as usize];
 
 const SECTOR_BYTES: u64 = 512;
 
-/// Latencies and bytes, and the time on the device.
-type Counts = (Box<Buckets>, u64);
+#[derive(Default)]
+struct Counts {
+    latencies: Box<Buckets>,
+    device_ns: u64,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct BatchKey {
+    pool: Id,
+    job: Option<Id>,
+    is_write: bool,
+}
 
 #[derive(Default)]
 pub struct Collector {
@@ -33,7 +43,7 @@ pub struct Collector {
 struct Deltas {
     disk: Disk,
     services: BTreeMap<Id, Counts>,
-    batch: BTreeMap<(Id, Option<Id>, bool), BatchIo>,
+    batch: BTreeMap<BatchKey, BatchIo>,
 }
 
 impl Collector {
@@ -44,7 +54,7 @@ impl Collector {
         self.active.clear();
         sources.probes.for_each_io(sources.view.tree, |key, stats| {
             let Some(owner) = workloads.owners.get(&key.cgroup_id) else { return };
-            let (last, last_device_ns) =
+            let Counts { latencies: last, device_ns: last_device_ns } =
                 self.io.entry((key.cgroup_id, key.device, key.direction)).or_default();
             if last.total_ns == stats.contended.total_ns {
                 return;
@@ -54,12 +64,13 @@ impl Collector {
                 bpf::direction_of(key),
             );
             let mut other = Counts::default();
-            let (delta, device_ns) =
+            let Counts { latencies: delta, device_ns } =
                 match owner.service.filter(|_| direction != Direction::Writeback) {
                     Some(service) => deltas.services.entry(service).or_default(),
                     None => &mut other,
                 };
-            let before = (delta.total_ns, delta.amount, delta.count());
+            let (ns_before, bytes_before, count_before) =
+                (delta.total_ns, delta.amount, delta.count());
             last.advance([&stats.contended], stats.bytes, delta);
             let total_ns = stats.on_device.total_ns;
             *device_ns += total_ns.saturating_sub(std::mem::replace(last_device_ns, total_ns));
@@ -67,27 +78,28 @@ impl Collector {
                 self.active.insert(key.cgroup_id, ());
             }
             let Some(pool) = owner.pool else {
-                deltas.disk.online_busy_ns += delta.total_ns - before.0;
-                deltas.disk.online_bytes += delta.amount - before.1;
-                deltas.disk.online_count += delta.count().saturating_sub(before.2);
+                deltas.disk.online_busy_ns += delta.total_ns - ns_before;
+                deltas.disk.online_bytes += delta.amount - bytes_before;
+                deltas.disk.online_count += delta.count().saturating_sub(count_before);
                 return;
             };
             let (job, is_write) = (owner.job, direction != Direction::Read);
             let new = BatchIo { pool, job, is_write, ..BatchIo::default() };
-            let io = deltas.batch.entry((pool, job, is_write)).or_insert(new);
+            let io = deltas.batch.entry(BatchKey { pool, job, is_write }).or_insert(new);
             io.count += delta.count();
             io.bytes += delta.amount;
             io.busy_ns += delta.total_ns;
             io.device_ns += *device_ns;
         })?;
-        let summarise = |(service, (delta, device_ns)): (Id, Counts)| ServiceIo {
-            service,
-            count: delta.count(),
-            p99_ns: delta.p99_ns(),
-            tail_ns: delta.tail_ns(),
-            busy_ns: delta.total_ns,
-            device_ns,
-        };
+        let summarise =
+            |(service, Counts { latencies: delta, device_ns }): (Id, Counts)| ServiceIo {
+                service,
+                count: delta.count(),
+                p99_ns: delta.p99_ns(),
+                tail_ns: delta.tail_ns(),
+                busy_ns: delta.total_ns,
+                device_ns,
+            };
         let before = std::mem::take(&mut self.totals);
         let disks = disks.into_iter().map(|(name, deltas)| {
             let now = (!deltas.batch.is_empty()).then(|| totals_of(&name)).flatten();

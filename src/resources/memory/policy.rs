@@ -6,7 +6,7 @@ use giveway_api::{Action, Evidence, Signal, Vitals};
 
 use super::caps::{Caps, MIB};
 use super::stalls::Stalls;
-use crate::engine::{Cause, Context, Harm, Policy, Proposal, Reason, Request, eviction, rank};
+use crate::engine::{Cause, Context, Harm, Policy, Proposal, Reason, Request, rank, victims};
 use crate::model::snapshot::{Job, Memory};
 use crate::model::{Id, IdMap, Snapshot};
 use crate::wire;
@@ -177,7 +177,7 @@ impl MemoryPolicy {
         staying.retain(|&(_, frees)| {
             negligible.checked_sub(frees).inspect(|&rest| negligible = rest).is_none()
         });
-        for job in eviction::choose(&staying, needed) {
+        for job in victims::choose(&staying, needed) {
             proposal.evict.push(Request::new(job, Cause::Memory, deadline, &evidence));
         }
         evidence

@@ -7,10 +7,16 @@ use crate::agent::format::local_time;
 use crate::text::printable;
 
 const HEIGHT: f64 = 200.0;
-/// Left, right, top and bottom.
-const MARGINS: [f64; 4] = [68.0, 10.0, 10.0, 24.0];
+const MARGINS: Margins = Margins { left: 68.0, right: 10.0, top: 10.0, bottom: 24.0 };
 const TIME_TICKS: usize = 5;
 const DAY_MS: f64 = 86_400e3;
+
+struct Margins {
+    left: f64,
+    right: f64,
+    top: f64,
+    bottom: f64,
+}
 
 pub struct Line {
     pub name: String,
@@ -71,7 +77,7 @@ pub fn plots(
     let Some((least, most)) = all().reduce(f64::min).zip(all().reduce(f64::max)) else {
         return html! {};
     };
-    let (ticks, width, [left, right, top, bottom]) =
+    let (ticks, width, Margins { left, right, top, bottom }) =
         (scale.ticks(least, most), 1040.0 / timelines.len() as f64, MARGINS);
     let y =
         |value| (HEIGHT - bottom - scale.place(value, &ticks) * (HEIGHT - top - bottom)).round();

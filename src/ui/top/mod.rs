@@ -28,7 +28,7 @@ pub struct Options {
     interval: Time,
 }
 
-enum News {
+enum Message {
     Reading(Box<Result<Reading, ClientError>>),
     Terminal(Event),
     End,
@@ -42,27 +42,27 @@ pub fn run(options: &Options) -> Result<()> {
         "top needs a terminal; `giveway status` prints the same figures"
     );
     let mut state = State::new(read()?);
-    let (stop, (sender, news)) = (signals::listen()?, mpsc::channel());
+    let (stop, (sender, messages)) = (signals::listen()?, mpsc::channel());
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
     keep_sending(&sender, move || {
         thread::sleep(interval);
-        News::Reading(read().into())
+        Message::Reading(read().into())
     });
-    keep_sending(&sender, || event::read().map_or(News::End, News::Terminal));
-    keep_sending(&sender, move || stop.recv().map_or(News::End, |()| News::End));
+    keep_sending(&sender, || event::read().map_or(Message::End, Message::Terminal));
+    keep_sending(&sender, move || stop.recv().map_or(Message::End, |()| Message::End));
     let outcome = loop {
         if let Err(error) = terminal.draw(|frame| draw::draw(frame, &mut state)) {
             break Err(error).context("cannot draw");
         }
-        match news.recv().unwrap_or(News::End) {
-            News::Reading(reading) => state.update(*reading),
-            News::Terminal(Event::Key(key))
+        match messages.recv().unwrap_or(Message::End) {
+            Message::Reading(reading) => state.update(*reading),
+            Message::Terminal(Event::Key(key))
                 if key.kind == KeyEventKind::Press && !state.press(key) =>
             {
                 break Ok(());
             }
-            News::Terminal(_) => {}
-            News::End => break Ok(()),
+            Message::Terminal(_) => {}
+            Message::End => break Ok(()),
         }
     };
     // After a hang-up there is no terminal to restore, and dropping it would say so with a panic.
@@ -76,12 +76,12 @@ fn read() -> Result<Reading, ClientError> {
     Ok(Reading { status: client.status_with_histograms()?, decisions: client.explain()?.decisions })
 }
 
-fn keep_sending(sender: &Sender<News>, mut next: impl FnMut() -> News + Send + 'static) {
+fn keep_sending(sender: &Sender<Message>, mut next: impl FnMut() -> Message + Send + 'static) {
     let sender = sender.clone();
     thread::spawn(move || {
-        for news in std::iter::repeat_with(&mut next) {
-            let is_last = matches!(news, News::End);
-            if sender.send(news).is_err() || is_last {
+        for messages in std::iter::repeat_with(&mut next) {
+            let is_last = matches!(messages, Message::End);
+            if sender.send(messages).is_err() || is_last {
                 return;
             }
         }

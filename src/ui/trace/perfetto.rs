@@ -67,7 +67,8 @@ impl Sink for Perfetto {
                 self.push(&json!({ "ph": "M", "name": what, "pid": pid, "tid": tid, "args": { "name": name } }))?;
             }
         }
-        let behind = wait.behind.as_ref().map_or("nobody", |rival| rival.task.home.title());
+        let behind =
+            wait.behind.as_ref().map_or("nobody", |competitor| competitor.task.home.title());
         let (end, length) = (wait.end_unix_us, wait.delay_ns / 1000);
         self.last_us = end;
         let mut event =

@@ -36,7 +36,7 @@ pub enum Place {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Rival {
+pub struct Competitor {
     #[serde(flatten)]
     pub task: Task,
     /// Its cgroup's part of the CPU's time, or of the disk's IOs, as far back as those are known.
@@ -53,7 +53,7 @@ pub struct Wait {
     #[serde(flatten)]
     pub waiter: Task,
     /// Absent if the CPU or the disk served nobody else meanwhile.
-    pub behind: Option<Rival>,
+    pub behind: Option<Competitor>,
 }
 
 impl Wait {
@@ -82,8 +82,8 @@ impl Wait {
             end_unix_us: (unix_ns_at_boot + event.waiter.end_ns) / 1000,
             delay_ns: event.delay_ns,
             waiter: task(&event.waiter),
-            behind: rival(event, matches!(place, Place::Cpu { .. }))
-                .map(|(turn, share)| Rival { task: task(&turn), share }),
+            behind: competitor(event, matches!(place, Place::Cpu { .. }))
+                .map(|(turn, share)| Competitor { task: task(&turn), share }),
             place,
         }
     }
@@ -91,7 +91,7 @@ impl Wait {
     pub fn line(&self) -> String {
         let time = local_time((self.end_unix_us / 1000) as i64, "%T%.3f");
         let behind = match &self.behind {
-            Some(Rival { task, share }) => format!("{task} {}", percent(Some(*share))),
+            Some(Competitor { task, share }) => format!("{task} {}", percent(Some(*share))),
             None => "nobody".to_owned(),
         };
         printable(format!(
@@ -104,7 +104,7 @@ impl Wait {
 }
 
 /// Of the cgroup that had the most during the wait: its longest or latest turn, and its share.
-fn rival(event: &intf::traced_wait, is_cpu: bool) -> Option<(intf::history_entry, f64)> {
+fn competitor(event: &intf::traced_wait, is_cpu: bool) -> Option<(intf::history_entry, f64)> {
     let (mut turns, mut from) = (event.before, event.waiter.end_ns.saturating_sub(event.delay_ns));
     turns.sort_by_key(|turn| turn.end_ns);
     // In a full history, nobody knows when the oldest began.
@@ -162,7 +162,7 @@ mod tests {
         for (slot, turn) in event.before.iter_mut().zip(turns) {
             (slot.tid, slot.cgroup_id, slot.end_ns) = *turn;
         }
-        rival(&event, is_cpu).map(|(turn, share)| (turn.tid, share))
+        competitor(&event, is_cpu).map(|(turn, share)| (turn.tid, share))
     }
 
     #[test]

@@ -5,7 +5,7 @@ mod security;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use giveway_lab::cluster::{Post, Reporter};
+use giveway_lab::cluster::{FakeLinks, Reporter};
 use giveway_lab::command::output_of;
 
 use crate::support::*;
@@ -13,13 +13,13 @@ use crate::support::*;
 static PLANE: Mutex<Option<Plane>> = Mutex::new(None);
 
 /// A clean cluster, and one reporter that leads it.
-pub struct Scene {
+pub struct Fixture {
     plane: MutexGuard<'static, Option<Plane>>,
     reporters: Vec<Reporter>,
-    post: Post,
+    links: FakeLinks,
 }
 
-impl Reading for Scene {
+impl Reading for Fixture {
     fn plane(&self) -> &Plane {
         self.plane.as_ref().expect("the plane is running")
     }
@@ -29,29 +29,29 @@ fn lending(cpu_millis: u64) -> Value {
     json!({ "version": 1, "reclaimable": { "cpu_millis": cpu_millis, "memory_bytes": 1u64 << 30 } })
 }
 
-fn letter(node: &str, ticket: &Value, report: &Value) -> String {
+fn report_request(node: &str, ticket: &Value, report: &Value) -> String {
     json!({ "version": 1, "node": node, "ticket": ticket.as_str().unwrap_or(""), "report": report })
         .to_string()
 }
 
-impl Scene {
-    fn set(config: Value) -> Result<Scene> {
+impl Fixture {
+    fn new(config: Value) -> Result<Fixture> {
         let mut plane = PLANE.lock().unwrap_or_else(PoisonError::into_inner);
         if plane.is_none() {
             *plane = Some(Plane::start_whole()?);
         }
         let ca =
             plane.iter().map(|plane| plane.dir().join("ca.crt").display().to_string()).collect();
-        let mut scene = Scene { plane, reporters: Vec::new(), post: Post::start(ca) };
-        scene.plane().kubectl("delete --force --wait=false --all pdb,pods,nodes,events")?;
-        scene
+        let mut fixture = Fixture { plane, reporters: Vec::new(), links: FakeLinks::start(ca) };
+        fixture.plane().kubectl("delete --force --wait=false --all pdb,pods,nodes,events")?;
+        fixture
             .plane()
             .kubectl(&format!("delete -n {NAMESPACE} --ignore-not-found lease giveway"))?;
-        scene.configure(config)?;
+        fixture.configure(config)?;
 
-        scene.add_replica()?;
-        wait_until("the reporter to lead", || Ok(scene.reporters[0].status().is_ok()))?;
-        Ok(scene)
+        fixture.add_replica()?;
+        wait_until("the reporter to lead", || Ok(fixture.reporters[0].status().is_ok()))?;
+        Ok(fixture)
     }
 
     /// The chart's pods are kept off the nodes, where nothing would run them.
@@ -68,7 +68,7 @@ impl Scene {
 
     fn add_replica(&mut self) -> Result<()> {
         let reporter = Reporter::of_chart(self.plane(), self.reporters.len() as u16, "")?;
-        self.post.add_replica(&reporter.url);
+        self.links.add_replica(&reporter.url);
         self.reporters.push(reporter);
         Ok(())
     }
@@ -78,7 +78,7 @@ impl Scene {
         let token = self.token(&format!(
             "giveway-link --audience giveway --bound-object-kind Node --bound-object-name {name}"
         ))?;
-        self.post.add_node(name, token);
+        self.links.add_node(name, token);
         Ok(())
     }
 
@@ -90,7 +90,7 @@ impl Scene {
 
     /// Sends it now, and from now on.
     fn report(&self, node: &str, report: Value) -> Result<Value> {
-        self.post.send(node, json!({ "report": report }))
+        self.links.send(node, json!({ "report": report }))
     }
 
     /// Puts a pod on a node as if its kubelet ran it. Returns a request for its removal.
@@ -113,7 +113,7 @@ impl Scene {
     }
 }
 
-impl Drop for Scene {
+impl Drop for Fixture {
     fn drop(&mut self) {
         self.reporters
             .iter()

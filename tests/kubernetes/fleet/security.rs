@@ -4,7 +4,7 @@ use giveway_lab::cluster::{Authority, Daemon};
 
 use super::*;
 
-impl Scene {
+impl Fixture {
     fn ask(&self, route: &str, credentials: &str, body: Option<&str>) -> Result<(u16, String)> {
         let arguments = format!("--cacert {} {credentials}", self.file("ca.crt"));
         giveway_lab::cluster::curl(&format!("{}{route}", self.reporters[0].url), &arguments, body)
@@ -18,41 +18,44 @@ impl Scene {
 
 #[test]
 fn a_forged_replayed_oversized_or_malformed_report_is_refused_and_changes_nothing() -> Result<()> {
-    let scene = Scene::set(json!({ "fleet": { "stale_after": "10m" } }))?;
-    scene.add_node("victim", json!({}))?;
-    scene.add_node("rogue", json!({}))?;
-    let job = scene.run_pod("job", "victim", batch_resources(100, 100))?;
-    scene.report("victim", lending(9000))?;
-    scene.post.silence("victim");
-    let [own, rogue] = ["victim", "rogue"].map(|node| scene.post.credentials(node));
-    let send = |credentials: &str, body: &str| scene.ask("/v1/report", credentials, Some(body));
-    let captured = letter("victim", &scene.post.reply("victim")["ticket"], &lending(5000));
+    let fixture = Fixture::new(json!({ "fleet": { "stale_after": "10m" } }))?;
+    fixture.add_node("victim", json!({}))?;
+    fixture.add_node("rogue", json!({}))?;
+    let job = fixture.run_pod("job", "victim", batch_resources(100, 100))?;
+    fixture.report("victim", lending(9000))?;
+    fixture.links.silence("victim");
+    let [own, rogue] = ["victim", "rogue"].map(|node| fixture.links.credentials(node));
+    let send = |credentials: &str, body: &str| fixture.ask("/v1/report", credentials, Some(body));
+    let captured =
+        report_request("victim", &fixture.links.reply("victim")["ticket"], &lending(5000));
     let reply: Value = serde_json::from_str(&send(&own, &captured)?.1)?;
-    let reply: Value =
-        serde_json::from_str(&send(&own, &letter("victim", &reply["ticket"], &lending(1000)))?.1)?;
-    scene.until_advertised("victim", 950)?;
+    let reply: Value = serde_json::from_str(
+        &send(&own, &report_request("victim", &reply["ticket"], &lending(1000)))?.1,
+    )?;
+    fixture.until_advertised("victim", 950)?;
 
     // Each of these has the right ticket, and would evict the job if it were believed.
-    let harmful = letter("victim", &reply["ticket"], &json!({ "version": 1, "removals": [job] }));
+    let harmful =
+        report_request("victim", &reply["ticket"], &json!({ "version": 1, "removals": [job] }));
     let bound = "--bound-object-kind Node --bound-object-name victim";
     let [head, claims, _] = own.split('.').collect::<Vec<_>>()[..] else { panic!("{own}") };
     let spliced = format!("{head}.{claims}.{}", rogue.rsplit('.').next().unwrap_or_default());
     let (trusted, foreign) =
-        (&scene.plane().authority, Authority::new(scene.plane().dir(), "foreign")?);
+        (&fixture.plane().authority, Authority::new(fixture.plane().dir(), "foreign")?);
     for (what, credentials, status) in [
         ("no credentials", String::new(), 401),
         ("another node's token", rogue.clone(), 403),
         ("another token's signature", spliced, 401),
         ("no signature", format!("-H 'Authorization: Bearer eyJhbGciOiJub25lIn0.{claims}.'"), 401),
-        ("another audience", scene.token(&format!("giveway-link {bound}"))?, 401),
+        ("another audience", fixture.token(&format!("giveway-link {bound}"))?, 401),
         (
             "another account",
-            scene.token(&format!("giveway-reporter --audience giveway {bound}"))?,
+            fixture.token(&format!("giveway-reporter --audience giveway {bound}"))?,
             401,
         ),
-        ("a token bound to nothing", scene.token("giveway-link --audience giveway")?, 401),
-        ("another node's certificate", scene.certificate(trusted, "rogue", "DNS:rogue")?, 403),
-        ("another authority", scene.certificate(&foreign, "fake", "DNS:victim")?, 0),
+        ("a token bound to nothing", fixture.token("giveway-link --audience giveway")?, 401),
+        ("another node's certificate", fixture.certificate(trusted, "rogue", "DNS:rogue")?, 403),
+        ("another authority", fixture.certificate(&foreign, "fake", "DNS:victim")?, 0),
     ] {
         assert_eq!(send(&credentials, &harmful)?.0, status, "{what}");
     }
@@ -63,7 +66,7 @@ fn a_forged_replayed_oversized_or_malformed_report_is_refused_and_changes_nothin
         (harmful[..harmful.len() - 1].to_owned(), 400, "EOF"),
         (harmful.replace(r#""version":1"#, r#""version":2"#), 400, "version 1, not 2"),
         (harmful.replace("it harms web", &"x".repeat(9000)), 400, "768 bytes"),
-        (letter("victim", &reply["ticket"], &lending(u64::MAX)), 400, "100,000 CPUs"),
+        (report_request("victim", &reply["ticket"], &lending(u64::MAX)), 400, "100,000 CPUs"),
         ("[".repeat(100_000), 400, ""),
     ] {
         let answer = send(&own, &body)?;
@@ -72,9 +75,9 @@ fn a_forged_replayed_oversized_or_malformed_report_is_refused_and_changes_nothin
     assert_eq!(send(&format!("{own} -H 'Expect: 100-continue'"), &padded)?.0, 413);
     // The reporter hangs up in the midst of this one, so its answer may be lost.
     assert!([413, 100, 0].contains(&send(&chunked, &padded)?.0));
-    let metrics = scene.reporters[0].metrics()?;
+    let metrics = fixture.reporters[0].metrics()?;
     assert_contains(&metrics, r#"reports_total{outcome="oversized"} 2"#);
-    let status = scene.reporters[0].status()?;
+    let status = fixture.reporters[0].status()?;
     assert_eq!(
         (
             status["nodes"].as_array().map(Vec::len),
@@ -83,43 +86,48 @@ fn a_forged_replayed_oversized_or_malformed_report_is_refused_and_changes_nothin
         (Some(1), &json!(1000))
     );
     assert_eq!(
-        (scene.offer("victim")?, scene.is_leaving("job")?),
+        (fixture.offer("victim")?, fixture.is_leaving("job")?),
         ((950, "Lending".into()), false)
     );
 
     // The ticket was good all along, and a certificate serves as well as a token.
-    assert_eq!(send(&scene.certificate(trusted, "victim", "DNS:victim")?, &harmful)?.0, 200);
-    scene.event("job", "GivewayEvicted").map(drop)
+    assert_eq!(send(&fixture.certificate(trusted, "victim", "DNS:victim")?, &harmful)?.0, 200);
+    fixture.event("job", "GivewayEvicted").map(drop)
 }
 
 #[test]
 fn a_flood_is_refused_and_holds_up_no_other_node() -> Result<()> {
-    let scene = Scene::set(json!({}))?;
-    scene.add_node("loud", json!({}))?;
-    scene.add_node("quiet", json!({}))?;
-    let loud = scene.post.credentials("loud");
-    let flood =
-        || scene.ask("/v1/report?[1-60]", &loud, Some(&letter("loud", &Value::Null, &lending(1))));
+    let fixture = Fixture::new(json!({}))?;
+    fixture.add_node("loud", json!({}))?;
+    fixture.add_node("quiet", json!({}))?;
+    let loud = fixture.links.credentials("loud");
+    let flood = || {
+        fixture.ask(
+            "/v1/report?[1-60]",
+            &loud,
+            Some(&report_request("loud", &Value::Null, &lending(1))),
+        )
+    };
     wait_until("a refusal", || Ok(flood()?.1.contains("too many requests")))?;
-    scene.report("quiet", lending(1000))?;
-    assert_eq!(scene.offer_when("quiet", "Lending")?, 950);
+    fixture.report("quiet", lending(1000))?;
+    assert_eq!(fixture.offer_when("quiet", "Lending")?, 950);
     Ok(())
 }
 
 #[test]
 fn the_status_and_metrics_follow_rbac_and_the_charts_accounts_can_do_little() -> Result<()> {
-    let scene = Scene::set(json!({}))?;
-    scene.plane().kubectl(&format!("create serviceaccount -n {NAMESPACE} watcher"))?;
-    let watcher = scene.token("watcher")?;
+    let fixture = Fixture::new(json!({}))?;
+    fixture.plane().kubectl(&format!("create serviceaccount -n {NAMESPACE} watcher"))?;
+    let watcher = fixture.token("watcher")?;
     let statuses = |credentials| {
         ["/v1/status", "/metrics"]
-            .map(|route| scene.ask(route, credentials, None).map(|a| a.0).ok())
+            .map(|route| fixture.ask(route, credentials, None).map(|a| a.0).ok())
     };
     assert_eq!(
         ["", "-H 'Authorization: Bearer x'", &watcher].map(statuses),
         [401, 401, 403].map(|code| [Some(code); 2])
     );
-    scene.plane().kubectl(&format!("create clusterrolebinding watcher --clusterrole giveway-viewer --serviceaccount {NAMESPACE}:watcher"))?;
+    fixture.plane().kubectl(&format!("create clusterrolebinding watcher --clusterrole giveway-viewer --serviceaccount {NAMESPACE}:watcher"))?;
     wait_until("the watcher to be let in", || Ok(statuses(&watcher) == [Some(200); 2]))?;
 
     for (account, action) in [
@@ -129,7 +137,7 @@ fn the_status_and_metrics_follow_rbac_and_the_charts_accounts_can_do_little() ->
         ("reporter", "delete pods"),
         ("reporter", "get secrets -n giveway"),
     ] {
-        let mut ask = scene.plane().admin(&format!(
+        let mut ask = fixture.plane().admin(&format!(
             "kubectl auth can-i {action} --as system:serviceaccount:{NAMESPACE}:giveway-{account}"
         ));
         assert_eq!(ask.output()?.stdout, b"no\n", "{account} may {action}");
@@ -139,8 +147,8 @@ fn the_status_and_metrics_follow_rbac_and_the_charts_accounts_can_do_little() ->
 
 #[test]
 fn without_kubernetes_a_link_proves_itself_by_certificate() -> Result<()> {
-    let scene = Scene::set(json!({}))?;
-    let (dir, authority) = (scene.plane().dir(), &scene.plane().authority);
+    let fixture = Fixture::new(json!({}))?;
+    let (dir, authority) = (fixture.plane().dir(), &fixture.plane().authority);
     authority.issue("alone", "IP:127.0.0.1")?;
     authority.issue("host-1", "DNS:Host-1.example.org")?;
     let reporter =
@@ -148,7 +156,7 @@ fn without_kubernetes_a_link_proves_itself_by_certificate() -> Result<()> {
     let refusal = |flags| {
         format!(
             "{:#}",
-            output_of(&mut scene.plane().admin(&format!("{reporter} {flags}"))).unwrap_err()
+            output_of(&mut fixture.plane().admin(&format!("{reporter} {flags}"))).unwrap_err()
         )
     };
     assert_contains(&refusal(""), "no node could prove who it is");
@@ -161,7 +169,7 @@ fn without_kubernetes_a_link_proves_itself_by_certificate() -> Result<()> {
     let link = "giveway-cluster link --reporter https://127.0.0.1:9724 --ca ca.crt --cert host-1.crt --key host-1.key --socket no-agent";
     let _link = Daemon::start(dir, "link", &format!("{link} --node HOST-1.example.org"))?;
     let page = wait_for("the node to be listed", || {
-        Ok(output_of(&mut scene.plane().admin("giveway-cluster status"))
+        Ok(output_of(&mut fixture.plane().admin("giveway-cluster status"))
             .ok()
             .filter(|page| page.contains("host-1")))
     })?;

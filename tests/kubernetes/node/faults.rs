@@ -65,7 +65,7 @@ impl Cluster {
     fn survive(&mut self, faults: &[Fault]) -> Result<()> {
         let (workloads, agent, start) =
             (self.workloads()?, self.node.agent()?.agent.pid, std::time::Instant::now());
-        // It ends if batch is ever unprotected. Without the agent, that takes the net alone.
+        // It ends if batch is ever unprotected. Without the agent, that takes the fallback alone.
         let idle = format!("/sys/fs/cgroup{}/cpu.idle", self.cgroup("etl")?.path);
         let scheduler = if faults.contains(&Fault::Agent) {
             "true"

@@ -27,7 +27,7 @@ struct Cluster {
     node: Node,
 }
 
-struct Scene(MutexGuard<'static, Option<Result<Cluster, String>>>);
+struct Fixture(MutexGuard<'static, Option<Result<Cluster, String>>>);
 
 impl Reading for Cluster {
     fn plane(&self) -> &Plane {
@@ -35,7 +35,7 @@ impl Reading for Cluster {
     }
 }
 
-impl std::ops::Deref for Scene {
+impl std::ops::Deref for Fixture {
     type Target = Cluster;
 
     fn deref(&self) -> &Cluster {
@@ -43,7 +43,7 @@ impl std::ops::Deref for Scene {
     }
 }
 
-impl std::ops::DerefMut for Scene {
+impl std::ops::DerefMut for Fixture {
     fn deref_mut(&mut self) -> &mut Cluster {
         self.0.iter_mut().flatten().next().expect("the cluster is running")
     }
@@ -57,8 +57,8 @@ fn on_the_node(test: impl FnOnce(&mut Cluster) -> Result<()>) -> Result<()> {
     {
         anyhow::bail!("the cluster did not start: {why}");
     }
-    let scene = RefCell::new(Scene(shared));
-    explained(|| test(&mut scene.borrow_mut()), || scene.borrow().describe())
+    let fixture = RefCell::new(Fixture(shared));
+    explained(|| test(&mut fixture.borrow_mut()), || fixture.borrow().describe())
 }
 
 /// Each container says its `FIRST_WORDS`, and then runs its script.

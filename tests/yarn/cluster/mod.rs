@@ -5,7 +5,7 @@ mod capacity;
 mod restarts;
 mod sharing;
 
-use giveway_lab::cluster::Post;
+use giveway_lab::cluster::FakeLinks;
 
 use crate::support::*;
 
@@ -14,7 +14,7 @@ const SITE: &str = "--yarn-site yarn-site.xml";
 /// A reporter, and the link of `web`.
 struct Lender {
     reporter: Reporter,
-    post: Post,
+    links: FakeLinks,
 }
 
 fn lending(cpu_millis: u64, mib: u64) -> Value {
@@ -32,14 +32,14 @@ impl Lender {
     fn of(reporter: Reporter, authority: &Authority) -> Result<Lender> {
         authority.issue("link", "DNS:web")?;
         let dir = authority.dir().display();
-        let post = Post::start(format!("{dir}/ca.crt"));
-        post.add_replica(&reporter.url);
-        post.add_node("web", format!("--cert {dir}/link.crt --key {dir}/link.key"));
-        Ok(Lender { reporter, post })
+        let links = FakeLinks::start(format!("{dir}/ca.crt"));
+        links.add_replica(&reporter.url);
+        links.add_node("web", format!("--cert {dir}/link.crt --key {dir}/link.key"));
+        Ok(Lender { reporter, links })
     }
 
     fn report(&self, report: Value) -> Result<()> {
-        self.post.send("web", json!({ "report": report, "yarn": {} })).map(drop)
+        self.links.send("web", json!({ "report": report, "yarn": {} })).map(drop)
     }
 
     /// With ample CPU.

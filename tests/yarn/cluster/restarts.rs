@@ -62,7 +62,7 @@ fn capacity_converges_after_each_restart_and_a_failover() -> Result<()> {
         assert_eq!(web.process.ended()?, None);
 
         // A node that falls silent lends nothing.
-        lender.post.silence("web");
+        lender.links.silence("web");
         yarn.until_size("web", FLOOR)
     })
 }

@@ -11,7 +11,7 @@ use super::curl;
 use crate::rig::wait_until;
 
 /// It stops when dropped.
-pub struct Post(Arc<Mutex<Round>>);
+pub struct FakeLinks(Arc<Mutex<Round>>);
 
 #[derive(Default)]
 struct Round {
@@ -19,18 +19,18 @@ struct Round {
     ca: String,
     /// Each node's credentials, as arguments to curl, and its last reply.
     nodes: BTreeMap<String, (String, Value)>,
-    /// All of each node's letter but its name and its ticket.
-    letters: BTreeMap<String, Value>,
+    /// All of each node's request but its name and its ticket.
+    requests: BTreeMap<String, Value>,
 }
 
 impl Round {
     fn send(&mut self, node: &str) -> Result<()> {
-        let ((credentials, reply), letter) =
-            self.nodes.get_mut(node).zip(self.letters.get_mut(node)).context("no such node")?;
+        let ((credentials, reply), request) =
+            self.nodes.get_mut(node).zip(self.requests.get_mut(node)).context("no such node")?;
         let arguments = format!("--cacert {} {credentials}", self.ca);
         for url in self.urls.iter().flat_map(|url| [url, url]) {
-            letter["ticket"] = reply["ticket"].as_str().unwrap_or("").into();
-            match curl(&format!("{url}/v1/report"), &arguments, Some(&letter.to_string()))? {
+            request["ticket"] = reply["ticket"].as_str().unwrap_or("").into();
+            match curl(&format!("{url}/v1/report"), &arguments, Some(&request.to_string()))? {
                 (200, answer) => {
                     *reply = serde_json::from_str(&answer)?;
                     return Ok(());
@@ -43,20 +43,20 @@ impl Round {
     }
 }
 
-impl Post {
+impl FakeLinks {
     /// `ca` is the file of the reporters' authority.
-    pub fn start(ca: String) -> Post {
-        let post = Post(Arc::new(Round { ca, ..Round::default() }.into()));
-        let weak = Arc::downgrade(&post.0);
+    pub fn start(ca: String) -> FakeLinks {
+        let links = FakeLinks(Arc::new(Round { ca, ..Round::default() }.into()));
+        let weak = Arc::downgrade(&links.0);
         std::thread::spawn(move || {
-            while let Some(post) = weak.upgrade().map(Post) {
-                let nodes = Vec::from_iter(post.round().letters.keys().cloned());
-                nodes.iter().for_each(|node| drop(post.round().send(node)));
-                drop(post);
+            while let Some(links) = weak.upgrade().map(FakeLinks) {
+                let nodes = Vec::from_iter(links.round().requests.keys().cloned());
+                nodes.iter().for_each(|node| drop(links.round().send(node)));
+                drop(links);
                 std::thread::sleep(Duration::from_secs(2));
             }
         });
-        post
+        links
     }
 
     fn round(&self) -> MutexGuard<'_, Round> {
@@ -73,10 +73,10 @@ impl Post {
         self.round().nodes.insert(node.to_owned(), (credentials, Value::Null));
     }
 
-    /// Sends a letter with these fields now, and from now on. Returns the reply.
+    /// Sends a request with these fields now, and from now on. Returns the reply.
     pub fn send(&self, node: &str, mut fields: Value) -> Result<Value> {
         (fields["version"], fields["node"]) = (json!(1), json!(node));
-        self.round().letters.insert(node.to_owned(), fields);
+        self.round().requests.insert(node.to_owned(), fields);
         wait_until("a report to be taken", || Ok(self.round().send(node).is_ok()))?;
         Ok(self.reply(node))
     }
@@ -93,6 +93,6 @@ impl Post {
 
     /// Sends nothing more for the node.
     pub fn silence(&self, node: &str) {
-        self.round().letters.remove(node);
+        self.round().requests.remove(node);
     }
 }
