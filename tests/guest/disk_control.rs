@@ -18,6 +18,15 @@ fn read_for(seconds: u32, disk: &Disk, service: &Cgroup) -> Result<(f64, f64)> {
     Ok((latencies.p99_us() / 1e3, iops))
 }
 
+/// All IOs a second with batch under `ionice`. mq-deadline leaves up to a fifth of a disk idle while
+/// it serves the service, and how much depends on the kernel.
+fn iops_under_ionice(model: Model, flood: Flood) -> Result<f64> {
+    let (disk, cgroup) = (Disk::attach(model)?, Cgroup::root().child("reference")?);
+    disk.use_deadline()?;
+    let _flooding = flood.start(&disk, &disk.path(), &cgroup, "ionice -c3")?;
+    Ok(read_for(2, &disk, &cgroup)?.1)
+}
+
 #[test]
 fn a_queue_in_the_kernel_is_put_in_order_and_batch_keeps_the_rest_of_the_disk() -> Result<()> {
     no_agent();
@@ -27,6 +36,7 @@ fn a_queue_in_the_kernel_is_put_in_order_and_batch_keeps_the_rest_of_the_disk() 
         (Model::OneChannel, Flood::Reads, false),
     ];
     for (model, flood, is_mapped) in cases.into_iter().take(if is_long() { 2 } else { 1 }) {
+        let reference = iops_under_ionice(model, flood)?;
         let (mut agent, disk) = (Agent::start("")?, Disk::attach(model)?);
         let (service, batch) =
             (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
@@ -41,7 +51,7 @@ fn a_queue_in_the_kernel_is_put_in_order_and_batch_keeps_the_rest_of_the_disk() 
         let (p99_ms, iops) = read_for(3, &disk, &service)?;
         // A read waits for batch's one request, and for the service's own. Unprotected, it takes 30 ms or more.
         assert_within(&format!("{model:?}: the p99, ms"), p99_ms, ..12.0);
-        assert_within("IOs a second, of the disk's speed", iops / f64::from(disk.iops()), 0.9..);
+        assert_within("IOs a second, of those under ionice", iops / reference, 0.9..);
         assert_eq!(
             (io_priority(flooding.pid())?, batch.get("io.max")?),
             ("idle".into(), String::new())
@@ -88,7 +98,7 @@ fn a_queue_in_the_device_is_kept_short_and_that_limit_does_not_outlast_the_agent
 fn writeback_through_device_mapper_is_limited_on_the_disk_beneath() -> Result<()> {
     no_agent();
     load_module("dm-mod");
-    let (mut agent, disk) = (Agent::start("")?, Disk::attach(Model::FourChannels)?);
+    let (mut agent, disk) = (Agent::start("")?, Disk::attach(Model::DeepQueue)?);
     let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
     run(&format!(
         "dmsetup create upper --noudevsync --table '0 2097152 linear {} 0'",
