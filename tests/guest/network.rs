@@ -128,11 +128,14 @@ fn unless_it_is_paced_batch_is_slowed_in_place_and_loses_no_datagram() -> Result
         let route = Route { receives, ..Route::default() };
         let _flood = route.flood(&batch)?;
         sleep(0.5);
-        let (share, latencies) = route.share_during(|| route.ask(&service, 1.0, 0))?;
-        // Unprotected, a request waits for 50 ms or more.
-        assert_within("the p99 beside batch, us", latencies.p99_us(), ..10_000.0);
-        // Some flows lose their last packet in flight, and wait for a timeout.
-        assert_within("batch's share beside the service", share, 0.5..0.9);
+        // A flow's timeout takes 0.2 s, so a second holds few of them.
+        let seconds = if is_long() { 3.0 } else { 2.0 };
+        let (share, latencies) = route.share_during(|| route.ask(&service, seconds, 0))?;
+        // Unprotected, a request waits for 50 ms or more. A flow that loses its last packet in flight
+        // waits for a timer. A sender on this host does so more often, which leaves the link emptier.
+        let (p99_us_max, share_min) = if receives { (10_000.0, 0.5) } else { (3_000.0, 0.3) };
+        assert_within("the p99 beside batch, us", latencies.p99_us(), ..p99_us_max);
+        assert_within("batch's share beside the service", share, share_min..0.9);
         let (receiver, sender) = datagram_pair(&batch)?;
         for _ in 0..200 {
             sender.send_to(&[0; 1000], (HOST, 7003))?;
