@@ -50,9 +50,9 @@ fn the_hardened_service_protects_and_a_units_label_outlasts_its_cgroup() -> Resu
     assert_eq!(sh("journalctl -u giveway | grep -e ERROR -e ' cannot ' || true")?, "");
     assert_ne!(sh("systemctl show -P WatchdogTimestampMonotonic giveway")?.trim(), "0");
 
-    sh(&format!(
-        "giveway label nginx.service batch --priority 3; systemctl restart nginx; systemctl daemon-reload"
-    ))?;
+    sh(
+        "giveway label nginx.service batch --priority 3; systemctl restart nginx; systemctl daemon-reload",
+    )?;
     assert_eq!(class_of(NGINX)?, Some(Class::Batch));
     assert_eq!(
         sh(&format!(

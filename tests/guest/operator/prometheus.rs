@@ -34,7 +34,7 @@ fn prometheus_scrapes_them_and_answers_the_dashboard() -> Result<()> {
     let batch = labelled("batch", Class::Batch)?;
     let _loads = (
         batch.load("scribble 1 /dev/shm/scratch")?,
-        service.load(&format!("read /dev/vda --threads 10 --rate 5 --seconds 600"))?,
+        service.load("read /dev/vda --threads 10 --rate 5 --seconds 600")?,
     );
     let serve = "exec prometheus --config.file /usr/share/giveway/prometheus.yml --web.listen-address 127.0.0.1:9090 2>prometheus.log";
     let _prometheus = Process::start(&mut shell(serve)?)?;

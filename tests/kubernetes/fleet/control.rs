@@ -67,7 +67,10 @@ fn only_the_askers_own_batch_pods_are_evicted_within_their_budgets_and_the_cap()
         (fixture.reporters[0].metrics()?, giveway_lab::checkout()?.join("deploy/monitoring"));
     let queries = std::fs::read_to_string(queries.join("dashboard.json"))?
         + &std::fs::read_to_string(queries.join("alerts.yml"))?;
-    assert_eq!(giveway_common::metrics::unserved(&queries, "giveway_cluster_", &page), [""; 0]);
+    assert_eq!(
+        giveway_common::metrics::missing_metrics(&queries, "giveway_cluster_", &page),
+        [""; 0]
+    );
     let mut promtool = std::process::Command::new("sh");
     promtool
         .args(["-c", r#"printf '%s\n' "$1" | "$0"/promtool check metrics"#])
