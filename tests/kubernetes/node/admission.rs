@@ -9,9 +9,12 @@ use super::*;
 fn admission_stops_when_online_load_rises() -> Result<()> {
     on_the_node(|cluster| {
         // A watermark just above what the agent expects, so that a few threads take the node past it.
-        let explanation: Value = serde_json::from_str(&cluster.node.sh("giveway explain --json")?)?;
-        let [expected, capacity] =
-            ["predicted", "capacity"].map(|name| explanation["cpu"][name].as_u64().unwrap_or(0));
+        let cpu = |name: &str| {
+            let explanation: Value =
+                serde_json::from_str(&cluster.node.sh("giveway explain --json")?)?;
+            explanation["cpu"][name].as_u64().context("the agent has no CPU budget")
+        };
+        let (expected, capacity) = (cpu("predicted")?, cpu("capacity")?);
         let (mark, mut tight) = (expected + 1200, values());
         tight["config"]["pool"][0]["cpu_watermark"] = format!("{}%", 100 * mark / capacity).into();
 
@@ -30,8 +33,10 @@ fn admission_stops_when_online_load_rises() -> Result<()> {
         let has_room = |millis: std::ops::Range<u64>| {
             cluster.offer(NODE_NAME).map(|offer| millis.contains(&offer.0) && offer.1 == "Lending")
         };
+        // A small offer would not show that, because a new node's is still growing.
         wait_until("the watermark to be in force", || {
-            Ok(cluster.node.agent()?.reclaimable.cpu_millis < 900)
+            sleep(1.0);
+            Ok(cpu("reserve")? + mark + 1 >= capacity)
         })?;
         wait_until("the node to have a little room", || has_room(220..900))?;
         let path = format!("{{.status.allocatable.{}}}", BATCH_CPU.replace('.', r"\."));

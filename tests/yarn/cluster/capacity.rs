@@ -44,11 +44,15 @@ fn a_job_waits_for_capacity_and_succeeds_though_its_containers_are_preempted() -
         lender.report(
             json!({ "version": 1, "not_admitting_because": "harm", "removals": removals }),
         )?;
-        wait_until("two maps to go", || {
+        wait_until("the middle map to go", || {
             Ok(lender.reporter.metrics()?.contains(r#"evictions_total{outcome="gone"} 2"#))
         })?;
         sleep(3.0);
-        assert_eq!((yarn.containers("web"), yarn.size("web")), (2, Some(FLOOR)));
+        // YARN takes the newest first, by the millisecond. That is usually two, but the maps can tie.
+        let preempted = 4 - yarn.containers("web");
+        assert!((1..=3).contains(&preempted) && yarn.size("web") == Some(FLOOR), "{preempted}");
+        let done = format!("evictions_total{{outcome=\"done\"}} {preempted}\n");
+        assert_contains(&lender.reporter.metrics()?, &done);
 
         // Only memory counts here, so less CPU shows as less memory. That deadline of 0 must not linger.
         lender.lend(2048)?;
@@ -65,7 +69,7 @@ fn a_job_waits_for_capacity_and_succeeds_though_its_containers_are_preempted() -
 
         yarn.write("end", "")?;
         lender.lend(2048)?;
-        assert_eq!(yarn.until_succeeded(&job)?["numNonAMContainerPreempted"], 5);
+        assert_eq!(yarn.until_succeeded(&job)?["numNonAMContainerPreempted"], preempted + 3);
         let statuses = sh(&exit_statuses(yarn))?;
         println!("The master saw the exit statuses {:?}", Vec::from_iter(statuses.lines()));
         assert_contains(&statuses, "-102");
