@@ -45,13 +45,15 @@ fn a_job_waits_for_capacity_and_succeeds_though_its_containers_are_preempted() -
             json!({ "version": 1, "not_admitting_because": "harm", "removals": removals }),
         )?;
         wait_until("the middle map to go", || {
-            Ok(lender.reporter.metrics()?.contains(r#"evictions_total{outcome="gone"} 2"#))
+            // With only the master left, the reporter has no need to ask whether it has gone.
+            Ok(lender.reporter.metrics()?.contains(r#"evictions_total{outcome="gone"} 2"#)
+                || yarn.containers("web") == 1)
         })?;
         sleep(3.0);
         // YARN takes the newest first, by the millisecond. That is usually two, but the maps can tie.
         let preempted = 4 - yarn.containers("web");
         assert!((1..=3).contains(&preempted) && yarn.size("web") == Some(FLOOR), "{preempted}");
-        let done = format!("evictions_total{{outcome=\"done\"}} {preempted}\n");
+        let done = format!("evictions_total{{outcome=\"done\"}} {preempted}.0");
         assert_contains(&lender.reporter.metrics()?, &done);
 
         // Only memory counts here, so less CPU shows as less memory. That deadline of 0 must not linger.
