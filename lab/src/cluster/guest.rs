@@ -1,5 +1,6 @@
 //! A guest on the cluster's network, as 10.77.0.2. It runs until the tests end.
 
+use std::io::Write;
 use std::path::Path;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -43,7 +44,11 @@ impl Guest {
         let script = crate::checkout()?.join("lab/src/cluster/guest.sh");
         let command = [Path::new("bash"), &script, Path::new(init)]
             .map(|word| word.to_string_lossy().into_owned());
-        let boot = move || machine.run_with(&command, |line| println!("guest: {line}"));
+        // The test harness would hold back what `eprintln!` says, and nothing may ever join this thread.
+        let report = |error: &anyhow::Error| _ = writeln!(std::io::stderr(), "{error:#}");
+        let boot = move || {
+            machine.run_with(&command, |line| println!("guest: {line}")).inspect_err(report)
+        };
         let mut guest = Guest(Some(thread::spawn(boot)));
         guest.until("the guest to boot", || line::ask("true").is_ok())?;
         Ok(guest)
