@@ -55,21 +55,30 @@ fn batch_has_a_quiet_link_and_leaves_no_queue_for_a_service() -> Result<()> {
         (evidence.device.as_deref(), &*evidence.culprits[0].cgroup),
         (Some("uplink"), "/batch")
     );
-    let [asked, flooded] = [&service, &batch].map(|cgroup| status_of(&agent, cgroup));
-    let (asked, flooded) = (asked?.network, flooded?.network);
+    let asked = status_of(&agent, &service)?.network;
     // Requests of 200 bytes and answers of 1,000, with their headers.
     assert_within(
         "bytes in for each byte out",
         asked.received_bytes as f64 / asked.sent_bytes as f64,
         3.0..4.3,
     );
-    assert!(
-        flooded.retransmits > 0 && asked.retransmits < flooded.retransmits,
-        "{flooded:?} {asked:?}"
-    );
     stop_cleanly(&mut agent)?;
     assert_eq!((has_pacing_path(), run("tc qdisc")?), (false, qdiscs));
     await_no_programs()
+}
+
+#[test]
+fn a_retransmit_is_counted_for_the_cgroup_whose_socket_sends_it() -> Result<()> {
+    let (agent, _link) = (agent()?, Link::lay()?);
+    let (caller, other) = (Cgroup::root().child("caller")?, Cgroup::root().child("other")?);
+    // Nobody has this hardware address, so each SYN is lost.
+    run("ip neighbour add 10.1.0.99 lladdr 02:00:00:00:00:99 dev uplink")?;
+    Route::default().ask(&other, 0.1, 0)?;
+    let _call = caller.start("bash -c 'exec 3<>/dev/tcp/10.1.0.99/7001'")?;
+    let retransmits = |cgroup| status_of(&agent, cgroup).map(|status| status.network.retransmits);
+    wait_until("two retransmits", || Ok(retransmits(&caller)? >= 2))?;
+    assert_eq!(retransmits(&other)?, 0);
+    Ok(())
 }
 
 #[test]

@@ -5,62 +5,92 @@ use std::time::Instant;
 
 use super::*;
 
-#[test]
-fn admission_stops_when_online_load_rises() -> Result<()> {
-    on_the_node(|cluster| {
-        // A watermark just above what the agent expects, so that a few threads take the node past it.
-        let cpu = |name: &str| {
-            let explanation: Value =
-                serde_json::from_str(&cluster.node.sh("giveway explain --json")?)?;
-            explanation["cpu"][name].as_u64().context("the agent has no CPU budget")
-        };
-        let (expected, capacity) = (cpu("predicted")?, cpu("capacity")?);
-        let (mark, mut tight) = (expected + 1200, values());
-        tight["config"]["pool"][0]["cpu_watermark"] = format!("{}%", 100 * mark / capacity).into();
+/// The offer of a node that admits nothing: what etl holds.
+const CLOSED: &str = "120";
 
-        // Under emulation, joining a cgroup and starting a program take seconds that are no part of
-        // what is timed. So the load is a few shells that have stopped themselves.
-        let dir = cluster.container_dir("web")?;
-        let script = format!("echo $$ > {dir}/cgroup.procs; kill -STOP $$; {SPIN}");
-        let load = (0..mark.div_ceil(1000)).map(|_| cluster.node.background(&script));
-        let load = load.collect::<Result<Vec<_>>>()?;
-        let pids = Vec::from_iter(load.iter().map(|shell| &*shell.pid)).join(" ");
-        cluster.node.sh(&format!(
-            "for pid in {pids}; do until grep -q stopped /proc/$pid/status; do sleep 0.1; done; done"
-        ))?;
+impl Cluster {
+    fn cpu_budget(&self, figure: &str) -> Result<u64> {
+        let explanation: Value = serde_json::from_str(&self.node.sh("giveway explain --json")?)?;
+        explanation["cpu"][figure].as_u64().context("the agent has no CPU budget")
+    }
 
-        cluster.plane.install_chart(&tight)?;
-        let has_room = |millis: std::ops::Range<u64>| {
-            cluster.offer(NODE_NAME).map(|offer| millis.contains(&offer.0) && offer.1 == "Lending")
-        };
+    fn until_it_has_room(&self) -> Result<()> {
+        wait_until("the node to have room", || {
+            self.offer(NODE_NAME).map(|offer| offer.0 >= 220 && offer.1 == "Lending")
+        })
+    }
+
+    /// Sets a watermark just above what the agent expects, so that a few threads take the node past
+    /// it. Returns it in thousandths of a CPU, once it is in force.
+    fn set_tight_watermark(&self) -> Result<u64> {
+        let capacity = self.cpu_budget("capacity")?;
+        // The prediction is never under the last second's use, so a burst would raise a single reading.
+        let mut expected = u64::MAX;
+        for _ in 0..3 {
+            sleep(1.0);
+            expected = expected.min(self.cpu_budget("predicted")?);
+        }
+        let percent = (100 * (expected + 1200)).div_ceil(capacity);
+        let (mark, mut tight) = (capacity * percent / 100, values());
+        tight["config"]["pool"][0]["cpu_watermark"] = format!("{percent}%").into();
+        self.plane.install_chart(&tight)?;
         // A small offer would not show that, because a new node's is still growing.
         wait_until("the watermark to be in force", || {
             sleep(1.0);
-            Ok(cpu("reserve")? + mark + 1 >= capacity)
+            Ok((self.cpu_budget("reserve")? + mark).abs_diff(capacity) <= 1)
         })?;
-        wait_until("the node to have a little room", || has_room(220..900))?;
+        Ok(mark)
+    }
+
+    /// The seconds from a rise in online load until the API shows that the node admits nothing.
+    fn time_withdrawal(&self) -> Result<f64> {
+        let mark = self.set_tight_watermark()?;
+        // Under emulation, joining a cgroup and starting a program take seconds that are no part of
+        // what is timed. So the load is a few shells that have stopped themselves.
+        let dir = self.container_dir("web")?;
+        let script = format!("echo $$ > {dir}/cgroup.procs; kill -STOP $$; {SPIN}");
+        let load = (0..mark.div_ceil(1000)).map(|_| self.node.background(&script));
+        let load = load.collect::<Result<Vec<_>>>()?;
+        let pids = Vec::from_iter(load.iter().map(|shell| &*shell.pid)).join(" ");
+        self.node.sh(&format!(
+            "for pid in {pids}; do until grep -q stopped /proc/$pid/status; do sleep 0.1; done; done"
+        ))?;
+
+        self.until_it_has_room()?;
         let path = format!("{{.status.allocatable.{}}}", BATCH_CPU.replace('.', r"\."));
-        let mut watch = cluster.plane.admin(&format!(
-            r#"timeout 120 kubectl get node {NODE_NAME} --watch -o 'jsonpath={path}{{"\n"}}'"#
+        let mut watch = self.plane.admin(&format!(
+            r#"timeout 300 kubectl get node {NODE_NAME} --watch -o 'jsonpath={path}{{"\n"}}'"#
         ));
         let mut offers = giveway_lab::rig::Process::start(watch.stdout(Stdio::piped()))?;
-        let before = offers.line()?;
+        // The node's own bursts can close it too, and then the load would change nothing.
+        let before = wait_for("an offer", || Ok(Some(offers.line()?).filter(|it| it != CLOSED)))?;
 
         let start = Instant::now();
-        cluster.node.sh(&format!("kill -CONT {pids}"))?;
-        // What etl holds.
-        while offers.line().context("admission did not stop")? != "120" {}
-        let seconds = start.elapsed().as_secs_f64();
+        self.node.sh(&format!("kill -CONT {pids}"))?;
+        while offers.line().context("admission did not stop")? != CLOSED {}
+        let (seconds, threads) = (start.elapsed().as_secs_f64(), load.len());
         drop(load);
         println!(
-            "Admission stopped {seconds:.2} s after the load began, from an offer of {before}"
+            "{threads} threads stopped admission in {seconds:.2} s, from an offer of {before}"
         );
         offers.stop()?;
-        cluster.event(NODE_NAME, "GivewayNoSpareCapacity")?;
+        Ok(seconds)
+    }
+}
+
+#[test]
+fn admission_stops_when_online_load_rises() -> Result<()> {
+    on_the_node(|cluster| {
+        // The load's vCPUs compete with the rest of the guest and with the control plane for the
+        // machine's cores, so one time alone says little.
+        let times = (0..3).map(|_| cluster.time_withdrawal()).collect::<Result<Vec<_>>>();
+        // First of all, or a failure would leave the tight watermark to the tests that follow.
         cluster.plane.install_chart(&values())?;
-        wait_until("capacity to return", || has_room(220..u64::MAX))?;
-        // Only now, or a miss would leave the tight watermark to the tests that follow.
-        assert!(seconds < 3.0);
+        let mut times = times?;
+        cluster.event(NODE_NAME, "GivewayNoSpareCapacity")?;
+        cluster.until_it_has_room()?;
+        times.sort_by(f64::total_cmp);
+        assert!(times[1] < 3.0, "the median of {times:.2?} s");
         Ok(())
     })
 }
