@@ -10,6 +10,12 @@ tests:
       - {series: 'giveway_cgroup_info{instance="a",cgroup="/web",class="latency"}', values: 1x30}
       - {series: 'giveway_cgroup_info{instance="a",cgroup="/etl",class="batch"}', values: 1x30}
       - {series: 'giveway_cgroup_info{instance="b",cgroup="/web",class="latency"}', values: 1x30}
+      - {series: 'giveway_cpu_periods_total{instance="a",cgroup="/web"}', values: 0+600x30}
+      - {series: 'giveway_cpu_periods_total{instance="a",cgroup="/etl"}', values: 0+600x30}
+      - {series: 'giveway_cpu_periods_total{instance="b",cgroup="/web"}', values: 0+600x30}
+      - {series: 'giveway_cpu_throttled_periods_total{instance="a",cgroup="/web"}', values: 0+160x30}
+      - {series: 'giveway_cpu_throttled_periods_total{instance="a",cgroup="/etl"}', values: 0+600x30}
+      - {series: 'giveway_cpu_throttled_periods_total{instance="b",cgroup="/web"}', values: 0+140x30}
       - {series: 'giveway_mode{instance="a",mode="observe"}', values: 0x30}
       - {series: 'giveway_mode{instance="b",mode="observe"}', values: 1x30}
       - {series: 'giveway_controller_decisions_total{instance="a",action="request_eviction"}', values: 0+1x30}
@@ -22,5 +28,6 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="GivewayServiceWaitsBehindBatch",instance="a",cgroup="/web"}', value: 1}
+          - {labels: '{alertname="GivewayCpuThrottlingHigh",instance="a",cgroup="/web"}', value: 1}
           - {labels: '{alertname="GivewayEvictsOften",instance="a"}', value: 1}
           - {labels: '{alertname="GivewayNoReporterLeads"}', value: 1}

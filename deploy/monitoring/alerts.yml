@@ -32,6 +32,16 @@ groups:
         annotations:
           summary: "{{ $labels.cgroup }} waits behind batch on {{ $labels.instance }}"
           description: "Its tasks lose over 50 ms a second to batch. `giveway trace` shows behind whom."
+      # It replaces CPUThrottlingHigh and other rules on cpu.stat, which counts nothing under sched_ext.
+      - alert: GivewayCpuThrottlingHigh
+        expr: >-
+          rate(giveway_cpu_throttled_periods_total[5m]) / rate(giveway_cpu_periods_total[5m]) > 0.25
+          unless on (instance, cgroup) giveway_cgroup_info{class="batch"}
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.cgroup }} is often out of CPU quota on {{ $labels.instance }}"
+          description: "It meets its cpu.max in {{ $value | humanizePercentage }} of its periods. Raise its limit."
       - alert: GivewayEvictsOften
         expr: >-
           increase(giveway_controller_decisions_total{action="request_eviction"}[1h]) > 10

@@ -76,14 +76,18 @@ impl Listing<'_> {
             .map(|parent| format!("cpu.idle alone does not protect services outside {parent}")))
     }
 
-    /// The root, then cgroups with a class of their own, services first, then named and limited ones.
+    /// The root, then cgroups with a class of their own, services first, then throttled ones, then named
+    /// and limited ones.
     fn with_metrics(&self) -> Vec<&Node> {
         let rank = |node: &Node| match self.classes.of(node.id) {
             _ if node.parent.is_none() => Some(0),
             Assignment { class, origin: Origin::Label | Origin::Rule } => {
                 Some(1 + u8::from(class != Class::Latency))
             }
-            _ => (node.name.is_some() || self.throttles.contains_key(&node.id)).then_some(3),
+            _ => match self.throttles.get(&node.id) {
+                Some(counts) if counts.throttled_periods > 0 => Some(3),
+                counts => (node.name.is_some() || counts.is_some()).then_some(4),
+            },
         };
         let mut nodes: Vec<_> = self.tree.iter().filter(|node| rank(node).is_some()).collect();
         nodes.sort_by_cached_key(|node| (rank(node), node.id));
