@@ -1,5 +1,6 @@
 //! What `giveway doctor` looks at. Nothing here changes the host.
 
+use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
@@ -52,6 +53,7 @@ pub fn all(config: Result<Config>) -> Vec<Check> {
     let mut checks = vec![kernel(&release)];
     checks.extend(options(&release));
     checks.extend([btf(), scheduler(), isolation(), cgroups(), privileges()]);
+    checks.extend([lockdown(), pressure()]);
     match config {
         Ok(config) => {
             checks.extend(resources::protections(&config.settings()).into_iter().map(|known| {
@@ -65,8 +67,8 @@ pub fn all(config: Result<Config>) -> Vec<Check> {
 }
 
 /// The checks without which the probes cannot load, whose errors say more than libbpf's.
-pub fn for_probes() -> [Check; 2] {
-    [kernel(&release()), btf()]
+pub fn for_probes() -> [Check; 3] {
+    [kernel(&release()), btf(), lockdown()]
 }
 
 fn release() -> String {
@@ -147,6 +149,30 @@ fn isolation() -> Check {
             "take isolcpus= off the kernel's command line, and reserve CPUs with cpusets",
         ),
     }
+}
+
+fn lockdown() -> Check {
+    let modes = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    if !modes.contains("[confidentiality]") {
+        return Check::ok("lockdown", "BPF may read the kernel's memory");
+    }
+    Check::failed(
+        "lockdown",
+        "lockdown=confidentiality keeps BPF from reading the kernel's memory",
+        "boot with lockdown=integrity",
+    )
+}
+
+/// A kernel can be built with PSI and still leave it off, as RHEL's does.
+fn pressure() -> Check {
+    if fs::read("/proc/pressure/memory").is_ok() {
+        return Check::ok("psi", "the kernel measures pressure");
+    }
+    Check::warning(
+        "psi",
+        "the kernel measures no pressure, so giveway cannot see stalls for memory",
+        "boot with psi=1, on a kernel built with CONFIG_PSI=y",
+    )
 }
 
 fn cgroups() -> Check {
