@@ -13,17 +13,24 @@ HASH_MAP(labels, u64, struct label, CGROUP_SLOTS);
 /* The agent increments this after each change to `labels`, which invalidates every cached class. */
 volatile u64 label_generation;
 
-static __noinline enum qos_class class_of(struct cgroup *cgrp)
+static __noinline struct label *nearest_label(struct cgroup *cgrp)
 {
 	while (cgrp && can_loop) {
 		u64 id = cgrp->kn->id;
 		struct label *label = bpf_map_lookup_elem(&labels, &id);
 
 		if (label)
-			return label->class;
+			return label;
 		if (!cgrp->level)
 			break;
 		cgrp = bpf_core_cast(cgrp->self.parent, struct cgroup);
 	}
-	return CLASS_NORMAL;
+	return NULL;
+}
+
+static __always_inline enum qos_class class_of(struct cgroup *cgrp)
+{
+	struct label *label = nearest_label(cgrp);
+
+	return label ? label->class : CLASS_NORMAL;
 }

@@ -252,6 +252,7 @@ static long update_file_usage(struct bpf_map *map, u64 *key, u32 *zero, void *un
 SEC("syscall")
 int space_measure(void *ctx)
 {
-	bpf_for_each_map_elem(&open_files, update_file_usage, NULL, 0);
+	if (nr_tracked_inodes)
+		bpf_for_each_map_elem(&open_files, update_file_usage, NULL, 0);
 	return 0;
 }

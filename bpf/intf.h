@@ -38,6 +38,8 @@ struct label {
 	 * cgroup had; elsewhere it is 0.
 	 */
 	u32 cpu_weight;
+	/* Not 0 if batch must stay off the other threads of the cores that run this service. */
+	u32 smt_exclusive;
 };
 
 /* Ids of a cgroup's ancestors, from the root down. */
@@ -218,6 +220,7 @@ enum decision {
 	DECISION_IDLE_CPU,
 	DECISION_PREEMPT_BATCH,
 	DECISION_PREEMPT_HOG,
+	DECISION_KICK_BATCH,
 	DECISION_QUEUE,
 	DECISION_STEAL,
 	DECISION_THROTTLE,
@@ -243,5 +246,7 @@ struct domain_layout {
 	u64 same_node;
 	/* Bits that stand for a CPU. Each core starts at a multiple of threads_per_core. */
 	u64 present;
+	/* The CPUs that are much slower than the machine's fastest. */
+	u64 little;
 	u16 cpus[CPUS_PER_DOMAIN];
 };

@@ -197,6 +197,10 @@ named! {
         AvoidCpus = "avoid_cpus",
         /// Give a disk a scheduler that serves batch last.
         PrioritizeDisk = "prioritize_disk",
+        /// Keep batch off the other hardware threads of the cores that run a service.
+        ReserveCores = "reserve_cores",
+        /// Let batch use them again.
+        ShareCores = "share_cores",
     }
 
     /// Something that is measured.

@@ -113,7 +113,8 @@ __noinline s64 charge_quota(u32 index, u64 ran_ns, u64 now)
 	return left;
 }
 
+/* A dying task has no limit, because until it is gone it holds its memory, files and locks. */
 static __always_inline s64 task_budget(struct task_ctx *t, u64 now)
 {
-	return t->has_quota ? charge_quota(t->group, 0, now) : (s64)SECOND;
+	return t->has_quota && !t->is_dying ? charge_quota(t->group, 0, now) : (s64)SECOND;
 }

@@ -10,10 +10,15 @@
  */
 #pragma once
 
-#include "state.bpf.h"
+#include "skip.bpf.h"
+#include "task.bpf.h"
 
 /* How often, at most, a task on a shared core looks for an idle one. */
 #define CORE_SCAN_INTERVAL_NS (16 * MS)
+/* How many CPUs are kicked for one task, if each runs batch that is slow to give way. */
+#define KICKS_MAX 3
+/* How many hogs a waking task compares itself with. */
+#define HOGS_TRIED_MAX 4
 
 u64 domains_by_state[CPU_STATE_BUSY + 1] __attribute__((aligned(64)));
 
@@ -65,7 +70,9 @@ static __always_inline u64 expand_to_cores(u64 mask)
 /* The CPUs of a domain that must not run batch. */
 static __always_inline u64 batch_excluded_mask(struct domain_ctx *d)
 {
-	return smt_exclusive ? expand_to_cores(READ_ONCE(d->latency_mask)) : 0;
+	u64 reserving = READ_ONCE(d->reserving_mask);
+
+	return reserving ? expand_to_cores(reserving) : 0;
 }
 
 /* The CPUs of a domain whose whole core is idle. */
@@ -96,6 +103,9 @@ __noinline s32 claim_cpu_in_mask(struct task_struct *p __arg_trusted, u32 domain
 
 	if (state == CPU_STATE_IDLE && threads_per_core > 1)
 		best = idle_core_mask(domain);
+	else if (state == CPU_STATE_BATCH)
+		best = ~AT(domains, domain)->slow_batch_mask;
+	best = candidates & best & ~AT(domain_layouts, domain)->little ?: best;
 
 	while ((candidates &= READ_ONCE(*mask)) && can_loop) {
 		u64 pool = candidates & best ?: candidates;
@@ -132,9 +142,9 @@ __noinline s32 claim_cpu_in_domain(struct task_struct *p __arg_trusted, u32 doma
 }
 
 __noinline s32 claim_remote_cpu(struct task_struct *p __arg_trusted, u32 home, enum cpu_state state,
-				enum tier tier)
+				enum tier tier, u64 among)
 {
-	u64 others = summary_others(AT(domains_by_state, state), home);
+	u64 others = summary_others(AT(domains_by_state, state), home) & among;
 	s32 cpu = -1;
 
 	while (cpu < 0 && others && can_loop)
@@ -144,19 +154,18 @@ __noinline s32 claim_remote_cpu(struct task_struct *p __arg_trusted, u32 home, e
 
 /*
  * Claims the CPU nearest to `near` that is in this state and that the task may use, or returns -1.
+ * Beyond the domain of `near`, it looks only in those of the mask `among`.
  */
 static __always_inline s32 claim_cpu(struct task_struct *p, struct cpu_ctx *near,
-				     enum cpu_state state, enum tier tier, bool pinned)
+				     enum cpu_state state, enum tier tier, bool pinned, u64 among)
 {
 	u64 candidates =
 		claimable_mask(cpu_domain_ctx(near), state, tier) & (pinned ? near->bit : ~0ULL);
 	s32 cpu =
 		candidates ? claim_cpu_in_mask(p, near->domain, state, candidates, near->bit) : -1;
 
-	/* Preempting a hog does not gain enough to justify leaving the cache. */
-	if (cpu < 0 && !pinned && state != CPU_STATE_HOG &&
-	    summary_others(AT(domains_by_state, state), near->domain))
-		cpu = claim_remote_cpu(p, near->domain, state, tier);
+	if (cpu < 0 && !pinned && summary_others(AT(domains_by_state, state), near->domain) & among)
+		cpu = claim_remote_cpu(p, near->domain, state, tier, among);
 	return cpu;
 }
 
@@ -203,46 +212,106 @@ static __always_inline s32 claim_idle_core(struct task_struct *p, struct cpu_ctx
 					      near->bit);
 }
 
-/* Claims an idle CPU. If there is none, an online task claims a CPU that runs batch. */
+/*
+ * Claims an idle CPU. If there is none, an online task claims a CPU that runs batch. It tries both
+ * in its own NUMA node before it leaves its memory behind, since the batch task can move instead.
+ */
 static __always_inline s32 claim_idle_or_batch_cpu(struct task_struct *p, struct cpu_ctx *near,
 						   enum tier tier, bool pinned)
 {
-	s32 cpu = claim_cpu(p, near, CPU_STATE_IDLE, tier, pinned);
+	u64 node = AT(domain_layouts, near->domain)->same_node;
+	s32 cpu = claim_cpu(p, near, CPU_STATE_IDLE, tier, pinned, node);
 
-	return cpu < 0 && tier == TIER_ONLINE ? claim_cpu(p, near, CPU_STATE_BATCH, tier, pinned)
-					      : cpu;
+	if (cpu < 0 && tier == TIER_ONLINE)
+		cpu = claim_cpu(p, near, CPU_STATE_BATCH, tier, pinned, node);
+	if (cpu >= 0 || pinned || nr_domains == 1)
+		return cpu;
+	cpu = claim_remote_cpu(p, near->domain, CPU_STATE_IDLE, tier, ~node);
+	if (cpu < 0 && tier == TIER_ONLINE)
+		cpu = claim_remote_cpu(p, near->domain, CPU_STATE_BATCH, tier, ~node);
+	return cpu;
 }
 
-/* Claims a CPU for a task that is in a queue, and kicks it so that it dispatches. */
-static __always_inline void kick_cpu(struct task_struct *p, struct cpu_ctx *near, enum tier tier,
-				     bool pinned)
+/* Preempting a hog does not gain enough to justify leaving the cache, so this stays in one domain.
+ */
+__noinline s32 claim_hog_cpu(struct task_struct *p __arg_trusted, struct task_ctx *t, u32 prev_cpu)
 {
-	s32 cpu = claim_idle_or_batch_cpu(p, near, tier, pinned);
+	struct cpu_ctx *prev = AT(cpus, prev_cpu);
+	u64 hogs = READ_ONCE(cpu_domain_ctx(prev)->state_masks[CPU_STATE_HOG]), yielding = 0;
 
-	if (cpu >= 0)
-		scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
+	for (int i = 0; t && hogs && i < HOGS_TRIED_MAX; i++) {
+		u32 index = ctzll(hogs & -prev->bit ?: hogs);
+
+		hogs &= ~(1ULL << index);
+		if (may_preempt_hog(t,
+				    AT(cpus, *AT(AT(domain_layouts, prev->domain)->cpus, index))))
+			yielding |= 1ULL << index;
+	}
+	if (!yielding)
+		return -1;
+	/* The task's affinity may leave only the hogs that it has not been compared with. */
+	return claim_cpu_in_mask(p, prev->domain, CPU_STATE_HOG, yielding | hogs, prev->bit);
 }
 
 /*
- * With smt_exclusive, records whether this CPU runs a latency task. It kicks the siblings so that
- * they stop running batch, or so that they take it up again.
+ * Where to start the search for a task whose waker has just passed it data and will now sleep. The
+ * task follows the data to the waker's cache, if that has a CPU to spare and is in the same node.
  */
-static __always_inline void set_runs_latency(struct cpu_ctx *c, bool latency)
+static __always_inline struct cpu_ctx *sync_wakeup_target(struct cpu_ctx *prev, enum tier tier)
+{
+	struct cpu_ctx *waker = AT(cpus, bpf_get_smp_processor_id());
+	u64 other_caches = AT(domain_layouts, prev->domain)->same_node & ~(1ULL << prev->domain);
+
+	return other_caches & 1ULL << waker->domain &&
+			       claimable_mask(cpu_domain_ctx(waker), CPU_STATE_IDLE, tier)
+		       ? waker
+		       : prev;
+}
+
+/* Kicks a CPU for a task that is in a queue. Returns whether that CPU may be slow to answer. */
+__noinline int kick_one_cpu(struct task_struct *p __arg_trusted, enum tier tier)
+{
+	s32 cpu = claim_idle_or_batch_cpu(p, task_cpu_ctx(p), tier, is_pinned(p));
+	struct cpu_ctx *c = AT(cpus, cpu);
+	bool runs_batch = c->state == CPU_STATE_BATCH;
+
+	if (cpu < 0)
+		return false;
+	/* That CPU may have started to skip the queue while this one was stalled. */
+	stop_skipping(p, task_cpu_ctx(p)->domain, tier);
+	if (runs_batch)
+		start_preemption(c);
+	scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
+	return runs_batch && c->runs_slow_batch;
+}
+
+/* The first CPU to answer takes the task, and the others go back to their batch. */
+static __always_inline void kick_cpus(struct task_struct *p, enum tier tier)
+{
+	for (int i = 0; i < KICKS_MAX && kick_one_cpu(p, tier); i++)
+		;
+}
+
+/*
+ * Records whether this CPU's task wants the whole core. It kicks the siblings so that they stop
+ * running batch, or so that they take it up again.
+ */
+static __always_inline void set_reserves_core(struct cpu_ctx *c, bool reserves)
 {
 	struct domain_ctx *d = cpu_domain_ctx(c);
 	u64 siblings, before;
 	u32 index;
 
-	if (!smt_exclusive || latency == c->runs_latency)
+	if (reserves == c->reserves_core)
 		return;
-	c->runs_latency = latency;
-	before = __sync_fetch_and_xor(&d->latency_mask, c->bit);
+	c->reserves_core = reserves;
+	before = __sync_fetch_and_xor(&d->reserving_mask, c->bit);
 	siblings = AT(cpu_locations, c->id)->core & ~c->bit & ~before;
-	siblings &= READ_ONCE(d->state_masks[latency ? CPU_STATE_BATCH : CPU_STATE_IDLE]);
+	siblings &= READ_ONCE(d->state_masks[reserves ? CPU_STATE_BATCH : CPU_STATE_IDLE]);
 	for_each_bit(index, siblings) {
 		u32 cpu = *AT(AT(domain_layouts, c->domain)->cpus, index);
 
-		if (latency || d->nr_queued[QUEUE_BATCH] || AT(cpus, cpu)->nr_queued[TIER_BATCH])
+		if (reserves || d->nr_queued[QUEUE_BATCH] || AT(cpus, cpu)->nr_queued[TIER_BATCH])
 			scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
 	}
 }

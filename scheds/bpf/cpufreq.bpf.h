@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * Gives schedutil a performance target for each CPU. schedutil sees no utilisation under sched_ext,
- * and would otherwise stay at its maximum. Other governors ignore the target.
+ * and would otherwise stay at its maximum. ondemand and conservative ignore the target,
+ * but they sample the load only when it is sent.
  */
 #pragma once
 
@@ -14,20 +15,21 @@
 
 static __always_inline void update_cpuperf(struct cpu_ctx *c, struct task_ctx *t, u64 now)
 {
-	u64 elapsed = time_delta(now, c->busy_since), cpuperf = c->cpuperf;
+	u64 elapsed = time_delta(now, c->busy_since), cpuperf = CPUPERF_MAX;
 
-	if (t->class == CLASS_LATENCY) {
+	if (t->class == CLASS_LATENCY)
 		c->latency_ran_at = now;
-		cpuperf = CPUPERF_MAX;
-	} else if (elapsed >= CPUPERF_WINDOW_NS) {
+	if (elapsed >= CPUPERF_WINDOW_NS) {
 		/* A quarter above utilisation, as schedutil does for the fair class. */
 		if (time_after(now, c->latency_ran_at + LATENCY_BOOST_NS))
 			cpuperf = MIN(c->busy_ns * (CPUPERF_MAX * 5 / 4) / elapsed, CPUPERF_MAX);
 		c->busy_ns = 0;
 		c->busy_since = now;
+	} else if (t->class != CLASS_LATENCY || c->cpuperf == CPUPERF_MAX) {
+		return;
 	}
-	if (cpuperf != c->cpuperf) {
-		c->cpuperf = cpuperf;
-		scx_bpf_cpuperf_set(c->id, cpuperf);
-	}
+	/* It is sent in each window, changed or not, because a governor's rate limit may drop it.
+	 */
+	c->cpuperf = cpuperf;
+	scx_bpf_cpuperf_set(c->id, cpuperf);
 }

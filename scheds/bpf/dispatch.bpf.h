@@ -16,16 +16,13 @@
 #define OVERDUE_URGENT_NS (18 * SECOND)
 /* How often a busy CPU compares its queue with another domain's. */
 #define BALANCE_INTERVAL_NS (12 * MS)
-/* How long a task may take to appear in a queue after it has been counted in nr_queued. */
-#define ENQUEUE_WINDOW_NS (500 * US)
 #define RETRY_DELAY_NS (20 * US)
 /* The tasks that keep arriving may all be bound to other CPUs, so retries in a row are limited. */
 #define RETRIES_MAX 2
 
-static __always_inline bool recently_enqueued(struct domain_ctx *d, enum tier tier, u64 now)
+static __always_inline bool may_be_arriving(struct domain_ctx *d, enum tier tier, u32 cpu, u64 now)
 {
-	return READ_ONCE(*AT(d->nr_queued, tier)) &&
-	       time_before(now, d->last_enqueue_at + ENQUEUE_WINDOW_NS);
+	return may_have_task_for(d, tier, cpu) && recently_enqueued(d, now);
 }
 
 /*
@@ -38,10 +35,11 @@ static __always_inline bool may_have_missed_task(struct cpu_ctx *c, enum tier ti
 {
 	u32 domain;
 
-	if (READ_ONCE(*AT(c->nr_queued, tier)) || recently_enqueued(cpu_domain_ctx(c), tier, now))
+	if (READ_ONCE(*AT(c->nr_queued, tier)) ||
+	    may_be_arriving(cpu_domain_ctx(c), tier, c->id, now))
 		return true;
 	for_each_bit(domain, summary_others(AT(domains_with_tasks, tier), c->domain)) {
-		if (recently_enqueued(AT(domains, domain), tier, now))
+		if (may_be_arriving(AT(domains, domain), tier, c->id, now))
 			return true;
 	}
 	return false;
@@ -122,13 +120,19 @@ static __always_inline void begin_slice(struct task_struct *p, struct task_ctx *
 	c->next_turn = TURN_NONE;
 	c->has_next_task = false;
 	c->timer_armed = false;
-	if (turn <= TURN_FLOOR)
+	if (t->tier == TIER_BATCH)
+		publish_slowness(t, c);
+	else if (is_hog(t))
+		c->hog_inv_share = t->inv_share;
+	if (turn <= TURN_FLOOR && !c->resumes_parked)
 		update_cpu_vtime(t, c, t->tier, max_vtime_credit(p, t));
+	c->may_park = false;
+	c->resumes_parked = false;
 	set_cpu_state(c, turn			 ? CPU_STATE_BUSY
 			 : t->tier == TIER_BATCH ? CPU_STATE_BATCH
 			 : is_hog(t)		 ? CPU_STATE_HOG
 						 : CPU_STATE_BUSY);
-	set_runs_latency(c, t->class == CLASS_LATENCY);
+	set_reserves_core(c, t->wants_core);
 	update_cpuperf(c, t, now);
 	if (unlikely(turn || t->has_quota || t->tier == TIER_BATCH) &&
 	    (ends_after = short_slice_ns(t, c->id, now)))
@@ -150,9 +154,10 @@ static __always_inline void begin_slice_fast(struct task_struct *p, struct task_
 	c->turn = TURN_NONE;
 	c->has_next_task = false;
 	c->timer_armed = false;
+	c->may_park = false;
 	update_cpu_vtime(t, c, TIER_ONLINE, vtime_per_slice(p));
 	set_cpu_state(c, CPU_STATE_BUSY);
-	set_runs_latency(c, t->class == CLASS_LATENCY);
+	set_reserves_core(c, t->wants_core);
 	update_cpuperf(c, t, now);
 	arm_nohz_timer(c);
 }
@@ -161,15 +166,22 @@ struct candidate {
 	u32 queue;
 	u64 key;
 	u64 enqueue_clock;
+	/* The previous task keeps the CPU if its virtual time is no later than this. */
+	u64 keep_until;
 };
 
 /*
  * Looks at the first task in the queue that this CPU may run. The queue becomes the best candidate
  * if that task's key, plus `margin`, is lower than the best so far.
+ *
+ * If the previous task would only take a hog's place at the head of the queue, it may run on for a
+ * while. CPUs choose at the same tick, so after a swap the others would see neither task, and would
+ * run later ones instead.
  */
 __noinline int peek_queue(struct candidate *best, u32 queue, u64 margin, u32 cpu)
 {
 	struct task_struct *p;
+	u64 leeway = 0;
 
 	if (!best)
 		return 0;
@@ -179,24 +191,37 @@ __noinline int peek_queue(struct candidate *best, u32 queue, u64 margin, u32 cpu
 
 		if (!bpf_cpumask_test_cpu(cpu, p->cpus_ptr))
 			continue;
-		if ((!best->queue || time_before(key, best->key)) && (t = lookup_task_ctx(p)))
-			*best = (struct candidate){queue, key, t->enqueue_clock};
-		break;
+		if (leeway) {
+			best->keep_until += MIN(time_delta(key, best->key), leeway);
+			break;
+		}
+		if ((best->queue && !time_before(key, best->key)) || !(t = lookup_task_ctx(p)))
+			break;
+		*best = (struct candidate){queue, key, t->enqueue_clock, key};
+		leeway = (vtime_per_slice(p) - SLICE_NS) * HOG_CREDIT_SLICES / 2;
+		if (!leeway || !is_hog(t))
+			break;
 	}
 	return 0;
 }
 
 /*
- * Whether a queue is worth trying. While any group is throttled, this first moves tasks that are
- * out of budget away from the head, which may leave the queue empty.
+ * While any group is throttled, moves tasks that are out of budget away from a queue's head. That
+ * may leave the queue empty. A scan takes most of the BPF stack, so only shallow callers may do it.
  */
-static __always_inline bool queue_has_tasks(u32 queue, u32 *length, u64 now)
+static __always_inline void prepare_queue(u32 queue, u64 now)
 {
-	if (!READ_ONCE(*length))
-		return false;
-	if (unlikely(time_before(now, throttling_until)))
+	if (unlikely(time_before(now, throttling_until)) && READ_ONCE(*queue_nr_queued(queue)))
 		scan_queue(queue, SCAN_HEAD, now);
-	return true;
+}
+
+static __always_inline void prepare_queues(struct cpu_ctx *c, enum tier tier, u64 now)
+{
+	if (likely(!time_before(now, throttling_until)))
+		return;
+	prepare_queue(cpu_queue(c->id, tier), now);
+	if (may_have_task_for(cpu_domain_ctx(c), tier, c->id))
+		prepare_queue(domain_queue(c->domain, tier), now);
 }
 
 static __always_inline bool move_to_local(u32 queue)
@@ -204,23 +229,54 @@ static __always_inline bool move_to_local(u32 queue)
 	return scx_bpf_dsq_move_to_local(queue, 0);
 }
 
-__noinline int steal_task(u32 cpu, enum tier tier, u64 now)
+__noinline int take_from_domain(u32 domain, enum tier tier, u32 cpu, u64 now)
 {
-	struct cpu_ctx *c = AT(cpus, cpu);
-	u64 *summary = AT(domains_with_tasks, tier), others = summary_others(summary, c->domain);
+	if (move_to_local(domain_queue(domain, tier)))
+		return true;
+	start_skipping(AT(domains, domain), tier, cpu, now);
+	return false;
+}
+
+/* This is not inlined, because inside the loop below it trips a verifier bug in Linux 6.18. */
+__noinline int steal_from_domain(u32 domain, enum tier tier, u32 cpu, u64 now)
+{
+	struct domain_ctx *d = AT(domains, domain);
+
+	if (!summary_test_or_clear(AT(domains_with_tasks, tier), domain,
+				   READ_ONCE(*AT(d->nr_queued, tier))) ||
+	    !may_have_task_for(d, tier, cpu))
+		return false;
+	prepare_queue(domain_queue(domain, tier), now);
+	return take_from_domain(domain, tier, cpu, now);
+}
+
+static __always_inline bool steal_task(struct cpu_ctx *c, enum tier tier, u64 now)
+{
+	u64 others = summary_others(AT(domains_with_tasks, tier), c->domain);
 
 	while (others && can_loop) {
-		u32 domain = pop_nearest_domain(&others, c->domain),
-		    queue = domain_queue(domain, tier);
-		u32 *length = AT(AT(domains, domain)->nr_queued, tier);
-
-		if (summary_test_or_clear(summary, domain, READ_ONCE(*length)) &&
-		    queue_has_tasks(queue, length, now) && move_to_local(queue)) {
+		if (steal_from_domain(pop_nearest_domain(&others, c->domain), tier, c->id, now)) {
 			count_decision(c, DECISION_STEAL);
 			return true;
 		}
 	}
 	return false;
+}
+
+/* If a pinned task has joined it in the queue, the two compete by virtual time. */
+static __always_inline bool resume_parked(struct cpu_ctx *c)
+{
+	if (!c->parked_at || c->nr_queued[TIER_BATCH] != 1)
+		return false;
+	c->parked_at = 0;
+	return c->resumes_parked = move_to_local(cpu_queue(c->id, TIER_BATCH));
+}
+
+/* This CPU cannot go back to its parked task soon, so the task joins the domain's queue. */
+static __always_inline void release_parked(struct cpu_ctx *c, u64 now)
+{
+	c->parked_at = 0;
+	scan_queue(cpu_queue(c->id, TIER_BATCH), SCAN_ALL, now);
 }
 
 /*
@@ -242,8 +298,7 @@ static __always_inline void peek_remote_domain(struct candidate *best, struct cp
 	margin = SLICE_NS * nr_online_cpus / 2;
 	if (!(AT(domain_layouts, c->domain)->same_node & 1ULL << domain))
 		margin *= 2;
-	if (queue_has_tasks(domain_queue(domain, tier), AT(AT(domains, domain)->nr_queued, tier),
-			    now))
+	if (may_have_task_for(AT(domains, domain), tier, c->id))
 		peek_queue(best, domain_queue(domain, tier), margin, c->id);
 }
 
@@ -253,13 +308,35 @@ enum pick_result {
 	PICK_PREV,
 };
 
+/*
+ * Serves a yield. If the next task in the queue is of the same cgroup, the yielder pays for that
+ * task's next slice, and this returns true. Other cgroups gain nothing, as in the fair class.
+ */
+__noinline int lend_slice(struct task_ctx *yielder, u32 queue, u32 cpu)
+{
+	struct task_struct *p;
+	struct task_ctx *t = NULL;
+
+	bpf_for_each(scx_dsq, p, queue, 0) {
+		if (bpf_cpumask_test_cpu(cpu, p->cpus_ptr)) {
+			t = lookup_task_ctx(p);
+			break;
+		}
+	}
+	if (!yielder || !t || t->group != yielder->group)
+		return false;
+	yielder->vtime += slice_vtime(yielder->inv_share);
+	t->vtime -= slice_vtime(t->inv_share);
+	return true;
+}
+
 /* Picks the lowest virtual time among the CPU's queue, the domain's queue and the previous task. */
 __noinline int pick_min_vtime(u32 cpu, enum tier tier, struct task_ctx *prev_ctx, u64 now)
 {
 	struct cpu_ctx *c = AT(cpus, cpu);
 	u32 own = cpu_queue(cpu, tier), shared = domain_queue(c->domain, tier);
-	bool in_own = queue_has_tasks(own, AT(c->nr_queued, tier), now);
-	bool in_shared = queue_has_tasks(shared, AT(cpu_domain_ctx(c)->nr_queued, tier), now);
+	bool in_own = READ_ONCE(*AT(c->nr_queued, tier));
+	bool in_shared = may_have_task_for(cpu_domain_ctx(c), tier, cpu);
 	struct candidate best = {};
 
 	if (in_own)
@@ -269,14 +346,15 @@ __noinline int pick_min_vtime(u32 cpu, enum tier tier, struct task_ctx *prev_ctx
 	if (best.queue || prev_ctx)
 		peek_remote_domain(&best, c, tier, now);
 
-	if (prev_ctx && best.queue && !c->yielded) {
+	if (prev_ctx && best.queue) {
 		raise_vtime(&prev_ctx->vtime,
 			    best.enqueue_clock - HOG_CREDIT_SLICES * SLICE_NS * nr_online_cpus);
-		if (time_before_eq(prev_ctx->vtime, best.key))
+		if (time_before_eq(prev_ctx->vtime, best.keep_until) &&
+		    !(c->yielded && lend_slice(prev_ctx, best.queue, cpu)))
 			return PICK_PREV;
 	}
 	if ((best.queue && move_to_local(best.queue)) || (in_own && move_to_local(own)) ||
-	    (in_shared && move_to_local(shared)))
+	    (in_shared && take_from_domain(c->domain, tier, cpu, now)))
 		return PICK_QUEUED;
 	return prev_ctx ? PICK_PREV : PICK_NONE;
 }
@@ -285,18 +363,21 @@ static __always_inline enum pick_result pick_task(struct cpu_ctx *c, enum tier t
 						  struct task_ctx *running, u64 now)
 {
 	struct task_ctx *prev_ctx = running && running->tier == tier ? running : NULL;
-	u32 *in_own = AT(c->nr_queued, tier), *in_shared = AT(cpu_domain_ctx(c)->nr_queued, tier);
-	u32 own = cpu_queue(c->id, tier), shared = domain_queue(c->domain, tier);
+	bool in_own = READ_ONCE(*AT(c->nr_queued, tier));
+	bool in_shared = may_have_task_for(cpu_domain_ctx(c), tier, c->id);
 	bool others = summary_others(AT(domains_with_tasks, tier), c->domain);
 	enum pick_result result;
 
+	if (in_own || in_shared)
+		prepare_queues(c, tier, now);
 	/* With one candidate there is nothing to compare. */
-	if (prev_ctx || (*in_own && *in_shared) || (others && time_after(now, c->next_balance_at)))
+	if (prev_ctx || (in_own && in_shared) || (others && time_after(now, c->next_balance_at)))
 		result = pick_min_vtime(c->id, tier, prev_ctx, now);
+	else if (in_own)
+		result = move_to_local(cpu_queue(c->id, tier));
 	else
-		result = (queue_has_tasks(own, in_own, now) && move_to_local(own)) ||
-			 (queue_has_tasks(shared, in_shared, now) && move_to_local(shared));
-	return result ?: others && steal_task(c->id, tier, now);
+		result = in_shared && take_from_domain(c->domain, tier, c->id, now);
+	return result ?: others && steal_task(c, tier, now);
 }
 
 static __always_inline bool dispatch_overdue(struct cpu_ctx *c, bool rate_limited, u64 now)
@@ -330,7 +411,6 @@ static __always_inline bool dispatch_lock_holder(struct cpu_ctx *c)
 __noinline int dispatch_turn(u32 cpu, u64 now)
 {
 	struct cpu_ctx *c = AT(cpus, cpu);
-	struct domain_ctx *d = cpu_domain_ctx(c);
 
 	if (has_lock_budget(c, now) && dispatch_lock_holder(c)) {
 		c->next_turn = TURN_LOCK_HOLDER;
@@ -340,8 +420,8 @@ __noinline int dispatch_turn(u32 cpu, u64 now)
 		return true;
 	if (time_before(now, c->next_floor_at))
 		return false;
-	if (dispatch_lock_holder(c) || ((c->nr_queued[TIER_BATCH] || d->nr_queued[QUEUE_BATCH]) &&
-					pick_min_vtime(cpu, TIER_BATCH, NULL, now))) {
+	prepare_queues(c, TIER_BATCH, now);
+	if (dispatch_lock_holder(c) || pick_min_vtime(cpu, TIER_BATCH, NULL, now)) {
 		c->next_turn = TURN_FLOOR;
 		return true;
 	}

@@ -22,7 +22,14 @@ static __always_inline bool try_take_cpu(struct task_struct *p, struct task_ctx 
 		count_decision(c, DECISION_IDLE_CPU);
 	} else if (t->tier == TIER_BATCH) {
 		return false;
-	} else if (c->state == CPU_STATE_BATCH || (t->waiter_bit && c->turn == TURN_LOCK_HOLDER)) {
+	} else if (c->state == CPU_STATE_BATCH) {
+		/* A local DSQ would bind the task to this CPU. Any CPU can serve a queue. */
+		if (unlikely(c->runs_slow_batch) && !is_pinned(p))
+			return false;
+		start_preemption(c);
+		c->may_park = true;
+		count_decision(c, DECISION_PREEMPT_BATCH);
+	} else if (t->waiter_bit && c->turn == TURN_LOCK_HOLDER) {
 		count_decision(c, DECISION_PREEMPT_BATCH);
 	} else if (c->state == CPU_STATE_HOG && may_preempt_hog(t, c)) {
 		add_task_load(t);
@@ -75,6 +82,31 @@ static __always_inline bool enqueue_fast(struct task_struct *p, struct task_ctx 
 	return true;
 }
 
+/*
+ * The fast path for a batch task that has just been preempted. It is parked in this CPU's own
+ * queue, and goes on with its slice when the online task sleeps. That saves a migration and two
+ * visits to the shared queue. Other batch must be waiting there, so that no CPU idles meanwhile.
+ */
+static __always_inline bool try_park(struct task_struct *p, struct task_ctx *t, struct cpu_ctx *c,
+				     u64 now)
+{
+	struct domain_ctx *d = cpu_domain_ctx(c);
+
+	if (!c->may_park || !d->nr_queued[QUEUE_BATCH] ||
+	    p->se.sum_exec_runtime >= t->may_park_until_ns ||
+	    t->has_quota | t->queue | t->blocked_on | c->nr_queued[TIER_BATCH] |
+		    d->state_masks[CPU_STATE_IDLE] | lock_waiter_mask)
+		return false;
+	c->may_park = false;
+	c->parked_at = t->waiting_since = now;
+	/* It is not held back by its share. */
+	t->enqueue_clock = t->vtime;
+	t->queue = cpu_queue(c->id, TIER_BATCH);
+	__sync_fetch_and_add(&c->nr_queued[TIER_BATCH], 1);
+	scx_bpf_dsq_insert_vtime(p, t->queue, SLICE_NS, t->vtime, 0);
+	return true;
+}
+
 __noinline int enqueue_slow(struct task_struct *p __arg_trusted, struct task_ctx *t, u64 flags,
 			    u64 now)
 {
@@ -110,16 +142,22 @@ __noinline int enqueue_slow(struct task_struct *p __arg_trusted, struct task_ctx
 	    (idle_core_cpu = claim_idle_core(p, c)) >= 0)
 		target.queue = domain_queue(AT(cpus, idle_core_cpu)->domain, t->tier);
 
+	if (unlikely(t->blocked_on) && t->tier == TIER_BATCH)
+		*batch_wait_stamp(t->blocked_on) = now;
+	t->may_park_until_ns = p->se.sum_exec_runtime + SLICE_NS;
 	t->queue = target.queue;
-	account_enqueue(target.queue, now);
+	account_enqueue(p, target.queue, now);
 	if (likely(may_run)) {
-		count_decision(c, DECISION_QUEUE);
+		if (t->tier == TIER_ONLINE && c->state == CPU_STATE_BATCH && c->runs_slow_batch)
+			count_decision(c, DECISION_KICK_BATCH);
+		else
+			count_decision(c, DECISION_QUEUE);
 		add_task_load(t);
 		scx_bpf_dsq_insert_vtime(p, target.queue, SLICE_NS, t->vtime, flags);
 		if (idle_core_cpu >= 0)
 			scx_bpf_kick_cpu(idle_core_cpu, SCX_KICK_PREEMPT);
 		else
-			kick_cpu(p, c, t->tier, pinned);
+			kick_cpus(p, t->tier);
 		return 0;
 	}
 	if (queue_kind_of(target.queue) == QUEUE_THROTTLED) {

@@ -33,6 +33,13 @@
 
 u64 lock_waiter_mask __attribute__((aligned(64)));
 u64 awaited_locks[64];
+/* When a batch task that had waited for a lock last joined a queue, by a hash of the lock. */
+u64 batch_waited_at[1024];
+
+static __always_inline u64 *batch_wait_stamp(u64 lock)
+{
+	return AT(batch_waited_at, lock * 0x61c8864680b583ebULL >> 54);
+}
 
 /*
  * Records the lock that the current task is about to wait for. contention_end is not hooked,
@@ -104,21 +111,24 @@ static __always_inline bool blocks_rcu(struct task_struct *p, struct task_ctx *t
  */
 __noinline long add_lock_waiter(u64 lock, u32 cpu)
 {
-	u64 word, free = ~READ_ONCE(lock_waiter_mask), bit = free & -free;
+	u64 word, free = ~READ_ONCE(lock_waiter_mask), bit = free & -free, now = scx_bpf_now();
 	struct task_struct *owner;
 
-	if (!batch_seen_at || time_delta(scx_bpf_now(), batch_seen_at) > BATCH_SEEN_TIMEOUT_NS)
+	if (!batch_seen_at || time_delta(now, batch_seen_at) > BATCH_SEEN_TIMEOUT_NS)
 		return 0;
 	if (!bit || __sync_fetch_and_or(&lock_waiter_mask, bit) & bit)
 		return 0;
 	*AT(awaited_locks, ctzll(bit)) = lock;
 
-	/* The queues must be scanned unless an online task is known to own the lock. */
 	word = read_lock_owner(lock);
 	owner = bpf_core_cast((void *)(word & ~OWNER_FLAGS), struct task_struct);
-	if (!(word & ~OWNER_FLAGS) || word & RWSEM_READER_OWNED ||
-	    class_of(cgroup_of(owner)) == CLASS_BATCH)
-		AT(cpus, cpu)->need_holder_scan = true;
+	if (word & ~OWNER_FLAGS && class_of(cgroup_of(owner)) == CLASS_BATCH)
+		AT(cpus, cpu)->holder_domains |= 1ULL << task_cpu_ctx(owner)->domain;
+	else if (word & ~OWNER_FLAGS && !(word & RWSEM_READER_OWNED))
+		return bit;
+	/* A batch task that was woken for this lock may own it without being named in it. */
+	if (time_delta(now, *batch_wait_stamp(lock)) < BATCH_SEEN_TIMEOUT_NS)
+		AT(cpus, cpu)->holder_domains = ~0ULL;
 	return bit;
 }
 

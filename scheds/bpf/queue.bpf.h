@@ -61,20 +61,24 @@ static __always_inline u32 *queue_nr_queued(u32 queue)
 	return AT(AT(domains, queue_domain(queue))->nr_queued, queue);
 }
 
-static __always_inline void account_enqueue(u32 queue, u64 now)
+static __always_inline void account_enqueue(struct task_struct *p, u32 queue, u64 now)
 {
+	bool is_shared = queue < FIRST_CPU_QUEUE && queue_kind_of(queue) <= QUEUE_BATCH;
+	u32 before;
+
+	if (is_shared)
+		WRITE_ONCE(AT(domains, queue_domain(queue))->last_enqueue_at, now);
 	/*
 	 * Using the old value makes this a full barrier, so the count precedes the search for a
 	 * CPU.
 	 */
-	u32 before = __sync_fetch_and_add(queue_nr_queued(queue), 1);
-
-	if (queue < FIRST_CPU_QUEUE && queue_kind_of(queue) <= QUEUE_BATCH) {
-		AT(domains, queue_domain(queue))->last_enqueue_at = now;
-		if (!before)
-			summary_set(AT(domains_with_tasks, queue), queue_domain(queue));
-	}
+	before = __sync_fetch_and_add(queue_nr_queued(queue), 1);
 	barrier_var(before);
+	if (!is_shared)
+		return;
+	stop_skipping(p, queue_domain(queue), (enum tier)queue_kind_of(queue));
+	if (!before)
+		summary_set(AT(domains_with_tasks, queue), queue_domain(queue));
 }
 
 static __always_inline void account_dequeue(struct task_ctx *t)
@@ -115,10 +119,12 @@ static __always_inline struct queue_target select_queue(struct task_struct *p, s
 					     t->waiting_since};
 	if (unlikely(is_lock_holder(p, t) || blocks_rcu(p, t, now)) && has_lock_budget(c, now))
 		return (struct queue_target){domain_queue(c->domain, QUEUE_LOCK_HOLDERS), now};
-	if (unlikely((budget = task_budget(t, now)) <= 0))
+	if (unlikely((budget = task_budget(t, now)) <= 0)) {
+		t->throttled_at = now;
 		return (struct queue_target){domain_queue(c->domain, QUEUE_THROTTLED),
 					     now + MIN((u64)-budget, THROTTLE_RECHECK_NS) +
 						     unthrottle_delay(p, t, c)};
+	}
 	return (struct queue_target){pinned ? cpu_queue(c->id, t->tier)
 					    : domain_queue(c->domain, t->tier)};
 }
@@ -134,7 +140,7 @@ __noinline int kick_or_arm_timer(struct task_struct *p __arg_trusted, u32 queue,
 	if (queue_kind_of(queue) == QUEUE_THROTTLED) {
 		schedule_unthrottle(queue_domain(queue), key, now);
 	} else {
-		s32 cpu = claim_cpu(p, c, CPU_STATE_IDLE, TIER_ONLINE, is_pinned(p));
+		s32 cpu = claim_cpu(p, c, CPU_STATE_IDLE, TIER_ONLINE, is_pinned(p), ~0ULL);
 
 		/* A lock holder cannot wait for a slice to end. */
 		if (cpu < 0 && queue_kind_of(queue) == QUEUE_LOCK_HOLDERS &&
@@ -143,12 +149,6 @@ __noinline int kick_or_arm_timer(struct task_struct *p __arg_trusted, u32 queue,
 		if (cpu >= 0)
 			scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
 	}
-	return 0;
-}
-
-__noinline int kick_cpu_for_task(struct task_struct *p __arg_trusted, enum tier tier)
-{
-	kick_cpu(p, task_cpu_ctx(p), tier, is_pinned(p));
 	return 0;
 }
 
@@ -168,7 +168,7 @@ static __always_inline void kick_cpu_for_queue_head(struct cpu_ctx *c, bool only
 		return;
 	bpf_for_each(scx_dsq, p, domain_queue(c->domain, QUEUE_ONLINE), 0) {
 		if (!only_if_affine || p->nr_cpus_allowed < nr_online_cpus)
-			kick_cpu_for_task(p, TIER_ONLINE);
+			kick_one_cpu(p, TIER_ONLINE);
 		break;
 	}
 }
@@ -183,6 +183,8 @@ __noinline int needs_requeue(struct task_struct *p __arg_trusted, struct task_ct
 		return false;
 	if (queue_kind_of(queue) == QUEUE_THROTTLED || moved_or_relabelled(p, t))
 		refresh_task_if_stale(p, t, now);
+	if (queue_kind_of(queue) == QUEUE_THROTTLED)
+		keep_vtime_lag(t, c);
 	*target = select_queue(p, t, c, is_pinned(p), now);
 	/*
 	 * When the lock budget is spent, lock holders stay here and are first in line for the
@@ -242,14 +244,16 @@ __noinline int scan_queue(u32 queue, enum scan_scope scope, u64 now)
 		/* If this fails, another CPU has already taken the task from its new queue. */
 		if (__sync_val_compare_and_swap(&t->queue, queue, target.queue) != queue)
 			continue;
-		account_enqueue(target.queue, now);
+		account_enqueue(p, target.queue, now);
 		__sync_fetch_and_add(queue_nr_queued(queue), -1);
 		if (queue_kind_of(target.queue) <= QUEUE_BATCH) {
-			kick_cpu_for_task(p, t->tier);
+			kick_one_cpu(p, t->tier);
 			continue;
 		}
-		if (queue_kind_of(target.queue) == QUEUE_THROTTLED)
+		if (queue_kind_of(target.queue) == QUEUE_THROTTLED) {
+			clamp_task_vtime(p, t, task_cpu_ctx(p));
 			remove_task_load(t);
+		}
 		kick_or_arm_timer(p, target.queue, target.key, now);
 	}
 	return 0;
@@ -267,6 +271,18 @@ static __always_inline void scan_tier(u32 domain, enum tier tier, u64 now)
 		if (*queue_nr_queued(queue))
 			scan_queue(queue, SCAN_ALL, now);
 	}
+}
+
+/*
+ * Called when a running task is out of budget. The queued tasks that share its limit must be set
+ * aside now. If they waited on, the clock would reach them and wipe out the differences among them.
+ */
+static __always_inline void request_throttle_scan(struct cpu_ctx *c, enum tier tier, u64 now)
+{
+	struct domain_ctx *d = cpu_domain_ctx(c);
+
+	if ((*AT(c->nr_queued, tier) || *AT(d->nr_queued, tier)) && now >= d->next_scan_allowed_at)
+		__sync_fetch_and_or(&d->deferred_work, WORK_SCAN_QUEUES);
 }
 
 __noinline int run_deferred_work(u32 cpu, u64 now)
@@ -292,19 +308,22 @@ __noinline int run_deferred_work(u32 cpu, u64 now)
 }
 
 /*
- * Scans the batch and throttled queues of every domain for the holder of a lock on which an online
- * task has just gone to sleep. The cost of the scan is charged to this CPU's lock budget.
+ * Scans the batch and throttled queues for the holder of a lock on which an online task has just
+ * gone to sleep. The cost of the scan is charged to this CPU's lock budget.
  */
 __noinline int scan_for_lock_holder(u32 cpu, u64 now)
 {
 	struct cpu_ctx *c = AT(cpus, cpu);
+	u64 among = c->holder_domains;
 	u32 domain;
 
-	c->need_holder_scan = false;
+	c->holder_domains = 0;
 	if (!has_lock_budget(c, now))
 		return 0;
 	c->nr_scanned = 0;
 	bpf_for(domain, 0, nr_domains) {
+		if (!(among & 1ULL << domain))
+			continue;
 		scan_tier(domain, TIER_BATCH, now);
 		if (AT(domains, domain)->nr_queued[QUEUE_THROTTLED])
 			scan_queue(domain_queue(domain, QUEUE_THROTTLED), SCAN_ALL, now);

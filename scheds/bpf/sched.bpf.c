@@ -35,24 +35,36 @@
  * Each CPU also has its own online and batch queue for the tasks that are pinned to it, so that
  * other CPUs need not skip over them. Only a task whose context could not be allocated uses the
  * kernel's global DSQ. To search other domains, a CPU reads a summary word with one bit for each,
- * and tries its own NUMA node first.
+ * and tries its own NUMA node first. A CPU that may run none of the tasks in a domain's queue, as
+ * with a backlog in a small cpuset, skips that queue until a task that it may run arrives there.
  *
  * Wake-up and preemption
  * ----------------------
  *
  * A waking task that is not throttled takes the first of these that its affinity allows:
  *
- *   1. An idle CPU, in its previous domain if possible.
- *   2. For an online task, a CPU that runs batch. The batch task is preempted at once.
- *   3. For an online task that ran briefly last time and has not had more than its share, a CPU
- *      of its previous domain that runs a hog. A hog is an online task that has run for a whole
- *      slice since it woke, or that is SCHED_IDLE or below a cpu.idle that giveway did not set.
+ *   1. An idle CPU, in its previous domain if possible, and not a little one if there is a choice.
+ *      A synchronous wake-up starts from the waker's domain, if that is in the same NUMA node.
+ *   2. For an online task, a CPU that runs batch. The batch task is preempted at once. Both of
+ *      these are tried in the task's NUMA node before either is tried in another.
+ *   3. For an online task that has not had more than its share, a CPU of its previous domain that
+ *      runs a hog, if the task ran briefly last time or has over twice the hog's share. A hog is an
+ *      online task that has run for a whole slice since it woke, or that is SCHED_IDLE or below a
+ *      cpu.idle that giveway did not set.
  *   4. A place in a queue. It then looks once more for a CPU as in 1 and 2, and kicks it.
  *
  * select_cpu claims the CPU, and enqueue inserts the task into that CPU's local DSQ with
  * SCX_ENQ_PREEMPT. The usual wake-up is that of an online task with no quota which gets an idle or
  * batch CPU and soon sleeps again. It has fast paths in enqueue, running and stopping. It finds its
  * CPU from a mask without a scan, and touches no shared queue and no group's load.
+ *
+ * The preempted batch task is parked in that CPU's own queue, and goes on when the online task
+ * sleeps. It joins the domain's queue once it has run for a slice, or has been parked for one.
+ *
+ * A kernel that is not preemptible lets a batch task finish its system call first. A task that
+ * repeatedly takes over 100 us to leave counts as slow, and so do its children. A waking task
+ * prefers other batch CPUs. If only slow ones are left, it joins the queue and kicks up to three of
+ * them, and the first to answer takes it.
  *
  * Claims and memory ordering
  * --------------------------
@@ -84,7 +96,7 @@
  *   2. An overdue task, if an overdue turn is due.
  *   3. A lock holder or else a batch task, if the floor is due.
  *   4. An online task.
- *   5. A lock holder or else a batch task, unless smt_exclusive keeps batch off this core.
+ *   5. A lock holder or else a batch task, unless a service has reserved this core.
  *   6. Any overdue task.
  *
  * In steps 4 and 5, the lowest virtual time wins among the CPU's queue, the domain's queue and the
@@ -102,8 +114,14 @@
  * precision. Loads are moving averages for the whole machine, so weights hold only roughly between
  * cgroups that are confined to different, overlapping sets of CPUs.
  *
+ * A flat share that a task cannot use would go to the whole machine and not to its siblings. A
+ * group that falls behind its own share therefore has its members' shares raised until it keeps up.
+ *
  * Each CPU has a virtual clock for each tier. A task's virtual time is clamped to a range around
  * that clock, so that sleeping earns no more credit than the clock gains in one slice.
+ *
+ * sched_yield gives the CPU to the next task if that is of the same cgroup, at the yielder's
+ * expense. It gives nothing to another cgroup.
  *
  * cpu.max
  * -------
@@ -113,7 +131,8 @@
  * A task that is out of budget waits in the throttled queue. When less than two slices of budget
  * are left, the CPU timer ends the slice. Several CPUs can spend the same remainder, and the
  * overrun is carried into the next period as debt. Limited tasks take the slow paths, and pay for a
- * walk over their ancestors at each check.
+ * walk over their ancestors at each check. A task that has been killed or is exiting is charged,
+ * but never throttled.
  *
  * Turns: the floor and the starvation bound
  * -----------------------------------------
@@ -139,9 +158,9 @@
  * A tracepoint records the kernel lock that a task is about to sleep on. When an online task sleeps
  * on one, its CPU scans the batch and throttled queues, unless another online task is known to own
  * the lock. A batch task that owns the mutex or rwsem, or that waits for the same lock, moves to
- * the lock holders' queue. The scan visits every domain, so its cost is charged to the same budget
- * as the turns. If the waiter is woken from a CPU that is in a lock holder's turn, it preempts the
- * holder there.
+ * the lock holders' queue. The scan visits the owner's domain, or every domain if batch has lately
+ * waited for that lock, and its cost is charged to the same budget as the turns. If the waiter is
+ * woken from a CPU that is in a lock holder's turn, it preempts the holder there.
  *
  * A task that a scan finds to have waited for over 100 ms inside an RCU read section gets the same
  * turns. Locks held in user space are not seen, and their holders rely on the floor.
@@ -163,9 +182,9 @@
  * ---
  *
  * Within a domain, a waking task prefers a CPU whose whole core is idle. A task that keeps running
- * beside a busy sibling looks for an idle core every 16 to 32 ms, and moves there. With
- * smt_exclusive, batch also stays off any core that runs a latency task, except during turns. That
- * costs batch throughput, so it is an option.
+ * beside a busy sibling looks for an idle core every 16 to 32 ms, and moves there. A latency task
+ * can reserve its core, and batch then stays off the other threads, except during turns. That costs
+ * batch throughput, so the agent asks for it in a service's label, or for all with smt_exclusive.
  *
  * Files
  * -----
@@ -173,12 +192,15 @@
  *   sched.bpf.c       the sched_ext callbacks
  *   state.bpf.h       the state of tasks, CPUs and domains, and the summaries
  *   claim.bpf.h       CPU states, claims, kicks and SMT
+ *   preempt.bpf.h     finding the batch tasks that are slow to give way
  *   enqueue.bpf.h     whether a task takes its CPU or joins a queue
  *   dispatch.bpf.h    choosing the next task, granting turns and starting a slice
  *   queue.bpf.h       which queue a task belongs in, and the scans that move it
+ *   skip.bpf.h        skipping a queue that has nothing for this CPU
  *   task.bpf.h        refreshing a task's class and share, and charging its run time
  *   vtime.bpf.h       virtual time and the CPUs' clocks
  *   weight.bpf.h      group weights and loads
+ *   deficit.bpf.h     keeping an unused share within its group
  *   bandwidth.bpf.h   cpu.max
  *   lock.bpf.h        finding lock holders
  *   timer.bpf.h       the CPU and domain timers
@@ -191,7 +213,7 @@ UEI_DEFINE(uei);
 
 s32 BPF_STRUCT_OPS(gw_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_flags)
 {
-	struct cpu_ctx *prev = AT(cpus, prev_cpu), *here;
+	struct cpu_ctx *prev = AT(cpus, prev_cpu), *near = prev, *here;
 	struct task_ctx *t = lookup_task_ctx(p);
 	u64 now = scx_bpf_now();
 	s32 cpu;
@@ -211,11 +233,12 @@ s32 BPF_STRUCT_OPS(gw_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_
 		if (here->turn == TURN_LOCK_HOLDER && bpf_cpumask_test_cpu(here->id, p->cpus_ptr))
 			return here->id;
 	}
-	cpu = claim_idle_or_batch_cpu(p, prev, t->tier, false);
+	if (nr_domains > 1 && wake_flags & SCX_WAKE_SYNC)
+		near = sync_wakeup_target(prev, t->tier);
+	cpu = claim_idle_or_batch_cpu(p, near, t->tier, false);
 	if (cpu < 0 && cpu_domain_ctx(prev)->state_masks[CPU_STATE_HOG]) {
 		clamp_task_vtime(p, t, prev);
-		if (may_preempt_hog(t, prev))
-			cpu = claim_cpu(p, prev, CPU_STATE_HOG, TIER_ONLINE, false);
+		cpu = claim_hog_cpu(p, t, prev_cpu);
 	}
 	return cpu < 0 ? prev_cpu : cpu;
 }
@@ -234,6 +257,8 @@ void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 	refresh_task_if_stale(p, t, now);
 	if (likely(flags & SCX_ENQ_WAKEUP) && enqueue_fast(p, t, c, flags, now))
 		return;
+	if (t->tier == TIER_BATCH && !flags && try_park(p, t, c, now))
+		return;
 	enqueue_slow(p, t, flags, now);
 }
 
@@ -247,8 +272,10 @@ static __always_inline struct task_ctx *runnable_prev_ctx(struct task_struct *pr
 		return NULL;
 	charge_runtime(prev, t, c);
 	refresh_task_if_stale(prev, t, now);
-	if (task_budget(t, now) <= 0)
+	if (task_budget(t, now) <= 0) {
+		request_throttle_scan(c, t->tier, now);
 		return NULL;
+	}
 	add_task_load(t);
 	return t;
 }
@@ -270,9 +297,11 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	c->turn = TURN_NONE;
 	c->next_turn = TURN_NONE;
 	c->has_next_task = true;
+	c->may_park = false;
+	c->resumes_parked = false;
 	if (unlikely(d->deferred_work))
 		run_deferred_work(cpu, now);
-	if (unlikely(c->need_holder_scan))
+	if (unlikely(c->holder_domains))
 		scan_for_lock_holder(cpu, now);
 
 	if (unlikely(t && is_lock_holder(prev, t) && has_lock_budget(c, now))) {
@@ -286,20 +315,23 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	if (result == PICK_QUEUED && d->nr_queued[QUEUE_ONLINE] > 1)
 		kick_cpu_for_queue_head(c, true);
 	if (!result) {
-		set_runs_latency(c, false);
+		set_reserves_core(c, false);
 		batch_allowed = !(batch_excluded_mask(d) & c->bit);
 		if (batch_allowed)
-			result = dispatch_lock_holder(c) ? PICK_QUEUED
-							 : pick_task(c, TIER_BATCH, t, now);
+			result = dispatch_lock_holder(c) || resume_parked(c)
+					 ? PICK_QUEUED
+					 : pick_task(c, TIER_BATCH, t, now);
 		if (!result && !dispatch_overdue(c, false, now))
 			prepare_idle(c, batch_allowed, now);
 	}
+	if (unlikely(c->parked_at) && (!result || time_after(now, c->parked_at + SLICE_NS)))
+		release_parked(c, now);
 	c->yielded = false;
 	if (result != PICK_PREV || !t)
 		return;
 	if (threads_per_core > 1 && !c->next_turn && should_move_to_idle_core(prev, c, now)) {
 		/* With no new slice the task goes to enqueue, which sends it to the idle core. */
-		set_runs_latency(c, false);
+		set_reserves_core(c, false);
 		prepare_idle(c, false, now);
 	} else {
 		scx_bpf_task_set_slice(prev, SLICE_NS);
@@ -316,6 +348,8 @@ __noinline int running_slow(struct task_struct *p __arg_trusted, struct task_ctx
 		set_cpu_state(task_cpu_ctx(p), CPU_STATE_BUSY);
 		return 0;
 	}
+	if (t->queue && !task_cpu_ctx(p)->next_turn)
+		update_deficits(t, now);
 	t->waiting_since = 0;
 	account_dequeue(t);
 	/* Its share may have changed while it waited. */
@@ -395,7 +429,10 @@ void BPF_STRUCT_OPS(gw_cpu_release, s32 cpu, struct scx_cpu_release_args *args)
 	c->turn = TURN_NONE;
 	c->next_turn = TURN_NONE;
 	set_cpu_state(c, CPU_STATE_BUSY);
-	set_runs_latency(c, false);
+	set_reserves_core(c, false);
+	c->may_park = false;
+	if (c->parked_at)
+		__sync_fetch_and_or(&cpu_domain_ctx(c)->deferred_work, WORK_SCAN_QUEUES);
 	scx_bpf_reenqueue_local();
 	/* This CPU may have been kicked for a queued task, which it cannot serve now. */
 	kick_cpu_for_queue_head(c, false);
@@ -404,7 +441,11 @@ void BPF_STRUCT_OPS(gw_cpu_release, s32 cpu, struct scx_cpu_release_args *args)
 /* An error here would fail the user's fork, so a task may go without a context. */
 s32 BPF_STRUCT_OPS_SLEEPABLE(gw_init_task, struct task_struct *p, struct scx_init_task_args *args)
 {
-	create_task_ctx(p);
+	struct task_ctx *t = create_task_ctx(p), *parent;
+
+	/* A short-lived child would be gone before it was found to be slow. */
+	if (t && args->fork && (parent = lookup_task_ctx(bpf_get_current_task_btf())))
+		t->slowness = parent->slowness;
 	return 0;
 }
 
@@ -417,6 +458,9 @@ void BPF_STRUCT_OPS(gw_enable, struct task_struct *p)
 	refresh_task(p, t, scx_bpf_now());
 	/* A new task starts with no credit. Otherwise forking would be a way to get ahead. */
 	t->vtime = *AT(task_cpu_ctx(p)->vtime_now, t->tier);
+	/* It may exit before it has paid for its first slice. */
+	if (t->has_surplus)
+		t->vtime += slice_vtime(t->inv_share);
 }
 
 /* The task has exited, or has become real-time. */
@@ -436,7 +480,7 @@ void BPF_STRUCT_OPS(gw_disable, struct task_struct *p)
 	 */
 	if (rq_of(p)->curr == p && !(p->flags & PF_EXITING)) {
 		set_cpu_state(task_cpu_ctx(p), CPU_STATE_BUSY);
-		set_runs_latency(task_cpu_ctx(p), false);
+		set_reserves_core(task_cpu_ctx(p), false);
 	}
 }
 

@@ -59,9 +59,15 @@ struct task_ctx {
 	u32 weight;
 	/* Virtual time per unit of run time: INV_SHARE_ONE divided by its share of the tier. */
 	u64 inv_share;
+	/* Batch must stay off the other threads of its core. */
+	bool wants_core;
 	bool has_quota;
+	/* It has been killed or is exiting. Its run time is still charged, but never withheld. */
+	bool is_dying;
 	/* The task is SCHED_IDLE, or is below a cpu.idle that giveway did not set. */
 	bool sched_idle;
+	/* One of its groups has lately had more than its share. */
+	bool has_surplus;
 
 	/* Whether the run before its last sleep was a whole slice or more. */
 	bool was_hog;
@@ -77,14 +83,21 @@ struct task_ctx {
 	u64 charged_ns;
 	/* Run time since its last sleep. */
 	u64 since_wakeup_ns;
-	/* Run time that has not yet been charged to cpu.max. */
+	/* Run time that has not yet been charged to cpu.max, and to its groups' deficits. */
 	u64 pending_quota_ns;
+	u64 pending_deficit_ns;
+	/* When it was last found to be out of quota. */
+	u64 throttled_at;
+	/* A preempted batch task may be parked until sum_exec_runtime reaches this. */
+	u64 may_park_until_ns;
 	/* The kernel lock that it last had to wait for, and its bit in lock_waiter_mask. */
 	u64 blocked_on;
 	u64 waiter_bit;
+	/* How often a batch task has lately been slow to give up its CPU. See preempt.bpf.h. */
+	u32 slowness;
 };
 
-/* Changed only under this CPU's run-queue lock, except for nr_queued. */
+/* Changed only under this CPU's run-queue lock, except for nr_queued and preempted_at. */
 struct cpu_ctx {
 	u32 id;
 	u32 domain;
@@ -103,9 +116,21 @@ struct cpu_ctx {
 	bool timer_armed;
 	u8 nr_retries;
 	bool yielded;
-	bool need_holder_scan;
-	bool runs_latency;
+	bool reserves_core;
+	bool runs_slow_batch;
+	/* An online task is about to take it from a batch task. */
+	bool may_park;
+	/* Its next task is the one that was parked. */
+	bool resumes_parked;
 	u32 cpuperf;
+	/* When its batch task was told to leave, or 0. Any CPU may write this. */
+	u64 preempted_at;
+	/* When a preempted batch task was put in this CPU's own queue, or 0. */
+	u64 parked_at;
+	/* The domains in which the next dispatch must look for a lock holder. */
+	u64 holder_domains;
+	/* That of the last hog that it has run. */
+	u64 hog_inv_share;
 	u64 next_floor_at;
 	u64 next_overdue_at;
 	u64 lock_budget_full_at;
@@ -124,14 +149,19 @@ struct cpu_ctx {
 struct domain_ctx {
 	/* For each state, the CPUs that are in it. Clearing a bit claims that CPU. */
 	u64 state_masks[CPU_STATE_BUSY + 1];
-	/* The CPUs that run a latency task. This is maintained only with smt_exclusive. */
-	u64 latency_mask;
+	/* The CPUs whose task wants a whole core. */
+	u64 reserving_mask;
+	/* The CPUs whose latest batch task is slow to give way. */
+	u64 slow_batch_mask;
 
 	/* Tasks in each queue. Reading this is cheaper than asking the kernel. */
 	u32 nr_queued[QUEUE_KIND_SLOTS] __attribute__((aligned(64)));
 	u64 last_enqueue_at;
 	/* Flags for the work that the next CPU to dispatch in this domain must do. */
 	u32 deferred_work;
+
+	/* The CPUs of the whole machine that may run none of the tasks in a tier's queue. */
+	u64 skipped_by[NR_TIERS][MAX_CPUS / 64] __attribute__((aligned(64)));
 
 	u64 unthrottle_at __attribute__((aligned(64)));
 	u64 timer_expires_at;
@@ -209,7 +239,9 @@ static __always_inline void summary_set(u64 *summary, u32 domain)
 	({                                                                                         \
 		bool __present = (present);                                                        \
 		if (!__present) {                                                                  \
-			__sync_fetch_and_and(summary, ~(1ULL << (domain)));                        \
+			/* Using the old value makes this a full barrier on arm64 too. */          \
+			u64 __before = __sync_fetch_and_and(summary, ~(1ULL << (domain)));         \
+			barrier_var(__before);                                                     \
 			if ((__present = (present)))                                               \
 				summary_set(summary, domain);                                      \
 		}                                                                                  \

@@ -7,9 +7,12 @@
 #pragma once
 
 #include "bandwidth.bpf.h"
+#include "deficit.bpf.h"
+#include "preempt.bpf.h"
 #include "vtime.bpf.h"
 
 #define SCHED_IDLE 5
+#define SIGNAL_GROUP_EXIT 4
 /* A changed weight, limit or nice value is noticed within this. */
 #define REFRESH_INTERVAL_NS (8 * MS)
 /* Batch gets one part in FLOOR_RATIO of each CPU, whatever else wants it. */
@@ -34,6 +37,7 @@ struct group_walk {
 	u64 inv_share;
 	bool has_quota;
 	bool sched_idle;
+	bool has_surplus;
 };
 
 /* Brings one group up to date, and moves on to its parent. Returns false at the root. */
@@ -56,11 +60,11 @@ __noinline int group_walk_step(struct group_walk *walk, enum tier tier, u64 now)
 		g->cgroup_id = tg->css.cgroup->kn->id;
 		g->quota_ns = 0;
 		g->average_load[TIER_ONLINE] = g->average_load[TIER_BATCH] = 0;
+		g->deficit[TIER_ONLINE].updated_at = g->deficit[TIER_BATCH].updated_at = 0;
 		WRITE_ONCE(g->serial, tg->css.serial_nr);
 	}
-	walk->inv_share =
-		walk->inv_share * MAX(average_load(g, tier, now), walk->weight) / walk->weight;
-	walk->inv_share = MIN(walk->inv_share, INV_SHARE_MAX);
+	walk->inv_share = member_inv_share(g, tier, walk->inv_share, walk->weight, now);
+	walk->has_surplus |= group_boost(g, tier, now) < BOOST_ONE;
 	if (!g->parent)
 		return false;
 	walk->weight = group_weight(tg, g->cgroup_id, &walk->sched_idle);
@@ -88,13 +92,16 @@ static __always_inline void update_task_share(struct task_struct *p, struct task
 		;
 	t->inv_share = walk.inv_share;
 	t->has_quota = walk.has_quota;
+	t->is_dying = p->flags & PF_EXITING || p->signal->flags & SIGNAL_GROUP_EXIT;
 	t->sched_idle = walk.sched_idle;
+	t->has_surplus = walk.has_surplus;
 }
 
 __noinline int refresh_task(struct task_struct *p __arg_trusted, struct task_ctx *t, u64 now)
 {
 	u64 generation = label_generation;
-	enum qos_class class = is_kernel_thread(p) ? CLASS_NORMAL : class_of(cgroup_of(p));
+	struct label *label = is_kernel_thread(p) ? NULL : nearest_label(cgroup_of(p));
+	enum qos_class class = label ? label->class : CLASS_NORMAL;
 	enum tier tier = class == CLASS_BATCH ? TIER_BATCH : TIER_ONLINE;
 
 	if (!t)
@@ -105,6 +112,8 @@ __noinline int refresh_task(struct task_struct *p __arg_trusted, struct task_ctx
 	t->refreshed_at = now;
 	t->class = class;
 	t->tier = tier;
+	t->wants_core = threads_per_core > 1 && label && class == CLASS_LATENCY &&
+			(smt_exclusive || label->smt_exclusive);
 	update_task_share(p, t, tier, now);
 	if (t->load_entry != load_entry_of(t))
 		remove_task_load(t);
@@ -145,11 +154,16 @@ static __always_inline void charge_runtime(struct task_struct *p, struct task_ct
 	t->charged_ns = total;
 	charge_vtime(p, t, c, ran);
 	c->busy_ns += ran;
+	if ((t->pending_deficit_ns += ran) >= DEFICIT_CHARGE_MIN_NS || p->flags & PF_EXITING) {
+		charge_deficits(t->group, t->tier, t->pending_deficit_ns);
+		t->pending_deficit_ns = 0;
+	}
 	if (likely(t->tier == TIER_ONLINE && !t->has_quota))
 		return;
 
 	now = scx_bpf_now();
 	if (t->tier == TIER_BATCH) {
+		finish_preemption(t, c);
 		/*
 		 * Running batch postpones the floor. A floor turn that overran, for example in a
 		 * long system call, postpones it in proportion, by up to a second.
@@ -197,10 +211,18 @@ static __always_inline bool is_hog(struct task_ctx *t)
 
 /*
  * A hog yields to an online task that has just woken, ran briefly last time, and has not had more
- * than its share.
+ * than its share. It also yields to one that would end a whole slice before the hog has ended half
+ * of its own, in virtual time.
  */
 static __always_inline bool may_preempt_hog(struct task_ctx *t, struct cpu_ctx *c)
 {
-	return t->tier == TIER_ONLINE && !t->since_wakeup_ns && !t->was_hog && !t->sched_idle &&
-	       time_before_eq(t->vtime, c->vtime_now[TIER_ONLINE]);
+	u64 vtime_now = c->vtime_now[TIER_ONLINE];
+
+	if (t->tier != TIER_ONLINE || t->since_wakeup_ns || t->sched_idle)
+		return false;
+	if (!t->was_hog && time_before_eq(t->vtime, vtime_now))
+		return true;
+	return 2 * t->inv_share < c->hog_inv_share &&
+	       time_before(t->vtime + slice_vtime(t->inv_share),
+			   vtime_now + slice_vtime(c->hog_inv_share) / 2);
 }

@@ -79,6 +79,11 @@ static int domain_timer_fn(void *map, u32 *domain, struct timer *timer)
 		d->last_scan_at = now;
 		deferred_work |= WORK_SCAN_QUEUES;
 	}
+	/* A CPU that was stalled at the wrong moment may be skipping a task that it can run. */
+	for (u32 i = 0; i * 64 < nr_cpu_ids && i < MAX_CPUS / 64; i++) {
+		*AT(d->skipped_by[TIER_ONLINE], i) = 0;
+		*AT(d->skipped_by[TIER_BATCH], i) = 0;
+	}
 	/* The second condition recovers an unthrottle time that was lost in a race. */
 	if (now >= d->unthrottle_at || (d->unthrottle_at == NEVER && d->nr_queued[QUEUE_THROTTLED]))
 		deferred_work |= WORK_UNTHROTTLE;

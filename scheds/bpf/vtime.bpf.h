@@ -19,6 +19,12 @@
 /* Roughly the highest vtime_now of any CPU. It is written about once a slice. */
 u64 max_vtime[NR_TIERS] __attribute__((aligned(64)));
 
+/* The virtual time that a slice costs a task. */
+static __always_inline u64 slice_vtime(u64 inv_share)
+{
+	return SLICE_NS * inv_share / INV_SHARE_ONE;
+}
+
 /* How far a clock moves during one slice, when all CPUs that the task may use are busy. */
 static __always_inline u64 vtime_per_slice(struct task_struct *p)
 {
@@ -55,11 +61,23 @@ static __always_inline void clamp_task_vtime(struct task_struct *p, struct task_
 					     struct cpu_ctx *c)
 {
 	u64 vtime_now = *AT(c->vtime_now, t->tier);
-	u64 latest = vtime_now + vtime_per_slice(p) + 4 * SLICE_NS * t->inv_share / INV_SHARE_ONE;
+	u64 latest = vtime_now + vtime_per_slice(p) + 4 * slice_vtime(t->inv_share);
 
 	raise_vtime(&t->vtime, vtime_now - max_vtime_credit(p, t));
 	if (time_after(t->vtime, latest))
 		t->vtime = latest;
+	t->enqueue_clock = vtime_now;
+}
+
+/*
+ * Moves a throttled task's virtual time on with the clock. Otherwise the clock would pass all the
+ * tasks that share a limit, and they would start each period as equals, whatever their weights.
+ */
+static __always_inline void keep_vtime_lag(struct task_ctx *t, struct cpu_ctx *c)
+{
+	u64 vtime_now = *AT(c->vtime_now, t->tier);
+
+	t->vtime += vtime_now - t->enqueue_clock;
 	t->enqueue_clock = vtime_now;
 }
 

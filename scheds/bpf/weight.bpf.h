@@ -25,6 +25,22 @@
 /* Loads are averaged, so that one sibling's bursts do not make another's cost jump. */
 #define LOAD_SAMPLE_NS (2 * MS)
 #define LOAD_DECAY_NS (32 * MS)
+#define BOOST_ONE 64
+/* A boost lapses when no task of the group has had to wait for this long. */
+#define BOOST_LIFETIME_NS (200 * MS)
+
+/* See deficit.bpf.h. */
+struct deficit {
+	s64 ns;
+	/* Run time since the last update, and that update's virtual and real time. */
+	u64 used_ns;
+	u64 vtime;
+	u64 updated_at;
+	/* That of the group as a whole. */
+	u64 inv_share;
+	/* The factor on its members' shares, in units of BOOST_ONE. */
+	u64 boost;
+};
 
 struct group_ctx {
 	/*
@@ -38,6 +54,7 @@ struct group_ctx {
 	u64 sampled_at[NR_TIERS];
 	s64 budget_ns;
 	u64 period_end;
+	struct deficit deficit[NR_TIERS];
 
 	u64 serial __attribute__((aligned(64)));
 	u64 cgroup_id;
@@ -103,6 +120,24 @@ static __always_inline u64 average_load(struct group_ctx *g, enum tier tier, u64
 		*AT(g->sampled_at, tier) = now;
 	}
 	return *average;
+}
+
+static __always_inline u64 group_boost(struct group_ctx *g, enum tier tier, u64 now)
+{
+	struct deficit *d = AT(g->deficit, tier);
+
+	return d->boost && time_before(now, d->updated_at + BOOST_LIFETIME_NS) ? d->boost
+									       : BOOST_ONE;
+}
+
+/* Scales an inverse share by one level of the hierarchy: that of a member with this weight. */
+static __always_inline u64 member_inv_share(struct group_ctx *g, enum tier tier, u64 inv_share,
+					    u64 weight, u64 now)
+{
+	u64 load = average_load(g, tier, now);
+
+	inv_share = inv_share * MAX(load, weight) / weight * BOOST_ONE / group_boost(g, tier, now);
+	return MIN(MAX(inv_share, 1), INV_SHARE_MAX);
 }
 
 /*

@@ -34,7 +34,7 @@ use tracing::{info, warn};
 
 use crate::config::Config;
 use crate::engine::EnforcementLevel;
-use crate::kernel::labels::{Label, LabelMap};
+use crate::kernel::labels::LabelMap;
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::kernel::{Alarm, Mount, Probes, View, sched_ext};
 use crate::model::Classes;
@@ -132,7 +132,7 @@ impl Agent {
         let control = Control::new(&config, &mount, options.record.as_deref())?;
         let alarm = Alarm::new()?;
         let settings = config.settings();
-        let resources = Resources::new(&settings, options.observe, &alarm)?;
+        let resources = Resources::new(&settings, options.observe, &mount, &alarm)?;
         let mut enforcer = Enforcer::new(options.level(&config), settings, resources);
         if !options.observe {
             enforcer.jobs.watch_locks();
@@ -294,7 +294,7 @@ impl Agent {
         }
         let writes = self.watcher.take_writes();
         self.enforcer.resync(view(&self.watcher, &self.classes), writes);
-        if self.enforcer.resources.cpu.fallback.take_has_new_weight() {
+        if self.enforcer.resources.cpu.take_has_new_labels() {
             self.write_labels();
         }
         changed
@@ -313,8 +313,7 @@ impl Agent {
 
     fn write_labels(&mut self) {
         let cpu = &mut self.enforcer.resources.cpu;
-        let entry =
-            |(id, class)| (id, Label { class, erased_weight: cpu.fallback.erased_weight(id) });
+        let entry = |(id, class)| (id, cpu.label(id, class));
         if let Err(error) = self.labels.write(&self.classes.sources().map(entry).collect()) {
             warn!("{error:#}");
         }

@@ -59,6 +59,10 @@ pub fn keys<K: Pod>(map: &impl MapCore) -> Vec<K> {
 pub fn for_each<K: Pod, V: Pod>(map: &impl MapCore, mut visit: impl FnMut(&K, &V)) -> Result<()> {
     const BATCH: usize = 64;
     assert_eq!([map.key_size(), map.value_size()], [size_of::<K>() as u32, size_of::<V>() as u32]);
+    // A batch costs several times as much for each empty bucket, and most maps are often empty.
+    if map.keys().next().is_none() {
+        return Ok(());
+    }
     let (mut keys, mut values) = (Vec::<K>::with_capacity(BATCH), Vec::<V>::with_capacity(BATCH));
     let (mut position, mut is_first) = (0u32, true);
     loop {

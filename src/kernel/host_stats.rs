@@ -25,12 +25,17 @@ pub struct StallTimes {
 }
 
 pub fn online_cpus() -> Result<Vec<usize>> {
-    scx_utils::read_cpulist(std::fs::read_to_string("/sys/devices/system/cpu/online")?.trim())
+    Ok(parse_list(&std::fs::read_to_string("/sys/devices/system/cpu/online")?))
 }
 
 /// Parses a list of CPUs or nodes, such as `0-3,8`. The kernel writes `(null)` for some empty ones.
+/// scx_utils' parser compiles a regex at each call, which is too slow for each second.
 pub fn parse_list(list: &str) -> Vec<usize> {
-    scx_utils::read_cpulist(list.trim()).unwrap_or_default()
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    };
+    list.trim().split(',').filter_map(range).flatten().collect()
 }
 
 /// The list in a file of sysfs. It is empty if this kernel has no such file.
@@ -82,5 +87,16 @@ impl HostStats {
             .stalled_us
             .replace(now)
             .map(|before| now.pressure_since(before, interval.as_micros() as u64)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_has_ranges_and_single_ids_or_is_empty() {
+        assert_eq!(parse_list("0-2,8,10-11\n"), [0, 1, 2, 8, 10, 11]);
+        assert!(parse_list("(null)\n").is_empty() && parse_list("\n").is_empty());
     }
 }

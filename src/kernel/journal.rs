@@ -1,7 +1,7 @@
 //! Every setting in a cgroup's files, and the controllers that they need. Each is recorded before it
 //! is written, so that a stop or the next start can undo it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use tracing::warn;
@@ -10,15 +10,17 @@ use super::controllers::{CgroupController, Controllers};
 use super::knob::{Knob, Target};
 use super::setting::Setting;
 use super::{Dir, View, round_robin, undo};
-use crate::model::{Failure, Id};
+use crate::model::{Failure, Id, IdMap};
 
-/// A cgroup, and the name of one of its files.
-type Key = (Id, &'static str);
+/// The name of a file, and a cgroup.
+type Key = (&'static str, Id);
 
 #[derive(Default)]
 pub struct Journal {
     pub controllers: Controllers,
     settings: BTreeMap<Key, Setting>,
+    /// The names that their keys may have.
+    files: BTreeSet<&'static str>,
     /// The undo records of an agent that crashed, by name, until their owners take them.
     leftovers: BTreeMap<String, Vec<Id>>,
     cursor: Option<Key>,
@@ -79,24 +81,23 @@ impl Journal {
         if !self.leftovers.is_empty() {
             self.recover_knob(view, knob);
         }
-        let (mut targets, mut failures) = (BTreeMap::from_iter(targets), Vec::new());
-        self.settings.retain(|&(id, file), setting| {
-            if file != knob.file {
-                return true;
-            }
-            let target = targets.remove(&id);
+        self.files.insert(knob.file);
+        let (mut targets, mut failures) = (IdMap::from_iter(targets), Vec::new());
+        let of_knob = (knob.file, Id::MIN)..=(knob.file, Id::MAX);
+        let undone = self.settings.extract_if(of_knob, |(_, id), setting| {
+            let target = targets.remove(id);
             if std::mem::replace(&mut setting.target, target) != target || target.is_none() {
                 setting.reconcile(view, &mut self.controllers);
             }
-            self.has_ended_any |= setting.is_undone() && knob.controller.is_some();
             failures.extend(setting.failure().filter(|_| !setting.is_undone()));
-            !setting.is_undone()
+            setting.is_undone()
         });
-        for (id, target) in targets {
+        self.has_ended_any |= undone.count() > 0 && knob.controller.is_some();
+        for (id, target) in BTreeMap::from_iter(targets) {
             let mut setting = Setting::new(id, knob, Some(target));
             setting.reconcile(view, &mut self.controllers);
             failures.extend(setting.failure());
-            self.settings.insert((id, knob.file), setting);
+            self.settings.insert((knob.file, id), setting);
         }
         failures
     }
@@ -105,18 +106,20 @@ impl Journal {
         knob.controller.into_iter().for_each(|controller| self.recover_controller(controller));
         let recover = |id, dir: &Dir| Setting::recover(id, knob, dir).map(Some);
         let found = self.load_leftovers(view, knob.file, recover);
-        self.settings.extend(found.into_iter().map(|(id, setting)| ((id, knob.file), setting)));
+        self.settings.extend(found.into_iter().map(|(id, setting)| ((knob.file, id), setting)));
     }
 
     /// Whether giveway's value is in force, and not a stricter one of the operator's.
     pub fn is_changed(&self, id: Id, knob: Knob) -> bool {
-        self.settings.get(&(id, knob.file)).is_some_and(Setting::is_changed)
+        self.settings.get(&(knob.file, id)).is_some_and(Setting::is_changed)
     }
 
     /// Restores what another manager has overwritten in a cgroup.
     pub fn resync(&mut self, view: View, id: Id) {
-        for (_, setting) in self.settings.range_mut((id, "")..(id + 1, "")) {
-            setting.reconcile(view, &mut self.controllers);
+        for &file in &self.files {
+            self.settings
+                .entry((file, id))
+                .and_modify(|it| it.reconcile(view, &mut self.controllers));
         }
     }
 
@@ -139,7 +142,7 @@ impl Journal {
         view: View,
         others: impl Iterator<Item = (Id, CgroupController)>,
     ) -> bool {
-        let own = self.settings.iter().filter_map(|(&(id, _), it)| Some((id, it.controller()?)));
+        let own = self.settings.iter().filter_map(|(&(_, id), it)| Some((id, it.controller()?)));
         self.controllers.release(view, others.chain(own))
     }
 }

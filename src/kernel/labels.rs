@@ -14,6 +14,8 @@ pub struct Label {
     pub class: Class,
     /// The `cpu.weight` that `cpu.idle` has erased, if any.
     pub erased_weight: Option<u32>,
+    /// Batch is kept off the other threads of the cores that run it.
+    pub smt_exclusive: bool,
 }
 
 pub struct LabelMap {
@@ -53,7 +55,11 @@ impl LabelMap {
                 Class::Normal => intf::qos_class_CLASS_NORMAL,
                 Class::Batch => intf::qos_class_CLASS_BATCH,
             };
-            let label = intf::label { class, cpu_weight: entry.erased_weight.unwrap_or(0) };
+            let label = intf::label {
+                class,
+                cpu_weight: entry.erased_weight.unwrap_or(0),
+                smt_exclusive: entry.smt_exclusive.into(),
+            };
             self.map
                 .update(bytemuck::bytes_of(id), bytemuck::bytes_of(&label), MapFlags::ANY)
                 .with_context(|| {

@@ -7,6 +7,7 @@ pub mod build_config;
 mod cgroup;
 pub mod cgroup_stats;
 pub mod controllers;
+mod debugfs;
 #[cfg(test)]
 pub mod fake;
 mod file_search;
@@ -33,6 +34,7 @@ pub mod worker;
 
 pub use alarm::Alarm;
 pub use cgroup::{Dir, is_gone};
+pub use debugfs::Debugfs;
 pub use file_search::FileSearch;
 pub use journal::Journal;
 pub use mount::Mount;

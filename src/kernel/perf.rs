@@ -9,6 +9,7 @@ use libbpf_rs::{Link, MapCore, MapFlags, MapHandle, ProgramInput};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use perf_event::events::{Event, Hardware, Software};
 use perf_event::{Builder, Counter};
+use procfs::{CpuInfo, Current};
 use serde::Deserialize;
 
 use super::bpf::cgroup_stats::CgroupStatsSkel;
@@ -17,6 +18,8 @@ use super::sched_ext;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub enum CounterKind {
+    /// The hardware's, unless this is a virtual machine. There each read traps to the hypervisor.
+    Auto,
     Hardware,
     /// Stand-ins, for trying the path where there is no PMU. Nothing is decided from them.
     Software,
@@ -27,9 +30,17 @@ impl TryFrom<String> for CounterKind {
     type Error = String;
 
     fn try_from(text: String) -> Result<CounterKind, String> {
-        use CounterKind::{Hardware, Off, Software};
-        choose(&text, &[("hardware", Hardware), ("software", Software), ("off", Off)])
+        use CounterKind::{Auto, Hardware, Off, Software};
+        choose(
+            &text,
+            &[("hardware", Hardware), ("software", Software), ("off", Off), ("auto", Auto)],
+        )
     }
+}
+
+/// Only x86 says so.
+fn is_virtual_machine() -> bool {
+    CpuInfo::current().is_ok_and(|cpus| cpus.flags(0).unwrap_or_default().contains(&"hypervisor"))
 }
 
 pub struct PerfCounters {
@@ -46,7 +57,10 @@ impl PerfCounters {
     pub fn open(kind: CounterKind, cpus: &[usize], skel: &CgroupStatsSkel) -> Result<PerfCounters> {
         let events: [Event; 3] = match kind {
             CounterKind::Off => bail!("the config turns them off"),
-            CounterKind::Hardware => {
+            CounterKind::Auto if is_virtual_machine() => bail!(
+                "this is a virtual machine, where reading them would slow each context switch"
+            ),
+            CounterKind::Auto | CounterKind::Hardware => {
                 [Hardware::CPU_CYCLES, Hardware::INSTRUCTIONS, Hardware::CACHE_MISSES]
                     .map(Event::from)
             }

@@ -59,6 +59,7 @@ impl Worker {
         let has_room = state.queue.len() < self.backlog + usize::from(state.busy_since.is_none());
         if has_room {
             state.queue.push_back(Box::new(task));
+            drop(state);
             self.shared.changed.notify_all();
         }
         has_room

@@ -19,6 +19,7 @@ pub enum Step {
     Freeze,
     CpuMax,
     CpuIdle,
+    Preemption,
     Memory,
     IoPriority,
     IoCost,
@@ -51,20 +52,23 @@ pub struct Limits {
     pub cache: Option<CacheLimit>,
     /// A list of CPUs, by pool.
     pub cpus: BTreeMap<Id, String>,
+    /// The services whose cores' other threads must not run batch.
+    pub exclusive_cores: BTreeSet<Id>,
 }
 
 impl Limits {
     /// Each field belongs to one resource, so nothing is overwritten.
-    pub fn merge(&mut self, other: Limits) {
-        self.disks.extend(other.disks);
-        self.io_weight.extend(other.io_weight);
-        self.memory_max.extend(other.memory_max);
-        self.oom_groups.extend(other.oom_groups);
-        self.memory_low.extend(other.memory_low);
+    pub fn merge(&mut self, mut other: Limits) {
+        self.disks.append(&mut other.disks);
+        self.io_weight.append(&mut other.io_weight);
+        self.memory_max.append(&mut other.memory_max);
+        self.oom_groups.append(&mut other.oom_groups);
+        self.memory_low.append(&mut other.memory_low);
         self.network = self.network.take().or(other.network);
-        self.quotas.extend(other.quotas);
+        self.quotas.append(&mut other.quotas);
         self.cache = self.cache.take().or(other.cache);
-        self.cpus.extend(other.cpus);
+        self.cpus.append(&mut other.cpus);
+        self.exclusive_cores.append(&mut other.exclusive_cores);
     }
 }
 

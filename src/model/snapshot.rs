@@ -27,6 +27,8 @@ pub struct Snapshot {
     pub interval_ms: u64,
     /// What held batch back. Only reports use it.
     pub mode: Option<Mode>,
+    /// Cores have several threads, and the scheduler is loaded, so it can keep batch off them.
+    pub has_smt: bool,
     pub cpu: Option<Cpu>,
     pub memory: Option<Memory>,
     pub pressure: Option<Pressure>,

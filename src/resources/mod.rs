@@ -14,7 +14,7 @@ use giveway_api::{Protection, Status};
 use giveway_common::metrics::Page;
 
 use crate::engine::{Controller, History, Resource, Settings};
-use crate::kernel::{Alarm, Journal, View};
+use crate::kernel::{Alarm, Debugfs, Journal, Mount, View};
 
 /// The half of each resource that touches the kernel.
 pub struct Resources {
@@ -24,7 +24,12 @@ pub struct Resources {
 }
 
 impl Resources {
-    pub fn new(config: &Settings, observe: bool, alarm: &Alarm) -> Result<Resources> {
+    pub fn new(
+        config: &Settings,
+        observe: bool,
+        mount: &Mount,
+        alarm: &Alarm,
+    ) -> Result<Resources> {
         let others: Vec<Box<dyn Resource>> = vec![
             Box::new(memory::Memory::new()?),
             Box::new(disk_io::DiskIo::new(disk_io::BLOCK_DEVICES.as_ref())?),
@@ -33,7 +38,7 @@ impl Resources {
             Box::new(llc::Llc::new(config.section())?),
             Box::new(numa::Numa::new()?),
         ];
-        Ok(Resources { cpu: cpu::Cpu::new(observe), others })
+        Ok(Resources { cpu: cpu::Cpu::new(observe, mount.is_whole(), Debugfs::mount()), others })
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut dyn Resource> {
@@ -48,6 +53,7 @@ pub fn controller(history: History) -> Controller {
         history,
         vec![
             Box::<cpu::policy::CpuPolicy>::default(),
+            Box::<cpu::smt::SmtPolicy>::default(),
             Box::<disk_io::policy::DiskPolicy>::default(),
             Box::<memory::policy::MemoryPolicy>::default(),
             Box::<disk_space::policy::SpacePolicy>::default(),
@@ -75,6 +81,7 @@ pub fn free_jobs(view: View, journal: &mut Journal) -> Result<()> {
 /// The protections that depend on the host or the config, for `giveway doctor`.
 pub fn protections(config: &Settings) -> Vec<Protection> {
     [
+        cpu::protections(config.section()),
         network::protections(config.section()),
         disk_space::protections(config.section()),
         llc::protections(config.section()),

@@ -7,7 +7,7 @@ use crate::engine::metrics::{add_gauges, labels_of};
 use crate::resources;
 
 /// The kinds of limit that can be in force.
-const RESTRAINTS: [Action; 9] = [
+const RESTRAINTS: [Action; 10] = [
     Action::Throttle,
     Action::Freeze,
     Action::RequestEviction,
@@ -17,6 +17,7 @@ const RESTRAINTS: [Action; 9] = [
     Action::YieldLink,
     Action::NarrowCache,
     Action::AvoidCpus,
+    Action::ReserveCores,
 ];
 
 pub fn render(status: &Status) -> String {

@@ -27,7 +27,7 @@ impl Default for ControllerConfig {
         ControllerConfig {
             dry_run: false,
             state_dir: "/var/lib/giveway".into(),
-            counters: CounterKind::Hardware,
+            counters: CounterKind::Auto,
             step: Time::of_seconds(3),
             calm: Time::of_seconds(10),
             grace: Time::of_seconds(30),

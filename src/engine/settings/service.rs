@@ -13,6 +13,7 @@ pub struct ServiceConfig {
     pub runq_p99: Option<Time>,
     pub io_p99: Option<Time>,
     pub signal: Option<AppSignal>,
+    pub smt_exclusive: bool,
 }
 
 /// A figure that the service itself publishes, and that is worse when it is higher.
@@ -34,18 +35,21 @@ struct WrittenService {
     runq_p99: Option<Time>,
     io_p99: Option<Time>,
     signal: Option<AppSignal>,
+    #[serde(default)]
+    smt_exclusive: bool,
 }
 
 impl TryFrom<WrittenService> for ServiceConfig {
     type Error = String;
 
     fn try_from(written: WrittenService) -> Result<ServiceConfig, String> {
-        let WrittenService { path, unit, runq_p99, io_p99, signal } = written;
+        let WrittenService { path, unit, runq_p99, io_p99, signal, smt_exclusive } = written;
         let selector = Selector::of(path, unit).ok_or("a service needs either `path` or `unit`")?;
         if [runq_p99, io_p99].iter().flatten().any(|target| target.seconds() == 0.0) {
             return Err("a target must be more than zero".into());
         }
-        Ok(ServiceConfig { selector, runq_p99, io_p99, signal: signal.map(checked).transpose()? })
+        let signal = signal.map(checked).transpose()?;
+        Ok(ServiceConfig { selector, runq_p99, io_p99, signal, smt_exclusive })
     }
 }
 

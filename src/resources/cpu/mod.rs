@@ -8,40 +8,98 @@ mod exposition;
 mod fallback;
 pub mod metrics;
 pub mod policy;
+mod preemption;
 mod scheduler;
+pub mod smt;
 mod supervisor;
 #[cfg(test)]
 mod tests;
 mod topology;
 
 use std::collections::BTreeSet;
+use std::io;
 
 use anyhow::{Result, anyhow};
-use giveway_api::{Mode, Protection};
+use giveway_api::{Class, Mode, Protection};
 
 use crate::engine::protection::protection;
 use crate::engine::{Change, EnforcementLevel, Host, Resource, Settings, Sources};
 use crate::kernel::controllers::CgroupController;
-use crate::kernel::{Journal, Probes, View};
+use crate::kernel::labels::Label;
+use crate::kernel::{Debugfs, Journal, Probes, View};
 use crate::model::{Failure, Id, Plan, Snapshot, Step};
+use config::SchedulerConfig;
 use fallback::IdleFallback;
+use preemption::Preemption;
 use supervisor::Supervisor;
 
 /// How many cgroups' `cpu.idle` is read back each second, in case a write to one was missed.
 const RESYNC_COUNT: usize = 4;
+const KERNEL_PREEMPTION: &str = "kernel_preemption";
 
 pub struct Cpu {
     pub scheduler: Supervisor,
     pub fallback: IdleFallback,
     is_fallback_undone: bool,
+    /// The services that have their cores to themselves.
+    exclusive_cores: BTreeSet<Id>,
+    has_new_exclusive_cores: bool,
+    preemption: Preemption,
+    /// Why the kernel's preemption mode may not be changed, if it may not.
+    may_switch: Result<(), String>,
+    sees_whole_host: bool,
     collector: collect::Collector,
+}
+
+/// For `giveway doctor`.
+pub fn protections(config: &SchedulerConfig) -> Vec<Protection> {
+    let may_switch = preemption::is_allowed(config.kernel_preemption);
+    vec![protection(KERNEL_PREEMPTION, Preemption::new(Debugfs::mount()).coverage(may_switch))]
 }
 
 impl Cpu {
     /// An agent that only observes never loads the scheduler.
-    pub fn new(observe: bool) -> Cpu {
-        let (fallback, collector) = Default::default();
-        Cpu { scheduler: Supervisor::new(observe), fallback, is_fallback_undone: true, collector }
+    pub fn new(observe: bool, sees_whole_host: bool, debugfs: io::Result<Debugfs>) -> Cpu {
+        Cpu {
+            scheduler: Supervisor::new(observe),
+            fallback: IdleFallback::default(),
+            is_fallback_undone: true,
+            exclusive_cores: BTreeSet::new(),
+            has_new_exclusive_cores: false,
+            preemption: Preemption::new(debugfs),
+            may_switch: Ok(()),
+            sees_whole_host,
+            collector: collect::Collector::default(),
+        }
+    }
+
+    /// What the scheduler is to know of a cgroup that has a class of its own.
+    pub fn label(&self, id: Id, class: Class) -> Label {
+        let smt_exclusive = self.exclusive_cores.contains(&id);
+        Label { class, erased_weight: self.fallback.erased_weight(id), smt_exclusive }
+    }
+
+    /// Whether `label` may say something new since this was last asked.
+    pub fn take_has_new_labels(&mut self) -> bool {
+        self.fallback.take_has_new_weight() | std::mem::take(&mut self.has_new_exclusive_cores)
+    }
+
+    /// Once switched, the mode stays while jobs come and go.
+    fn reconcile_preemption(&mut self, host: &Host) -> Result<()> {
+        let (config, root) = (host.config.section::<SchedulerConfig>(), host.view.mount.root());
+        self.may_switch = match host.is_enforcing() {
+            // The undo record would go with the container's cgroup.
+            true if !self.sees_whole_host => Err("the agent is in a cgroup namespace".into()),
+            true => preemption::is_allowed(config.kernel_preemption),
+            false => Err("this is a dry run".into()),
+        };
+        if self.may_switch.is_err() {
+            return self.preemption.release(root);
+        }
+        if !host.view.classes.all_batch_roots.is_empty() {
+            self.preemption.claim(root);
+        }
+        Ok(())
     }
 }
 
@@ -52,7 +110,8 @@ impl Resource for Cpu {
             Mode::Fallback => Ok("cpu.idle alone".into()),
             _ => Err("the agent only observes".into()),
         };
-        vec![protection("cpu", coverage)]
+        let in_kernel = self.preemption.coverage(self.may_switch.clone());
+        vec![protection("cpu", coverage), protection(KERNEL_PREEMPTION, in_kernel)]
     }
 
     fn configure(&mut self, config: &Settings, _: &mut Probes) {
@@ -60,17 +119,22 @@ impl Resource for Cpu {
     }
 
     fn collect(&mut self, sources: &Sources, snapshot: &mut Snapshot) {
-        snapshot.mode = Some(self.scheduler.mode());
+        (snapshot.mode, snapshot.has_smt) = (Some(self.scheduler.mode()), self.scheduler.has_smt());
         self.collector.collect(sources, &self.scheduler.newly_throttled(), snapshot);
     }
 
     fn recover(&mut self, host: &mut Host) {
         self.fallback.recover(host.view, host.journal);
+        self.preemption.is_claimed = !host.journal.take_leftovers(preemption::RECORD).is_empty();
     }
 
-    fn reconcile(&mut self, _: &mut Host, _: &Plan) -> Vec<Failure> {
+    fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
+        self.has_new_exclusive_cores |= self.exclusive_cores != plan.limits.exclusive_cores;
+        self.exclusive_cores.clone_from(&plan.limits.exclusive_cores);
         let failure = || Failure::new(Step::CpuIdle, &anyhow!("cannot restore cpu.idle"));
-        Vec::from_iter((!self.is_fallback_undone).then(failure))
+        let unrestored = self.reconcile_preemption(host).err();
+        let unrestored = unrestored.map(|error| Failure::new(Step::Preemption, &error));
+        (!self.is_fallback_undone).then(failure).into_iter().chain(unrestored).collect()
     }
 
     fn resync(&mut self, host: &mut Host, change: Change) {
@@ -95,7 +159,7 @@ impl Resource for Cpu {
         self.fallback.cgroups().map(|id| (id, CgroupController::CPU)).collect()
     }
 
-    /// The fallback stays, because it is all that protects services while no agent runs.
+    /// The fallback and the preemption mode stay, because they are all that protects services while no agent runs.
     fn free_jobs(_: View, _: &mut Journal) -> Result<()> {
         Ok(())
     }

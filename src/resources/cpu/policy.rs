@@ -116,6 +116,13 @@ fn hardware_counters(counters: &Option<Counters>) -> Option<&Counters> {
     counters.as_ref().filter(|counters| !counters.stand_ins)
 }
 
+/// Its cycles for each instruction, if it has run enough for that to say anything.
+pub(super) fn cpi_of(service: &Service, seconds: f64) -> Option<f64> {
+    let is_busy = |c: &&Counters| c.instructions as f64 / seconds >= INSTRUCTIONS_MIN;
+    let counters = hardware_counters(&service.usage.counters).filter(is_busy)?;
+    Some(counters.cycles as f64 / counters.instructions as f64)
+}
+
 impl SignalState {
     /// Returns whether there is harm. A reading that batch may have raised never raises the baseline.
     fn judge(&mut self, now: u64, signal: Signal, reading: &Reading, is_batch_busy: bool) -> bool {
@@ -163,17 +170,13 @@ impl ServiceState {
                         && !service.hit_own_limit,
                 }
             }
-            Signal::Cpi => {
-                let is_busy = |c: &&Counters| c.instructions as f64 / seconds >= INSTRUCTIONS_MIN;
-                let counters = hardware_counters(&service.usage.counters).filter(is_busy)?;
-                Reading {
-                    measured: counters.cycles as f64 / counters.instructions as f64,
-                    threshold: baseline
-                        .threshold(1.5)
-                        .filter(|_| baseline.samples() >= CPI_SAMPLES_MIN),
-                    is_suspicious: !self.is_overloaded(service, seconds),
-                }
-            }
+            Signal::Cpi => Reading {
+                measured: cpi_of(service, seconds)?,
+                threshold: baseline
+                    .threshold(1.5)
+                    .filter(|_| baseline.samples() >= CPI_SAMPLES_MIN),
+                is_suspicious: !self.is_overloaded(service, seconds),
+            },
             _ => {
                 let (measured, target) = (service.app?, targets?.signal.as_ref()?.target);
                 Reading {

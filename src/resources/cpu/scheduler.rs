@@ -20,6 +20,7 @@ const DECISIONS: [(intf::decision, &str); intf::decision_NR_DECISIONS as usize] 
     (intf::decision_DECISION_IDLE_CPU, "idle_cpu"),
     (intf::decision_DECISION_PREEMPT_BATCH, "preempt_batch"),
     (intf::decision_DECISION_PREEMPT_HOG, "preempt_hog"),
+    (intf::decision_DECISION_KICK_BATCH, "kick_batch"),
     (intf::decision_DECISION_QUEUE, "queue"),
     (intf::decision_DECISION_STEAL, "steal"),
     (intf::decision_DECISION_THROTTLE, "throttle"),
@@ -56,7 +57,7 @@ impl Loaded {
         machine.nr_online_cpus = layout.online().try_into()?;
         machine.nr_domains = layout.domains.len().try_into()?;
         machine.threads_per_core = layout.threads_per_core.try_into()?;
-        machine.smt_exclusive = config.smt_exclusive && layout.threads_per_core > 1;
+        machine.smt_exclusive = config.smt_exclusive;
         let tickless = sched_ext::tickless_cpus();
         machine.has_nohz_full = !tickless.is_empty();
         for (cpu, domain, index, core) in layout.places() {
@@ -65,6 +66,7 @@ impl Loaded {
             place.tickless = tickless.contains(&cpu).into();
             let shape = &mut constants.domain_layouts[domain];
             shape.present |= place.bit;
+            shape.little |= if layout.little.contains(&cpu) { place.bit } else { 0 };
             shape.cpus[index] = cpu.try_into()?;
             shape.same_node = layout.same_node(domain);
         }
@@ -74,7 +76,8 @@ impl Loaded {
         open.progs.scx_lib_init_probe.set_autoload(false);
         open.struct_ops.giveway_mut().flags |= *compat::SCX_OPS_ENQ_LAST
             | *compat::SCX_OPS_ENQ_EXITING
-            | *compat::SCX_OPS_ENQ_MIGRATION_DISABLED;
+            | *compat::SCX_OPS_ENQ_MIGRATION_DISABLED
+            | *compat::SCX_OPS_ALLOW_QUEUED_WAKEUP;
 
         let mut skel = scx_ops_load!(open, giveway, uei)?;
         set_label_generation(&mut skel, labels.generation());
@@ -84,6 +87,10 @@ impl Loaded {
 
     pub fn set_label_generation(&mut self, generation: u64) {
         set_label_generation(&mut self.skel, generation);
+    }
+
+    pub fn has_smt(&self) -> bool {
+        self.skel.maps.data_data.as_ref().is_some_and(|machine| machine.threads_per_core > 1)
     }
 
     pub fn exit(&self) -> Option<Exit> {

@@ -65,7 +65,8 @@ impl Supervisor {
             let lasted = since.elapsed();
             self.note_exit(exit, lasted);
         }
-        if matches!(self.state, State::Running { config, .. } if config != self.config) {
+        if matches!(self.state, State::Running { config, .. } if config.smt_exclusive != self.config.smt_exclusive)
+        {
             self.replace_state(due_now("its config changed"));
         }
         if matches!(self.state, State::Fallback { retry_at, .. } if retry_at <= Instant::now()) {
@@ -176,6 +177,10 @@ impl Supervisor {
     pub fn forget_removed(&mut self, tree: &Tree) {
         self.past_throttles.retain(|&id, _| tree.contains(id));
         self.loaded().inspect(|loaded| loaded.forget_removed(tree));
+    }
+
+    pub fn has_smt(&self) -> bool {
+        self.loaded().is_some_and(Loaded::has_smt)
     }
 
     pub fn mode(&self) -> Mode {

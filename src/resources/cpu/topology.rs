@@ -1,6 +1,6 @@
 //! Arranges the CPUs into the scheduler's domains.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 
@@ -10,6 +10,10 @@ const MAX_CPUS: usize = intf::limits_MAX_CPUS as usize;
 const MAX_DOMAINS: usize = intf::limits_MAX_DOMAINS as usize;
 const CPUS_PER_DOMAIN: usize = intf::limits_CPUS_PER_DOMAIN as usize;
 const THREADS_MAX: usize = 8;
+/// Caches that no more CPUs than this share are private ones. Ampere Altra reports no other.
+const PRIVATE_CACHE_CPUS: usize = 2;
+/// A little CPU has under this part of the greatest capacity. Cores of one kind differ by less.
+const LITTLE_CAPACITY: f64 = 0.8;
 
 /// An online CPU. The fields are in the order by which neighbours sort together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,6 +22,7 @@ pub struct Cpu {
     pub cache: usize,
     pub core: usize,
     pub id: usize,
+    pub capacity: usize,
 }
 
 /// Cores that share queues. Each is a list of CPU ids.
@@ -34,6 +39,7 @@ pub struct Layout {
     /// The bits that each core takes in a mask: a power of two.
     pub threads_per_core: usize,
     pub domains: Vec<Domain>,
+    pub little: BTreeSet<usize>,
 }
 
 impl Layout {
@@ -44,6 +50,8 @@ impl Layout {
             cache: cpu.llc_id,
             core: cpu.core_id,
             id: cpu.id,
+            // The library's own guess takes AMD's ranking of equal cores for their speed.
+            capacity: cpu.kernel_cpu_capacity.unwrap_or(0),
         });
         Layout::new(cpus.collect(), *scx_utils::NR_CPU_IDS)
     }
@@ -56,6 +64,13 @@ impl Layout {
             "this host can have {cpu_ids} CPUs, and the scheduler takes at most {MAX_CPUS}"
         );
         cpus.sort_unstable();
+        let mut caches = cpus.chunk_by(|a, b| (a.node, a.cache) == (b.node, b.cache));
+        if caches.all(|cache| cache.len() <= PRIVATE_CACHE_CPUS) {
+            cpus.iter_mut().for_each(|cpu| cpu.cache = 0);
+        }
+        let greatest = cpus.iter().map(|cpu| cpu.capacity).max().unwrap_or(0) as f64;
+        let little = cpus.iter().filter(|cpu| (cpu.capacity as f64) < LITTLE_CAPACITY * greatest);
+        let little = little.map(|cpu| cpu.id).collect();
         let same_core = |a: &Cpu, b: &Cpu| (a.node, a.cache, a.core) == (b.node, b.cache, b.core);
         let cores: Vec<&[Cpu]> =
             cpus.chunk_by(same_core).flat_map(|core| core.chunks(THREADS_MAX)).collect();
@@ -65,7 +80,7 @@ impl Layout {
         for caches_per_domain in (0..=MAX_CPUS.ilog2()).map(|power| 1 << power) {
             let domains = group(&cores, caches_per_domain, CPUS_PER_DOMAIN / threads_per_core);
             if domains.len() <= MAX_DOMAINS {
-                return Ok(Layout { cpu_ids, threads_per_core, domains });
+                return Ok(Layout { cpu_ids, threads_per_core, domains, little });
             }
         }
         anyhow::bail!("this host's CPUs do not fit in {MAX_DOMAINS} scheduling domains")
@@ -117,7 +132,7 @@ mod tests {
         let all_cores = nodes * caches * cores;
         let cpu = |id| {
             let core = id % all_cores;
-            Cpu { node: core / cores / caches, cache: core / cores, core, id }
+            Cpu { node: core / cores / caches, cache: core / cores, core, id, capacity: 1024 }
         };
         (0..all_cores * threads).map(cpu).collect()
     }
@@ -146,7 +161,20 @@ mod tests {
     fn small_caches_share_a_domain_only_when_there_are_too_many() {
         assert_eq!(sizes(machine(2, 32, 4, 2)), [8; 64]);
         assert_eq!(sizes(machine(2, 64, 4, 2)), [16; 64]);
-        assert_eq!(sizes(machine(1, 1024, 1, 1)), [16; 64]);
+        assert_eq!(sizes(machine(1, 256, 4, 1)), [16; 64]);
+    }
+
+    #[test]
+    fn without_a_shared_cache_each_node_is_split_evenly() {
+        assert_eq!(sizes(machine(2, 80, 1, 1)), [40; 4]);
+        assert_eq!(sizes(machine(1, 32, 2, 1)), [64]);
+    }
+
+    #[test]
+    fn only_a_much_slower_cpu_is_little() {
+        let mut cpus = machine(1, 1, 4, 1);
+        (cpus[1].capacity, cpus[3].capacity) = (980, 446);
+        assert_eq!(Layout::new(cpus, 4).unwrap().little, [3].into());
     }
 
     #[test]

@@ -9,7 +9,7 @@ use crate::kernel::controllers::CgroupController;
 use crate::kernel::knob::{Knob, Target};
 use crate::kernel::worker::Worker;
 use crate::kernel::{Dir, Journal, View};
-use crate::model::{Failure, Id, IdSet, Plan, Step};
+use crate::model::{Failure, Id, IdMap, IdSet, Plan, Step};
 
 const MAX: Knob = Knob::new("memory.max", CgroupController::MEMORY, Step::Memory);
 const LOW: Knob = Knob { file: "memory.low", ..MAX };
@@ -52,19 +52,20 @@ fn protection(view: View, services: &BTreeMap<Id, u64>) -> Vec<(Id, Target)> {
         .flat_map(|&id| view.tree.ancestry(id))
         .map(|node| node.id)
         .collect();
-    let is_protected = |id: Id| {
-        services.contains_key(&id) && view.classes.is_service(id) && !above_batch.contains(&id)
-    };
-    let mut below: BTreeMap<Id, u64> = BTreeMap::new();
-    for (&id, &bytes) in services.iter().filter(|&(&id, _)| is_protected(id)) {
+    let protected = services.iter().map(|(&id, &bytes)| (id, bytes));
+    let protected = IdMap::from_iter(
+        protected.filter(|(id, _)| view.classes.is_service(*id) && !above_batch.contains(id)),
+    );
+    let mut below = IdMap::<u64>::default();
+    for (&id, &bytes) in &protected {
         // A service inside another is already part of that one's figure.
-        let is_inner = view.tree.ancestry(id).skip(1).any(|node| is_protected(node.id));
+        let is_inner = view.tree.ancestry(id).skip(1).any(|node| protected.contains_key(&node.id));
         let lineage = view.tree.ancestry(id).filter(|node| node.parent.is_some());
         lineage.take(if is_inner { 1 } else { usize::MAX }).for_each(|node| {
             *below.entry(node.id).or_default() += if node.id == id { 0 } else { bytes }
         });
     }
-    let own = |id| if is_protected(id) { services[&id] } else { 0 };
+    let own = |id| protected.get(&id).copied().unwrap_or(0);
     below.into_iter().map(|(id, below)| (id, Target::Protection { own: own(id), below })).collect()
 }
 

@@ -1,0 +1,86 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Keeps within a group the share that one of its members cannot use.
+ *
+ * Shares are flat, so by themselves they pass an unused share to the whole machine. A single thread
+ * with a high weight, or a throttled cgroup, would then starve its siblings while their parent got
+ * far less than its due. Each group therefore tracks its deficit: what its weight entitled it to
+ * while one of its tasks was held back, less what it used. The shares of all its members are raised
+ * by a factor that doubles with each unit of deficit, until the deficit stops growing.
+ *
+ * A surplus lowers them in the same way. A group gets one if its tasks sleep while they are ahead
+ * of the clock, because they then work off their lead without counting in its load.
+ */
+#pragma once
+
+#include "weight.bpf.h"
+
+/* Run time is added to the groups in batches of at least this, to spare their cache lines. */
+#define DEFICIT_CHARGE_MIN_NS MS
+#define DEFICIT_SAMPLE_NS (2 * MS)
+/* The unit is this much for each CPU, and for one more. The first unit raises nothing. */
+#define DEFICIT_UNIT_NS (8 * MS)
+#define DEFICIT_UNITS_MAX 8
+#define SURPLUS_UNITS_MAX 3
+/* A task that has lately been out of quota is held back by that, and not by its share. */
+#define THROTTLED_MEMORY_NS SECOND
+
+__noinline int charge_deficits(u32 index, enum tier tier, u64 ran_ns)
+{
+	struct group_ctx *g;
+
+	for (; index > ROOT_GROUP && (g = lookup_group(index)) && can_loop; index = g->parent)
+		__sync_fetch_and_add(&AT(g->deficit, tier)->used_ns, ran_ns);
+	return 0;
+}
+
+/* Linear between the powers of two. */
+static __always_inline u64 boost_for(s64 deficit_ns, u64 unit_ns)
+{
+	u64 size_ns = deficit_ns < 0 ? -deficit_ns : deficit_ns;
+	u64 doublings = time_delta(size_ns, unit_ns) * BOOST_ONE / unit_ns;
+	u64 factor = (BOOST_ONE + doublings % BOOST_ONE) << doublings / BOOST_ONE;
+
+	return deficit_ns < 0 ? BOOST_ONE * BOOST_ONE / factor : factor;
+}
+
+__noinline int update_deficit(u32 index, struct task_ctx *t, u64 now)
+{
+	s64 unit_ns = DEFICIT_UNIT_NS * (nr_online_cpus + 1), gain_ns;
+	s64 most_ns = DEFICIT_UNITS_MAX * unit_ns, least_ns = -SURPLUS_UNITS_MAX * unit_ns;
+	struct group_ctx *g = lookup_group(index), *parent;
+	struct deficit *d;
+	bool is_new;
+
+	if (!t || !g || !(parent = lookup_group(g->parent)))
+		return 0;
+	d = AT(g->deficit, t->tier);
+	is_new = time_after(t->waiting_since, d->updated_at + BOOST_LIFETIME_NS);
+	if (time_before(now, d->updated_at + DEFICIT_SAMPLE_NS) ||
+	    !(is_new || time_after(t->vtime, d->vtime)))
+		return g->parent;
+
+	d->updated_at = now;
+	d->inv_share = member_inv_share(parent, t->tier,
+					AT(parent->deficit, t->tier)->inv_share ?: INV_SHARE_ONE,
+					MAX(*AT(g->load, t->tier) & WEIGHT_MASK, 1), now);
+	gain_ns = MIN(t->vtime - d->vtime, 1ULL << 50) * INV_SHARE_ONE / d->inv_share -
+		  __sync_lock_test_and_set(&d->used_ns, 0);
+	/* The group could not have used much more than the time for which its task waited. */
+	gain_ns = MIN(gain_ns, (s64)(time_delta(now, t->waiting_since) + 2 * SLICE_NS));
+	d->vtime = t->vtime;
+	d->ns = is_new ? 0 : MAX(MIN(d->ns + gain_ns, most_ns), least_ns);
+	d->boost = boost_for(d->ns, unit_ns);
+	return g->parent;
+}
+
+/* Called when a task gets a CPU after a wait in a queue. */
+static __always_inline void update_deficits(struct task_ctx *t, u64 now)
+{
+	/* A task that was not ahead of the clock has waited for a CPU, and not for its share. */
+	if (!time_after(t->vtime, t->enqueue_clock) ||
+	    (t->throttled_at && time_before(now, t->throttled_at + THROTTLED_MEMORY_NS)))
+		return;
+	for (u32 index = t->group; index > ROOT_GROUP && can_loop;)
+		index = update_deficit(index, t, now);
+}
