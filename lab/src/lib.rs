@@ -4,6 +4,7 @@ pub mod bench;
 pub mod cluster;
 pub mod command;
 pub mod load;
+pub mod mix;
 mod parallel;
 pub mod released;
 pub mod rig;

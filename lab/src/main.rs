@@ -38,6 +38,8 @@ enum Tool {
     Load(Load),
     #[command(hide = true)]
     Shift { json: String },
+    /// In a guest: compare giveway with EEVDF in the random mixes of these seeds
+    Mixes { seeds: Vec<u64> },
     #[command(hide = true)]
     ServeScripts,
 }
@@ -68,6 +70,7 @@ fn run(tool: Tool) -> Result<ExitCode> {
         Tool::Bench(bench) => bench.run(),
         Tool::Test(suite) => suite.run(),
         Tool::Load(load) => load.run(),
+        Tool::Mixes { seeds } => giveway_lab::bench::compare_in_guest(&seeds),
         Tool::ServeScripts => giveway_lab::cluster::line::serve(),
         Tool::Shift { json } => serde_json::from_str::<Shift>(&json)?.work_in_guest(),
     }

@@ -40,8 +40,10 @@ debian_mirror() {
 
 # suite_apt SUITE COMMAND ARGS...: runs apt-get or apt-cache against one Debian
 # suite, with private state, so that the machine's own sources stay as they are.
+# ARCHITECTURE may name another than the machine's.
 suite_apt() {
-    local suite=$1 command=$2 state=$GIVEWAY_CACHE/apt/$1
+    local suite=$1 command=$2 architecture=${ARCHITECTURE:-$(dpkg --print-architecture)}
+    local state=$GIVEWAY_CACHE/apt/$1-$architecture
     shift 2
     if [ ! -s "$state/suite.list" ]; then
         mkdir -p "$state/lists/partial"
@@ -49,6 +51,7 @@ suite_apt() {
     fi
     "$command" -o Dir::Etc::sourcelist="$state/suite.list" -o Dir::Etc::sourceparts=- \
         -o Dir::State::lists="$state/lists" -o Dir::State::status=/dev/null \
+        -o APT::Architecture="$architecture" -o APT::Architectures="$architecture" \
         -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache= -o APT::Sandbox::User="$(id -un)" "$@"
 }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use giveway_api::{Class, Mode};
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 use super::layered;
 use crate::command::command;
@@ -46,6 +46,8 @@ pub enum Arm {
     Rustland,
     /// giveway
     Giveway,
+    /// giveway, with no batch work
+    GivewayAlone,
 }
 
 impl Arm {
@@ -65,7 +67,13 @@ impl Arm {
             Arm::Bpfland => "scx_bpfland",
             Arm::Rustland => "giveway-rustland",
             Arm::Giveway => "giveway",
+            Arm::GivewayAlone => "giveway, no batch",
         }
+    }
+
+    /// Whether batch work runs beside the service.
+    pub fn has_batch(self) -> bool {
+        !matches!(self, Arm::Alone | Arm::GivewayAlone)
     }
 
     /// The part of the disk's speed that io.cost gives out, if the arm is one of those.
@@ -96,6 +104,8 @@ pub struct Fixture {
     scheduler: Option<String>,
     pub online: Cgroup,
     pub batch: Cgroup,
+    /// In memory, for what is costly to make and can serve every run.
+    pub cache: TempDir,
 }
 
 impl Fixture {
@@ -105,7 +115,7 @@ impl Fixture {
         }
         let online = Cgroup::root().child("giveway-bench-online")?;
         let batch = Cgroup::root().child("giveway-bench-batch")?;
-        if matches!(arm, Arm::Observe | Arm::Rustland | Arm::Giveway) {
+        if matches!(arm, Arm::Observe | Arm::Rustland | Arm::Giveway | Arm::GivewayAlone) {
             online.label(Class::Latency)?;
             batch.label(Class::Batch)?;
         }
@@ -118,7 +128,7 @@ impl Fixture {
         }
         let enforcer: Option<Box<dyn Any>> = match arm {
             Arm::Observe => Some(Box::new(agent("--observe", Mode::Observe)?)),
-            Arm::Giveway => Some(Box::new(agent("", Mode::SchedExt)?)),
+            Arm::Giveway | Arm::GivewayAlone => Some(Box::new(agent("", Mode::SchedExt)?)),
             Arm::Bpfland => Some(Box::new(Scheduler::start("scx_bpfland")?)),
             Arm::Rustland => Some(Box::new(Scheduler::start("giveway-rustland")?)),
             Arm::Layered => {
@@ -135,7 +145,13 @@ impl Fixture {
             }
             _ => None,
         };
-        Ok(Fixture { arm, enforcer: enforcer.into(), scheduler: loaded_scheduler(), online, batch })
+        let (enforcer, cache) = (enforcer.into(), tempfile::tempdir_in("/dev/shm")?);
+        Ok(Fixture { arm, enforcer, scheduler: loaded_scheduler(), online, batch, cache })
+    }
+
+    /// Starts one of the lab's workloads as batch, unless the arm has none.
+    pub fn start_batch(&self, load: &str) -> Result<Option<Process>> {
+        self.arm.has_batch().then(|| self.batch.load_under(self.batch_wrapper(), load)).transpose()
     }
 
     /// For a workload that has killed the agent.

@@ -26,7 +26,7 @@ pub fn measure(fixture: &Fixture, model: Model, flood: Flood, seed: u32) -> Resu
         set_io_cost(fixture, &disk, percent)?;
     }
     let start_flood = || flood.start(&disk, &disk.path(), &fixture.batch, fixture.batch_wrapper());
-    let _flooding = (fixture.arm != Arm::Alone).then(start_flood).transpose()?;
+    let _flooding = fixture.arm.has_batch().then(start_flood).transpose()?;
     let read = |seconds| {
         fixture.online.load(&format!("{} --seconds {seconds} --seed {seed}", disk.reader()))
     };

@@ -30,7 +30,7 @@ pub fn measure(
         Client::default().reload()?;
         link.await_shaper()?;
     }
-    let flood = (fixture.arm != Arm::Alone).then(|| route.flood(&fixture.batch)).transpose()?;
+    let flood = fixture.arm.has_batch().then(|| route.flood(&fixture.batch)).transpose()?;
     sleep(Duration::from_secs(1));
     let onset = route.ask(&fixture.online, 0.8, seed)?;
     let (beside, latencies) = route.share_during(|| route.ask(&fixture.online, seconds, seed))?;

@@ -6,9 +6,11 @@ mod disk;
 mod fleet;
 mod layered;
 mod link;
+mod mixes;
 mod plot;
 mod postgres;
-mod redis;
+mod server;
+mod shared_disk;
 mod table;
 mod workload;
 
@@ -27,6 +29,7 @@ use crate::parallel::on_every_core;
 use crate::rig::wait_until;
 use crate::vm::{DEFAULT_KERNEL, Kernel, Machine};
 use arm::{Arm, Fixture};
+pub use mixes::compare_in_guest;
 use workload::{Measurement, WORKLOADS, Workload};
 
 const FORMAT_VERSION: u32 = 1;
@@ -49,8 +52,14 @@ pub struct Bench {
     /// 6.12, 6.18, 7.3, or the path of a kernel image
     #[arg(long, default_value = DEFAULT_KERNEL)]
     kernel: String,
+    /// More words for the kernel's command line, such as preempt=none
+    #[arg(long, default_value = "")]
+    append: String,
+    /// Run the guest's CPUs freely, so that they steal time from each other if there are fewer cores
+    #[arg(long)]
+    free_running: bool,
     /// Use no guest: load schedulers into this machine's own kernel, as root
-    #[arg(long, conflicts_with = "kernel")]
+    #[arg(long, conflicts_with_all = ["kernel", "append", "free_running"])]
     on_this_host: bool,
     /// Other layers for scx_layered, named as in lab/src/bench/layered.json
     #[arg(long, value_name = "FILE")]
@@ -61,6 +70,9 @@ pub struct Bench {
     /// Measure the cluster's reporter instead, with this many simulated nodes
     #[arg(long, value_name = "NODES", exclusive = true, num_args = 0..=1, default_missing_value = "10000")]
     fleet: Option<u32>,
+    /// Compare giveway's shares with EEVDF's instead, in this many random mixes
+    #[arg(long, value_name = "COUNT", conflicts_with_all = ["workloads", "arms", "on_this_host"])]
+    mixes: Option<u64>,
     #[arg(skip)]
     shares_clock: bool,
 }
@@ -95,10 +107,13 @@ impl Bench {
             repeats: 1,
             seconds: 2,
             kernel,
+            append: String::new(),
+            free_running: false,
             on_this_host: false,
             layered_config: None,
             out: None,
             fleet: None,
+            mixes: None,
             shares_clock: true,
         })
     }
@@ -107,6 +122,9 @@ impl Bench {
     pub fn run(&self) -> Result<()> {
         if let Some(nodes) = self.fleet {
             return fleet::measure(nodes);
+        }
+        if let Some(count) = self.mixes {
+            return mixes::compare(&self.machine(4), count);
         }
         let shifts = self.shifts();
         self.prepare(&shifts)?;
@@ -128,7 +146,7 @@ impl Bench {
             });
             (runs, outcome.with_context(|| format!("{} on {cpus} CPUs", shift.arm.title())))
         };
-        let (runs, outcomes): (Vec<_>, Vec<_>) = match self.on_this_host {
+        let (runs, outcomes): (Vec<_>, Vec<_>) = match self.on_this_host || self.free_running {
             true => shifts.iter().map(work).unzip(),
             false => on_every_core(&shifts, work).into_iter().unzip(),
         };
@@ -187,6 +205,12 @@ impl Bench {
         } else {
             Kernel::find(&self.kernel)?;
         }
+        let mut names = shifts.iter().flat_map(|(_, shift)| &shift.workloads);
+        if names.any(|name| Workload::named(name).is_ok_and(Workload::needs_servers)) {
+            let fetched =
+                Command::new(crate::checkout()?.join("tools/lib/fetch-servers")).status()?;
+            ensure!(fetched.success(), "cannot download the servers");
+        }
         let peers: BTreeSet<_> = shifts.iter().filter_map(|(_, shift)| shift.arm.peer()).collect();
         if !peers.is_empty() {
             let built = Command::new(crate::checkout()?.join("tools/lib/fetch-peers"))
@@ -197,20 +221,29 @@ impl Bench {
         Ok(())
     }
 
+    /// The largest has two sockets, each a NUMA node.
+    fn machine(&self, cpus: u32) -> Machine {
+        let sockets = if cpus >= 32 { 2 } else { 1 };
+        Machine {
+            shares_clock: self.shares_clock,
+            lockstep: !self.free_running,
+            append: self.append.clone(),
+            numa: sockets > 1,
+            ..Machine::in_lockstep(&self.kernel, &format!("{cpus},sockets={sockets}"))
+        }
+    }
+
     fn work(&self, cpus: u32, shift: &Shift, mut on_run: impl FnMut(Run)) -> Result<()> {
         if self.on_this_host {
             return shift.work(on_run);
         }
         let command = ["giveway-lab".to_owned(), "shift".to_owned(), serde_json::to_string(shift)?];
         let mut chatter = Vec::new();
-        let machine = Machine {
-            shares_clock: self.shares_clock,
-            ..Machine::in_lockstep(&self.kernel, &cpus.to_string())
-        };
-        let ending = machine.run_with(&command, |line| match serde_json::from_str(line) {
-            Ok(run) => on_run(run),
-            Err(_) => chatter.push(line.to_owned()),
-        })?;
+        let ending =
+            self.machine(cpus).run_with(&command, |line| match serde_json::from_str(line) {
+                Ok(run) => on_run(run),
+                Err(_) => chatter.push(line.to_owned()),
+            })?;
         ensure!(ending.status == 0, "{}", chatter.join("\n"));
         Ok(())
     }
@@ -222,6 +255,8 @@ impl Bench {
             println!(
                 "These figures are emulated, on CPUs that share one clock. tools/bench is more exact."
             );
+        } else if self.free_running {
+            println!("These figures are emulated, and depend on this machine's speed and load.");
         } else if emulated {
             println!("These figures are emulated. Each CPU runs one instruction a nanosecond.");
         }

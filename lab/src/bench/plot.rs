@@ -98,7 +98,7 @@ fn colour(arm: Arm) -> RGBColor {
             RGBColor(230, 159, 0)
         }
         Arm::CpuIdle | Arm::Ionice => RGBColor(204, 121, 167),
-        Arm::Observe | Arm::Rustland => RGBColor(153, 153, 153),
+        Arm::Observe | Arm::Rustland | Arm::GivewayAlone => RGBColor(153, 153, 153),
         Arm::Layered => RGBColor(0, 114, 178),
         Arm::Bpfland => RGBColor(86, 180, 233),
         Arm::Giveway => RGBColor(0, 158, 115),

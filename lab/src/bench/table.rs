@@ -16,6 +16,7 @@ fn heading(figure: Figure) -> &'static str {
         Figure::OnsetP99Us => "p99 us at first",
         Figure::SwitchNs => "ns a switch",
         Figure::ElapsedMs => "ms",
+        Figure::PerSecond => "transactions a second",
         Figure::BatchIops => "batch IOPS",
         Figure::BatchLinkPercent => "batch % of the link",
         Figure::QuietBatchLinkPercent => "then, with no service",
@@ -30,7 +31,14 @@ fn heading(figure: Figure) -> &'static str {
 
 /// The figure by which arms are compared.
 fn is_headline(figure: Figure) -> bool {
-    matches!(figure, Figure::P99Us | Figure::SwitchNs | Figure::ElapsedMs | Figure::AgentCpuPercent)
+    matches!(
+        figure,
+        Figure::P99Us
+            | Figure::SwitchNs
+            | Figure::ElapsedMs
+            | Figure::PerSecond
+            | Figure::AgentCpuPercent
+    )
 }
 
 fn number(figure: Figure, value: f64) -> String {

@@ -1,6 +1,7 @@
 //! One step of each workload that runs until it is killed.
 
 use std::fs::File;
+use std::num::NonZeroUsize;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::thread;
@@ -10,6 +11,7 @@ use anyhow::Result;
 use fastrand::Rng;
 use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, SysconfVar, sysconf};
 
@@ -20,6 +22,30 @@ const BLOCK_BYTES: usize = 256 << 10;
 pub fn spin(_: &mut Rng) -> Result<()> {
     idle_loop(1 << 20);
     Ok(())
+}
+
+pub fn work_and_yield(_: &mut Rng) -> Result<()> {
+    idle_loop(100_000);
+    thread::yield_now();
+    Ok(())
+}
+
+pub fn nap(random: &mut Rng) -> Result<()> {
+    compute(Duration::from_micros(random.u64(500..1500)))?;
+    thread::sleep(Duration::from_micros(random.u64(2000..4000)));
+    Ok(())
+}
+
+/// With small pages, so that the fork and the unmapping have many to go through.
+pub fn map_and_fork(mebibytes: usize) -> Result<()> {
+    let bytes = NonZeroUsize::try_from(mebibytes << 20)?;
+    let (access, flags) = (ProtFlags::PROT_WRITE, MapFlags::MAP_PRIVATE | MapFlags::MAP_POPULATE);
+    nix::sys::prctl::set_thp_disable(true)?;
+    // SAFETY: it is a new mapping.
+    let memory = unsafe { mmap_anonymous(None, bytes, access, flags) }?;
+    fork(Duration::ZERO)?;
+    // SAFETY: nothing refers to it.
+    Ok(unsafe { munmap(memory, bytes.get()) }?)
 }
 
 /// A burst of up to 4 ms, in a child process one time in eight, then a sleep of up to 1 ms.

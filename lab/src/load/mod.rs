@@ -4,6 +4,7 @@
 
 mod awkward;
 mod batch;
+mod client;
 mod disk;
 mod net;
 mod requests;
@@ -21,6 +22,7 @@ use clap::Subcommand;
 use nix::time::ClockId;
 
 pub use awkward::LockKind;
+pub use client::{Protocol, VALUE};
 pub use requests::{Latencies, READY, Requests};
 
 /// A workload. Those that print no result run until they are killed.
@@ -53,11 +55,13 @@ pub enum Load {
         requests: Requests,
         file: PathBuf,
     },
-    /// Send commands to Redis at random times, and print how long each took from when it was due
-    AskRedis {
+    /// Ask a real server for one small value at random times, and print how long each answer took from
+    /// when it was due
+    Get {
         #[command(flatten)]
         requests: Requests,
-        socket: PathBuf,
+        protocol: Protocol,
+        address: SocketAddr,
     },
     /// Serve `ask` and `flood` on a TCP port
     Answer { port: u16 },
@@ -91,6 +95,14 @@ pub enum Load {
     Swarm { parent: PathBuf },
     /// Use all the CPU that there is
     Spin { threads: usize },
+    /// Call sched_yield after each 100 microseconds of work
+    Yield { threads: usize },
+    /// Compute for about a millisecond, and sleep for about three
+    Nap { threads: usize },
+    /// Compute for this long, and end
+    Compute { work_ms: u64 },
+    /// Stay in the kernel: map and fill memory, fork, and unmap it
+    MapAndFork { threads: usize, mebibytes: usize },
     /// Compute in bursts, sleep, and start short-lived processes
     Fitful { threads: usize },
     /// Hold a file's lock in the kernel for most of the time, by writing large blocks to it
@@ -114,7 +126,7 @@ impl Load {
             Load::Service { requests, work_us } => requests.serve(Duration::from_micros(work_us)),
             Load::Touch { requests, file } => requests.touch(&file),
             Load::Read { requests, file } => requests.read(&file),
-            Load::AskRedis { requests, socket } => requests.ask_redis(&socket),
+            Load::Get { requests, protocol, address } => client::get(&requests, protocol, address),
             Load::Answer { port } => net::answer(port),
             Load::Ask { requests, address } => net::ask(&requests, address),
             Load::Flood { flows, address, receive } => net::flood(flows, address, receive),
@@ -129,6 +141,15 @@ impl Load {
             Load::Wedge { file } => awkward::wedge(&file),
             Load::Swarm { parent } => forever(1, batch::swarm(&parent)?),
             Load::Spin { threads } => forever(threads, batch::spin),
+            Load::Yield { threads } => forever(threads, batch::work_and_yield),
+            Load::Nap { threads } => forever(threads, batch::nap),
+            Load::Compute { work_ms } => {
+                println!("{READY}");
+                compute(Duration::from_millis(work_ms))
+            }
+            Load::MapAndFork { threads, mebibytes } => {
+                forever(threads, |_| batch::map_and_fork(mebibytes))
+            }
             Load::Fitful { threads } => forever(threads, batch::fitful),
             Load::Scribble { threads, file } => forever(threads, batch::scribble(&file)?),
             Load::SwitchAffinity { threads } => forever(threads, batch::switch_affinity),

@@ -1,14 +1,13 @@
 //! Open-loop load: requests come when they are due, whether or not the last has been served.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
@@ -96,20 +95,6 @@ impl Requests {
             let (blocks, mut block) =
                 (file.seek(SeekFrom::End(0))? / 4096, Box::new(Block([0; _])));
             Ok(move |_| timed(|| file.read_exact_at(&mut block.0, 4096 * fastrand::u64(..blocks))))
-        })
-    }
-
-    pub(super) fn ask_redis(&self, socket: &Path) -> Result<()> {
-        self.run(|| {
-            let (mut redis, mut reply) =
-                (BufReader::new(UnixStream::connect(socket)?), String::new());
-            Ok(move |due: Instant| {
-                reply.clear();
-                redis.get_ref().write_all(b"INCR hits\r\n")?;
-                redis.read_line(&mut reply)?;
-                ensure!(reply.starts_with(':'), "Redis answered {reply:?}");
-                Ok(due.elapsed())
-            })
         })
     }
 

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::{CpuNeed, Form, Job, LONG_VARIABLE, Suite, test_program};
 use crate::command::output_of;
-use crate::vm::{FALLBACK_KERNEL, Kernel, Machine, SCHED_EXT_KERNELS};
+use crate::vm::{ARM64_KERNEL, FALLBACK_KERNEL, Kernel, Machine, SCHED_EXT_KERNELS};
 
 /// What the short form runs on every kernel, since each has its own verifier. It loads all BPF
 /// but the shaper and `trace`.
@@ -14,6 +14,8 @@ const ON_EVERY_KERNEL: &str = "giving_way";
 
 /// The folder that tools/lib/make-installs has filled.
 pub const INSTALLS_VARIABLE: &str = "GIVEWAY_INSTALLS";
+/// Where tools/lib/build-arm64 puts the test program, in the guest.
+const ARM64_TESTS: &str = "/usr/local/bin/guest-tests";
 
 /// A kind of guest, and the modules of tests/guest that it runs.
 struct Stage {
@@ -38,7 +40,10 @@ enum Kernels {
     Debians,
     /// Those and the one without sched_ext in the long form, and this one in the short form.
     DebiansIfLong(&'static str),
+    /// Those before 7.0, which still have `preempt=voluntary`.
+    WithVoluntary,
     Fallback,
+    Arm64,
 }
 
 fn add_disk(machine: &mut Machine) {
@@ -52,7 +57,7 @@ fn run_freely(machine: &mut Machine) {
 }
 
 /// They start in this order, so the brief ones come last.
-const STAGES: [Stage; 15] = [
+const STAGES: [Stage; 18] = [
     Stage {
         name: "lockstep",
         form: Form::Guest,
@@ -65,6 +70,7 @@ const STAGES: [Stage; 15] = [
             "locks",
             "disk_latency",
             "rustland",
+            "differential",
         ],
         equip: add_disk,
         kernels: Kernels::EachIfLong("6.18"),
@@ -180,6 +186,30 @@ const STAGES: [Stage; 15] = [
         kernels: Kernels::Fallback,
     },
     Stage {
+        name: "preempt=voluntary",
+        form: Form::Guest,
+        cpu_need: CpuNeed::Busy,
+        modules: &["preemption"],
+        equip: |machine| (machine.cpus, machine.append) = ("2".into(), "preempt=voluntary".into()),
+        kernels: Kernels::WithVoluntary,
+    },
+    Stage {
+        name: "lockstep",
+        form: Form::Arm64,
+        cpu_need: CpuNeed::Busy,
+        modules: &["giving_way", "relabelling", "weights", "limits", "locks"],
+        equip: |_| {},
+        kernels: Kernels::Arm64,
+    },
+    Stage {
+        name: "packages",
+        form: Form::Arm64,
+        cpu_need: CpuNeed::Busy,
+        modules: &["arm64"],
+        equip: |machine| (machine.lockstep, machine.cpus) = (false, "2".into()),
+        kernels: Kernels::Arm64,
+    },
+    Stage {
         name: "nohz_full",
         form: Form::Guest,
         cpu_need: CpuNeed::Busy,
@@ -204,8 +234,12 @@ impl Stage {
 
     fn kernels<'a>(&self, suite: &'a Suite) -> Vec<&'a str> {
         match (suite.kernel.as_deref(), self.kernels) {
+            (_, Kernels::Arm64) if suite.form == Form::Arm64 => vec![ARM64_KERNEL],
+            (_, Kernels::Arm64) => vec![],
             (_, Kernels::OneIfLong | Kernels::EachOnlyIfLong) if !suite.is_long() => vec![],
             (Some("6.12"), Kernels::Debians | Kernels::DebiansIfLong(_)) => vec![],
+            (Some("7.3"), Kernels::WithVoluntary) => vec![],
+            (None, Kernels::WithVoluntary) => SCHED_EXT_KERNELS[..2].into(),
             (None, Kernels::Debians) if !suite.is_long() => vec![SCHED_EXT_KERNELS[1]],
             (None, Kernels::Debians) => SCHED_EXT_KERNELS[1..].into(),
             (None, Kernels::DebiansIfLong(_)) => {
@@ -257,6 +291,7 @@ pub(super) fn jobs(suite: &Suite) -> Result<Vec<Job>> {
     let mut start = Vec::from_iter(suite.is_long().then(|| format!("{LONG_VARIABLE}=1")));
     // From memory, because a guest's clock runs on while it waits for a page from the host.
     let from_memory = r#"cp "$0" /run/lab/tests && exec /run/lab/tests "$@""#;
+    let binary = if suite.form == Form::Arm64 { ARM64_TESTS.to_owned() } else { binary };
     start.extend(["sh", "-c", from_memory, &binary].map(String::from));
     let (mut jobs, mut installs) = (Vec::new(), None);
     for (stage, kernel) in

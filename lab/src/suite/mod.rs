@@ -47,6 +47,7 @@ enum Form {
     Operator,
     Kubernetes,
     Yarn,
+    Arm64,
 }
 
 /// Takes the arguments of a test program, and what to do with each line that it prints.

@@ -8,14 +8,14 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::Kernel;
-use crate::command::{find_program, output_of};
+use crate::command::output_of;
 
-pub fn build(scratch: &Path, kernel: &Kernel, job: &str) -> Result<PathBuf> {
+pub fn build(scratch: &Path, kernel: &Kernel, busybox: &Path, job: &str) -> Result<PathBuf> {
     let tree = scratch.join("initramfs");
     for dir in ["bin", "lab", "modules"] {
         fs::create_dir_all(tree.join(dir))?;
     }
-    fs::copy(find_program("busybox")?, tree.join("bin/busybox"))?;
+    fs::copy(busybox, tree.join("bin/busybox"))?;
     fs::write(tree.join("init"), include_str!("init.sh"))?;
     fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
     fs::write(tree.join("lab/job"), job)?;

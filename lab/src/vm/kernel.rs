@@ -11,6 +11,8 @@ use crate::command::output_of;
 pub const SCHED_EXT_KERNELS: [&str; 3] = ["6.12", "6.18", "7.3"];
 /// Debian's own build, which has no sched_ext.
 pub const FALLBACK_KERNEL: &str = "6.12-debian";
+/// Debian's build for arm64. Its guest has a small root of its own, and sees none of the host's files.
+pub const ARM64_KERNEL: &str = "6.18-arm64";
 /// The kernel of the reference figures.
 pub const DEFAULT_KERNEL: &str = "6.18";
 
@@ -29,7 +31,7 @@ pub struct Kernel {
 impl Kernel {
     /// Takes the name of a test kernel, which it fetches once, or the path of an image.
     pub fn find(name: &str) -> Result<Kernel> {
-        if SCHED_EXT_KERNELS.contains(&name) || name == FALLBACK_KERNEL {
+        if SCHED_EXT_KERNELS.contains(&name) || [FALLBACK_KERNEL, ARM64_KERNEL].contains(&name) {
             let mut fetch = Command::new(crate::checkout()?.join("tools/lib/fetch-kernel"));
             return Kernel::at(Path::new(
                 output_of(fetch.arg(name).stderr(Stdio::inherit()))?.trim(),
@@ -37,7 +39,7 @@ impl Kernel {
         }
         ensure!(
             Path::new(name).is_file(),
-            "{name:?} is neither a kernel image nor one of {}, {FALLBACK_KERNEL}",
+            "{name:?} is neither a kernel image nor one of {}, {FALLBACK_KERNEL}, {ARM64_KERNEL}",
             SCHED_EXT_KERNELS.join(", ")
         );
         Kernel::at(Path::new(name))

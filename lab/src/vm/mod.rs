@@ -2,6 +2,7 @@
 
 mod initramfs;
 mod kernel;
+mod platform;
 
 use std::io::{BufRead, BufReader, IsTerminal, Read, Write};
 use std::os::unix::process::ExitStatusExt;
@@ -13,9 +14,10 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use nix::sys::signal::Signal;
 
-pub use kernel::{DEFAULT_KERNEL, FALLBACK_KERNEL, Kernel, SCHED_EXT_KERNELS};
+pub use kernel::{ARM64_KERNEL, DEFAULT_KERNEL, FALLBACK_KERNEL, Kernel, SCHED_EXT_KERNELS};
 
 use crate::command::{find_program, output_of, tied_to_parent};
+use platform::Platform;
 
 const GUEST_VARIABLE: &str = "GIVEWAY_GUEST";
 const MEMORY_MIB: u32 = 3072;
@@ -31,7 +33,7 @@ pub fn in_guest() -> bool {
 /// The virtual machine.
 #[derive(Args, Clone, Debug)]
 pub struct Machine {
-    /// 6.12, 6.18, 7.3, 6.12-debian, or the path of a kernel image
+    /// 6.12, 6.18, 7.3, 6.12-debian, 6.18-arm64, or the path of a kernel image
     #[arg(long, default_value = DEFAULT_KERNEL)]
     pub kernel: String,
     /// The CPUs, as for QEMU's -smp: 4, or 8,sockets=2,threads=2
@@ -134,7 +136,7 @@ impl Machine {
         command: &[String],
         on_line: &mut Option<&mut dyn FnMut(&str)>,
     ) -> Result<Ending> {
-        let kernel = Kernel::find(&self.kernel)?;
+        let (kernel, platform) = (Kernel::find(&self.kernel)?, Platform::of(&self.kernel)?);
         let scratch = tempfile::Builder::new().prefix("giveway-vm").tempdir()?;
         let shared = self.share.as_deref().unwrap_or(scratch.path());
         let (status_file, log_file) =
@@ -146,16 +148,23 @@ impl Machine {
             }
             None => Wiring::Streams,
         };
-        let initramfs = initramfs::build(scratch.path(), &kernel, &job(&kernel, command, wiring)?)?;
+        let job = job(&kernel, &platform, command, wiring)?;
+        let initramfs = initramfs::build(scratch.path(), &kernel, &platform.busybox()?, &job)?;
 
         let mut qemu = Command::new("timeout");
         qemu.args(["--foreground", "--verbose", &format!("{}m", self.time_limit.unwrap_or(0))]);
         qemu.arg(self.emulator()?);
         qemu.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(initramfs);
-        self.add_hardware(&mut qemu, scratch.path(), shared)?;
-        qemu.args(["-chardev", "stdio,id=out,signal=off", "-serial", "chardev:out"]);
-        qemu.args(["-chardev", "file,id=err,path=/dev/stderr,append=on", "-serial", "chardev:err"]);
-        qemu.arg("-serial").arg(format!("file:{}", log_file.display()));
+        self.add_hardware(&mut qemu, &platform, scratch.path(), shared)?;
+        let log = format!("file,path={}", option_value(&log_file));
+        let ports = [
+            ("out", "stdio,signal=off"),
+            ("err", "file,path=/dev/stderr,append=on"),
+            ("log", &log),
+        ];
+        for (id, backend) in ports {
+            qemu.args(["-chardev", &format!("{backend},id={id}")]).args(platform.serial_port(id));
+        }
         if wiring != Wiring::Terminal {
             qemu.stdin(Stdio::null());
         }
@@ -199,14 +208,22 @@ impl Machine {
 
     /// The QEMU that runs it. The even one is built the first time.
     pub fn emulator(&self) -> Result<PathBuf> {
-        if !self.lockstep || self.shares_clock {
+        let is_arm64 = self.kernel == ARM64_KERNEL;
+        if !is_arm64 && (!self.lockstep || self.shares_clock) {
             return find_program("qemu-system-x86_64");
         }
         let mut fetch = Command::new(crate::checkout()?.join("tools/lib/fetch-emulator"));
+        fetch.arg(if is_arm64 { "aarch64" } else { "x86_64" });
         Ok(output_of(fetch.stderr(Stdio::inherit()))?.trim().into())
     }
 
-    fn add_hardware(&self, qemu: &mut Command, scratch: &Path, shared: &Path) -> Result<()> {
+    fn add_hardware(
+        &self,
+        qemu: &mut Command,
+        platform: &Platform,
+        scratch: &Path,
+        shared: &Path,
+    ) -> Result<()> {
         qemu.args([
             "-nodefaults",
             "-display",
@@ -222,10 +239,12 @@ impl Machine {
             .arg(format!("{quiet} mitigations=off tsc=reliable psi=1 {}", self.append));
         match self.lockstep {
             true => qemu
-                .args(["-accel", "tcg,thread=single", "-cpu", "Nehalem"])
-                .args(["-icount", "shift=0,sleep=off"]),
-            false if has_kvm() => qemu.args(["-accel", "kvm", "-cpu", "host"]),
-            false => qemu.args(["-accel", "tcg,thread=multi", "-cpu", "Nehalem"]),
+                .args(["-accel", "tcg,thread=single", "-icount", "shift=0,sleep=off"])
+                .args(platform.board()),
+            false if has_kvm() && matches!(platform, Platform::X86) => {
+                qemu.args(["-accel", "kvm", "-cpu", "host"])
+            }
+            false => qemu.args(["-accel", "tcg,thread=multi"]).args(platform.board()),
         };
         if self.shares_clock {
             // QEMU moves on to the next CPU only when a timer fires, and this filter has one.
@@ -239,7 +258,8 @@ impl Machine {
             qemu.arg("-numa").arg(format!("cpu,node-id={node},socket-id={node}"));
         }
         let export = "local,security_model=none,multidevs=remap";
-        qemu.arg("-virtfs").arg(format!("{export},mount_tag=host,readonly=on,path=/"));
+        let root = option_value(platform.root());
+        qemu.arg("-virtfs").arg(format!("{export},mount_tag=host,readonly=on,path={root}"));
         qemu.arg("-virtfs").arg(format!("{export},mount_tag=shared,path={}", option_value(shared)));
         for tap in &self.taps {
             qemu.args(["-netdev", &format!("tap,id={tap},ifname={tap},script=no,downscript=no")]);
@@ -263,7 +283,7 @@ enum Wiring {
 }
 
 /// The script that the guest runs. It copies the binaries in, so that no run waits on the host.
-fn job(kernel: &Kernel, command: &[String], wiring: Wiring) -> Result<String> {
+fn job(kernel: &Kernel, platform: &Platform, command: &[String], wiring: Wiring) -> Result<String> {
     let quote = |path: &Path| anyhow::Ok(shlex::try_quote(&path.to_string_lossy())?.into_owned());
     let mut lines =
         vec!["set -e; exec 2>/dev/ttyS1".to_owned(), "busybox=/run/lab/busybox".to_owned()];
@@ -273,7 +293,7 @@ fn job(kernel: &Kernel, command: &[String], wiring: Wiring) -> Result<String> {
         lines.push(format!("$busybox ln -sf {} /lib/modules/", quote(&modules)?));
     }
     lines.push("$busybox mkdir /run/lab/bin".to_owned());
-    let lab = find_program("giveway-lab")?;
+    let (lab, start) = platform.lab_and_start()?;
     lines.push(format!(
         "$busybox cp {} {} /run/lab/bin",
         quote(&lab)?,
@@ -284,7 +304,7 @@ fn job(kernel: &Kernel, command: &[String], wiring: Wiring) -> Result<String> {
         "export PATH=/run/lab/bin:{} HOME=/root {GUEST_VARIABLE}=1",
         shlex::try_quote(&path)?
     ));
-    lines.push(format!("cd {}", quote(&std::env::current_dir()?)?));
+    lines.push(format!("cd {}", quote(&start)?));
     let command = shlex::try_join(command.iter().map(String::as_str))?;
     let raw = "$busybox stty -F /dev/ttyS0 raw; $busybox stty -F /dev/ttyS1 raw";
     lines.push(match wiring {
