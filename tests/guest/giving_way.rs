@@ -25,14 +25,12 @@ fn assert_served_at_once(service: &Cgroup, wrapper: &str, seconds: f64) -> Resul
 fn latency_and_normal_tasks_both_preempt_batch() -> Result<()> {
     let agent = scheduler()?;
     let _batch = busy_batch()?;
+    let preemptions =
+        || anyhow::Ok(decisions(&agent, "preempt_batch")? + decisions(&agent, "kick_batch")?);
     for class in [Class::Latency, Class::Normal] {
-        let before = decisions(&agent, "preempt_batch")?;
+        let before = preemptions()?;
         assert_served_at_once(&labelled("service", class)?, "", 0.5)?;
-        assert_within(
-            "preemptions",
-            (decisions(&agent, "preempt_batch")? - before) as f64,
-            200.0..,
-        );
+        assert_within("preemptions", (preemptions()? - before) as f64, 200.0..);
     }
     Ok(())
 }

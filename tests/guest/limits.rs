@@ -105,3 +105,23 @@ fn burst_lets_saved_quota_be_spent() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_killed_process_is_not_kept_alive_by_its_limit() -> Result<()> {
+    let _agent = scheduler()?;
+    // With small pages it needs some 50 ms of CPU to free its memory, which is 50 s of its quota.
+    nix::sys::prctl::set_thp_disable(true)?;
+    let job = Cgroup::root().child("job")?;
+    let processes = [job.load("hold 100")?, job.load("hold 100")?];
+    nix::sys::prctl::set_thp_disable(false)?;
+    let _spinner = job.load("spin 1")?;
+    job.set("cpu.max", "1000 1000000")?;
+    sleep(0.1);
+    for (mut process, signal) in processes.into_iter().zip([Signal::SIGKILL, Signal::SIGTERM]) {
+        let start = std::time::Instant::now();
+        process.signal(signal)?;
+        process.wait()?;
+        assert_within(&format!("seconds after {signal}"), start.elapsed().as_secs_f64(), ..1.0);
+    }
+    Ok(())
+}

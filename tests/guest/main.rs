@@ -2,8 +2,10 @@
 
 mod support;
 
+mod arm64;
 mod cache;
 mod cgroup_stats;
+mod differential;
 mod disk_control;
 mod disk_latency;
 mod disk_sharing;
@@ -24,6 +26,7 @@ mod network;
 mod numa;
 mod operator;
 mod oversize;
+mod preemption;
 mod quotas;
 mod recovery;
 mod relabelling;

@@ -76,3 +76,35 @@ fn smt_exclusive_keeps_batch_off_a_latency_tasks_core() -> Result<()> {
     assert_eq!(agent.status()?.scheduler.ejections, 0);
     Ok(())
 }
+
+#[test]
+fn a_service_preempts_batch_in_its_own_node_before_it_takes_an_idle_cpu_of_another() -> Result<()> {
+    let _agent = scheduler()?;
+    let (batch, service) = (labelled("batch", Class::Batch)?, labelled("service", Class::Latency)?);
+    let _batch = batch.load_under("taskset -c 0-3", "spin 4")?;
+    let naps = service.load_under("taskset -c 0-3", "nap 2")?;
+    run(&format!("taskset -a -p -c 0-7 {}", naps.pid()))?;
+    sleep(0.3);
+    assert!(cores_of(&naps)?.iter().all(|&core| core < 2), "{:?}", cores_of(&naps)?);
+    Ok(())
+}
+
+#[test]
+fn one_service_can_have_its_cores_to_itself_and_give_them_back() -> Result<()> {
+    no_agent();
+    let (file, arguments) = config("[[service]]\npath = '/fussy'\nsmt_exclusive = true")?;
+    let (batch, agent) = (labelled("batch", Class::Batch)?, Agent::start(&arguments)?);
+    let (fussy, other) = (labelled("fussy", Class::Latency)?, labelled("other", Class::Latency)?);
+    let _work = (
+        batch.load("spin 16")?,
+        fussy.load_under("taskset -c 2", "spin 1")?,
+        other.load_under("taskset -c 4", "spin 1")?,
+    );
+    sleep(1.0);
+    assert_near("batch's CPUs", cpus_used([&batch], 0.3)?[0], 5.0, 0.03);
+    std::fs::write(&file, "")?;
+    agent.reload()?;
+    sleep(1.0);
+    assert_near("batch's CPUs afterwards", cpus_used([&batch], 0.3)?[0], 6.0, 0.03);
+    Ok(())
+}

@@ -110,3 +110,88 @@ fn idle_cgroups_and_tasks_get_only_what_is_left() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_yield_serves_the_same_cgroup_and_gives_another_nothing() -> Result<()> {
+    let _agent = scheduler()?;
+    let (heavy, light) =
+        (weighted(&Cgroup::root(), "heavy", 1000)?, weighted(&Cgroup::root(), "light", 10)?);
+    let (polite, sibling, pin) =
+        (heavy.bare_child("polite")?, heavy.bare_child("sibling")?, "taskset -c 1");
+    let _work = (light.load_under(pin, "spin 1")?, polite.load_under(pin, "yield 1")?);
+    assert_within("a hog of weight 10 against 1000", cpus_used([&light], 1.0)?[0], 0.005..0.03);
+
+    light.set("cpu.weight", 1000)?;
+    let _sibling = sibling.load_under(pin, "spin 1")?;
+    // The hog first waits out the place in the queue that its old weight gave it.
+    cpus_used([&light], 0.5)?;
+    let [heavy, polite] = cpus_used([&heavy, &polite], 2.0)?;
+    assert_near("the yielder's cgroup, against an equal", heavy, 0.5, 0.1);
+    assert_within("the yielder, of its due quarter", polite, ..0.2);
+    Ok(())
+}
+
+#[test]
+fn a_share_that_a_member_cannot_use_stays_in_its_group() -> Result<()> {
+    let _agent = scheduler()?;
+    let (parent, other) =
+        (weighted(&Cgroup::root(), "parent", 300)?, weighted(&Cgroup::root(), "other", 100)?);
+    let (single, sibling) = (weighted(&parent, "single", 1000)?, weighted(&parent, "sibling", 50)?);
+    let _spinners = (single.load("spin 1")?, sibling.load("spin 4")?, other.load("spin 4")?);
+    cpus_used([&parent], 0.5)?;
+    assert_near("beside one thread of a high weight", ratio(&parent, &other)?, 3.0, 0.1);
+    Ok(())
+}
+
+#[test]
+fn weights_hold_under_a_shared_limit() -> Result<()> {
+    let _agent = scheduler()?;
+    let (limited, other) = (Cgroup::root().child("limited")?, Cgroup::root().child("other")?);
+    let (heavy, light) = (weighted(&limited, "heavy", 300)?, weighted(&limited, "light", 100)?);
+    let pin = "taskset -c 1";
+    let spin = |cgroup: &Cgroup| cgroup.load_under(pin, "spin 2");
+    let _spinners = (spin(&heavy)?, spin(&light)?, spin(&other)?);
+    limited.set("cpu.max", 25_000)?;
+    let [heavy, light] = cpus_used([&heavy, &light], 4.0)?;
+    assert_near("together", heavy + light, 0.25, 0.1);
+    assert_near("the heavier one's part", heavy / (heavy + light), 0.75, 0.1);
+    Ok(())
+}
+
+#[test]
+fn weights_hold_among_batch_tasks_that_are_preempted_all_the_time() -> Result<()> {
+    let _agent = scheduler()?;
+    let (batch, service) = (labelled("batch", Class::Batch)?, labelled("service", Class::Latency)?);
+    let (heavy, light) = (weighted(&batch, "heavy", 1000)?, weighted(&batch, "light", 50)?);
+    let pin = "taskset -c 1,2";
+    let _spinners = (heavy.load_under(pin, "spin 3")?, light.load_under(pin, "spin 2")?);
+    let requests = "service --threads 2 --work-us 50 --rate 2000 --seconds 10";
+    let _requests = service.load_under(pin, requests)?;
+    let [heavy, light] = cpus_used([&heavy, &light], 2.0)?;
+    assert_near("the lighter one's part", light / (heavy + light), 50.0 / 1050.0, 0.25);
+    Ok(())
+}
+
+#[test]
+fn cpus_outside_a_crowded_cpuset_serve_the_tasks_that_they_may_run() -> Result<()> {
+    let _agent = scheduler()?;
+    let (crowd, free) = (Cgroup::root().child("crowd")?, Cgroup::root().child("free")?);
+    let _crowd = crowd.load_under("taskset -c 0,1", "spin 40")?;
+    let requests = "service --threads 4 --work-us 300 --rate 500 --seconds 0.5";
+    let latencies: Latencies = free.load_under("taskset -c 2,3", requests)?.result()?;
+    // A task that both CPUs skipped would wait for up to 25 ms.
+    assert_within("p99, us", latencies.p99_us(), ..3000.0);
+    Ok(())
+}
+
+#[test]
+fn a_heavy_task_with_long_bursts_does_not_wait_for_light_hogs() -> Result<()> {
+    let _agent = scheduler()?;
+    let (heavy, light) =
+        (weighted(&Cgroup::root(), "heavy", 1000)?, weighted(&Cgroup::root(), "light", 10)?);
+    let _hogs = light.load("spin 8")?;
+    let requests = "service --threads 1 --work-us 4000 --rate 20 --seconds 1.5";
+    let latencies: Latencies = heavy.load(requests)?.result()?;
+    assert_within("median, us", latencies.p50_us(), ..4300.0);
+    Ok(())
+}

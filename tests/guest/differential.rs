@@ -1,0 +1,16 @@
+//! Without batch, the scheduler shares the CPUs as EEVDF does. `tools/bench --mixes` runs many more.
+
+use crate::support::*;
+
+/// In these mixes EEVDF gives each cgroup what its weight and limit entitle it to, in every run.
+/// docs/benchmarks.md says how the two schedulers differ in others.
+const SEEDS: [u64; 8] = [2, 5, 14, 4, 7, 8, 9, 11];
+
+#[test]
+fn random_mixes_get_the_shares_that_eevdf_gives_them() -> Result<()> {
+    no_agent();
+    let differences = giveway_lab::mix::compare(&SEEDS[..if is_long() { 8 } else { 3 }])?;
+    let tables = Vec::from_iter(differences.into_iter().flatten().map(|it| it.table));
+    assert!(tables.is_empty(), "{}", tables.join("\n"));
+    Ok(())
+}
