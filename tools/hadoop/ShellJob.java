@@ -12,11 +12,20 @@ import org.apache.hadoop.util.ToolRunner;
 /** ShellJob MAPS SCRIPT: a MapReduce job, each of whose maps runs the script. */
 public class ShellJob extends Configured implements Tool {
     public static class Map extends Mapper<Object, Object, Object, Object> {
+        /** The status of a process that SIGTERM has ended. */
+        private static final int TERMINATED = 128 + 15;
+
         @Override
         protected void map(Object offset, Object script, Context context)
                 throws IOException, InterruptedException {
-            if (new ProcessBuilder("sh", "-c", script.toString()).inheritIO().start().waitFor() != 0) {
-                throw new IOException("the script failed");
+            int status = new ProcessBuilder("sh", "-c", script.toString()).inheritIO().start().waitFor();
+            // YARN signals the whole container. A failure reported now could reach the master
+            // before the news of the preemption does, and would then count against the job.
+            if (status == TERMINATED) {
+                Thread.sleep(Long.MAX_VALUE);
+            }
+            if (status != 0) {
+                throw new IOException("the script failed with status " + status);
             }
         }
     }
