@@ -40,7 +40,7 @@ enum Kernels {
     Debians,
     /// Those and the one without sched_ext in the long form, and this one in the short form.
     DebiansIfLong(&'static str),
-    /// Those before 7.0, which still have `preempt=voluntary`.
+    /// Those before 7.0, which still have `preempt=voluntary`, and 6.18 in the short form.
     WithVoluntary,
     Fallback,
     Arm64,
@@ -239,8 +239,10 @@ impl Stage {
             (_, Kernels::OneIfLong | Kernels::EachOnlyIfLong) if !suite.is_long() => vec![],
             (Some("6.12"), Kernels::Debians | Kernels::DebiansIfLong(_)) => vec![],
             (Some("7.3"), Kernels::WithVoluntary) => vec![],
+            (None, Kernels::Debians | Kernels::WithVoluntary) if !suite.is_long() => {
+                vec![SCHED_EXT_KERNELS[1]]
+            }
             (None, Kernels::WithVoluntary) => SCHED_EXT_KERNELS[..2].into(),
-            (None, Kernels::Debians) if !suite.is_long() => vec![SCHED_EXT_KERNELS[1]],
             (None, Kernels::Debians) => SCHED_EXT_KERNELS[1..].into(),
             (None, Kernels::DebiansIfLong(_)) => {
                 [&SCHED_EXT_KERNELS[1..], &[FALLBACK_KERNEL]].concat()
