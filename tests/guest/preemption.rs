@@ -28,7 +28,7 @@ fn the_mode_is_switched_for_batch_outlasts_a_crash_and_goes_back_at_a_stop() -> 
         assert_eq!(protection(&agent, "kernel_preemption")?, (false, why.into()));
         return stop_cleanly(&mut agent);
     }
-    assert_eq!(protection(&agent, "kernel_preemption")?, (true, "preempt=lazy".into()));
+    assert_eq!(protection(&agent, "kernel_preemption")?, (true, "preempt=full".into()));
     let jobs = [batch.load(IN_KERNEL)?, batch.load(IN_KERNEL)?];
     assert_within("p99, us", p99_us(&service)?, ..300.0);
     drop(jobs);
@@ -39,7 +39,7 @@ fn the_mode_is_switched_for_batch_outlasts_a_crash_and_goes_back_at_a_stop() -> 
     std::fs::write(&file, "")?;
     agent.reload()?;
     kill(&mut agent)?;
-    assert_eq!(mode()?.as_deref(), Some("lazy"));
+    assert_eq!(mode()?.as_deref(), Some("full"), "under lazy, cpu.idle alone protects badly");
     stop_cleanly(&mut Agent::start("--observe")?)?;
     assert_eq!(mode()?, booted);
     Ok(())

@@ -1,5 +1,6 @@
 //! The kernel's preemption mode. Under `none` and `voluntary`, a service waits for a batch task's system
-//! call to end, so giveway switches to a mode that preempts kernel code.
+//! call to end. Under `lazy`, the fair class does not interrupt another CPU for a wake-up, so with only the
+//! `cpu.idle` fallback a service waits for that CPU's tick. giveway therefore switches all three to `full`.
 
 use std::io::{self, ErrorKind};
 
@@ -13,8 +14,9 @@ use crate::kernel::{Debugfs, Dir, undo};
 /// It is kept on the root cgroup.
 pub const RECORD: &str = "preempt";
 const FILE: &str = "sched/preempt";
-/// The better first. Among fair tasks, `lazy` keeps most of the throughput of `voluntary`.
-const PREEMPTIBLE: [&str; 2] = ["lazy", "full"];
+const FULL: &str = "full";
+/// These are the same to a sched_ext scheduler.
+const PREEMPTIBLE: [&str; 2] = ["lazy", FULL];
 
 #[derive(Serialize, Deserialize)]
 struct UndoRecord {
@@ -86,17 +88,12 @@ impl Preemption {
     fn switch(&self, root: &Dir) -> Result<()> {
         let Ok(listing) = self.listing() else { return Ok(()) };
         let original = present_mode(&listing);
-        let written = PREEMPTIBLE.into_iter().find(|mode| listing.contains(mode));
-        let Some(written) = written.filter(|_| !PREEMPTIBLE.contains(&original)) else {
+        if original == FULL {
             return Ok(());
-        };
-        undo::save(
-            root,
-            RECORD,
-            &UndoRecord { original: original.into(), written: written.into() },
-        )?;
-        self.write(written)?;
-        info!("switched the kernel from preempt={original} to preempt={written}");
+        }
+        undo::save(root, RECORD, &UndoRecord { original: original.into(), written: FULL.into() })?;
+        self.write(FULL)?;
+        info!("switched the kernel from preempt={original} to preempt={FULL}");
         Ok(())
     }
 

@@ -99,10 +99,11 @@ fn modes_from(listing: &str, meanwhile: Option<&str>) -> Result<[String; 2]> {
 
 #[test]
 fn the_kernel_is_made_preemptible_and_the_mode_goes_back_unless_another_has_set_it() -> Result<()> {
-    assert_eq!(modes_from("none (voluntary) full lazy \n", None)?, ["lazy", "voluntary"]);
+    assert_eq!(modes_from("none (voluntary) full lazy \n", None)?, ["full", "voluntary"]);
+    assert_eq!(modes_from("full (lazy)", None)?, ["full", "lazy"]);
     assert_eq!(modes_from("(none) voluntary full \n", None)?, ["full", "none"]);
     assert_eq!(modes_from("none (full) lazy", None)?, ["none (full) lazy"; 2]);
-    assert_eq!(modes_from("(none) full lazy", Some("(full)"))?, ["lazy", "(full)"]);
+    assert_eq!(modes_from("(none) full lazy", Some("(lazy)"))?, ["full", "(lazy)"]);
     Ok(())
 }
 
