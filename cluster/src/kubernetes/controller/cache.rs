@@ -8,7 +8,7 @@ use giveway_common::backoff::Backoff;
 use kube::ResourceExt;
 use kube::runtime::watcher::Event;
 
-use super::info::{Node, NodeInfo, ObjectRef};
+use super::info::{Node, NodeInfo, ObjectRef, PodInfo};
 use super::plan::{Action, NodeState};
 use crate::kubernetes::class::Classification;
 use crate::kubernetes::pod::Pod;
@@ -186,7 +186,11 @@ impl NodeCache {
         }
         if exists && !node.is_empty() && class == Some(Class::Batch) {
             let pods = &mut self.entries.entry(node.clone()).or_default().state.pods;
-            pods.insert(id.uid.clone(), (&pod).into());
+            let mut info = PodInfo::from(&pod);
+            // An eviction sets a condition before it deletes the pod, and the event for that can
+            // arrive after the eviction's response.
+            info.is_terminating |= pods.get(&id.uid).is_some_and(|old| old.is_terminating);
+            pods.insert(id.uid.clone(), info);
         } else if let Some(Entry { state, .. }) = self.entries.get_mut(node) {
             state.pods.remove(&id.uid);
             state.refusals.remove(&id.uid);
@@ -299,15 +303,31 @@ mod tests {
     use super::*;
     use crate::config::Config;
     use crate::kubernetes::BATCH_CPU;
+
+    fn context(config: &Config) -> Context<'_> {
+        Context { config, now: Instant::now(), may_evict: true, is_lease_in_doubt: false }
+    }
+
+    #[test]
+    fn an_evicted_pod_stays_terminating_when_an_older_event_arrives() {
+        let (config, mut cache) = (Config::default(), NodeCache::default());
+        let ctx = &context(&config);
+        let containers = json!([{ "resources": { "requests": { BATCH_CPU: "100" } } }]);
+        let pod = json!({ "metadata": { "uid": "1" }, "spec": { "nodeName": "web", "containers": containers } });
+        let event = || Event::Apply(serde_json::from_value(pod.clone()).unwrap());
+        let is_terminating =
+            |cache: &NodeCache| cache.entries["web"].state.pods["1"].is_terminating;
+        cache.on_pod_event(event(), ctx);
+        assert!(!is_terminating(&cache));
+        cache.finish("web", ActionOutcome::Evicted("1".into()), ctx);
+        cache.on_pod_event(event(), ctx);
+        assert!(is_terminating(&cache));
+    }
+
     #[test]
     fn nothing_is_written_until_the_pods_are_known_and_then_withdrawals_go_first() {
         let (config, mut cache) = (Config::default(), NodeCache::default());
-        let ctx = &Context {
-            config: &config,
-            now: Instant::now(),
-            may_evict: true,
-            is_lease_in_doubt: false,
-        };
+        let ctx = &context(&config);
         for (name, offer) in
             [("grows", 9000), ("falls", 100), ("grows-too", 9000), ("falls-too", 100)]
         {
