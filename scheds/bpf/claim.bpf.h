@@ -232,8 +232,7 @@ static __always_inline s32 claim_idle_or_batch_cpu(struct task_struct *p, struct
 	return cpu;
 }
 
-/* Preempting a hog does not gain enough to justify leaving the cache, so this stays in one domain.
- */
+/* Preempting a hog gains too little to justify leaving the cache, so this stays in one domain. */
 __noinline s32 claim_hog_cpu(struct task_struct *p __arg_trusted, struct task_ctx *t, u32 prev_cpu)
 {
 	struct cpu_ctx *prev = AT(cpus, prev_cpu);

@@ -115,7 +115,8 @@
  * cgroups that are confined to different, overlapping sets of CPUs.
  *
  * A flat share that a task cannot use would go to the whole machine and not to its siblings. A
- * group that falls behind its own share therefore has its members' shares raised until it keeps up.
+ * group that falls behind its own share therefore has its members' shares raised until it keeps up,
+ * and one that gets ahead has them lowered.
  *
  * Each CPU has a virtual clock for each tier. A task's virtual time is clamped to a range around
  * that clock, so that sleeping earns no more credit than the clock gains in one slice.

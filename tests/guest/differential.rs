@@ -2,8 +2,8 @@
 
 use crate::support::*;
 
-/// In these mixes EEVDF gives each cgroup what its weight and limit entitle it to, in every run.
-/// docs/benchmarks.md says how the two schedulers differ in others.
+/// The two schedulers are known to agree in these mixes. docs/benchmarks.md says how they differ in
+/// others.
 const SEEDS: [u64; 8] = [2, 5, 14, 4, 7, 8, 9, 11];
 
 #[test]
