@@ -20,6 +20,7 @@ const SLOWDOWN_TO_KEEP: f64 = 1.1;
 const SLOW_PAIRS_TO_PROTECT: usize = 14;
 const OTHER_PAIRS_TO_SHARE: usize = 2;
 const REST_MS: u64 = 10 * 60 * 1000;
+const RESERVED: &str = "batch is kept off its cores' other threads";
 
 #[derive(Default)]
 pub struct SmtPolicy {
@@ -99,7 +100,7 @@ impl ServiceState {
         let Some(suffers) = trial.verdict(slowdown) else { return };
         if suffers != self.is_protected {
             let (action, detail) = match suffers {
-                true => (Action::ReserveCores, "batch is kept off its cores' other threads"),
+                true => (Action::ReserveCores, RESERVED),
                 false => (Action::ShareCores, "batch may use its cores' other threads again"),
             };
             let evidence = trial.evidence(service, slowdown);
@@ -137,8 +138,7 @@ impl Policy for SmtPolicy {
                 proposal.limits.exclusive_cores.insert(service.id);
             }
             if state.is_protected {
-                let detail = "batch is kept off its cores' other threads";
-                proposal.reasons.add_restraint(Action::ReserveCores, &service.path, detail);
+                proposal.reasons.add_restraint(Action::ReserveCores, &service.path, RESERVED);
             }
         }
         self.services.retain(|_, state| state.seen_at == now);
