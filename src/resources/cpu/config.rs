@@ -9,7 +9,7 @@ pub struct SchedulerConfig {
     pub smt_exclusive: bool,
     /// Do that for each service that a trial shows to need it.
     pub smt_auto: bool,
-    /// Switch a kernel that runs with `preempt=none` or `voluntary` to a preemptible mode.
+    /// Switch the kernel to `preempt=full`, once the host has a batch cgroup.
     pub kernel_preemption: bool,
 }
 
