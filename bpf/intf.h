@@ -40,6 +40,8 @@ struct label {
 	u32 cpu_weight;
 	/* Not 0 if batch must stay off the other threads of the cores that run this service. */
 	u32 smt_exclusive;
+	/* Not 0 if the scheduler is to treat this batch job as normal, so that it can shut down. */
+	u32 is_boosted;
 };
 
 /* Ids of a cgroup's ancestors, from the root down. */

@@ -16,6 +16,9 @@ pub const PRIORITY_ATTRIBUTE: &str = "trusted.giveway.priority";
 /// eviction's deadline it is frozen, and not killed, unless memory is short.
 pub const SPARE_ATTRIBUTE: &str = "trusted.giveway.spare";
 
+/// The attribute that holds the number, in decimal, of the signal that asks a batch job to leave.
+pub const SIGNAL_ATTRIBUTE: &str = "trusted.giveway.signal";
+
 /// The attribute that holds an orchestrator's name for a cgroup, such as a pod's `namespace/name`.
 /// It is only shown, and cut to 320 bytes.
 pub const NAME_ATTRIBUTE: &str = "trusted.giveway.name";

@@ -5,7 +5,10 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Command, Explanation, NodeReport, Policy, Request, Response, SOCKET_PATH, Status};
+use crate::{
+    Command, Explanation, Job, Jobs, NodeReport, Policy, Request, Response, SOCKET_PATH, Status,
+    Submission,
+};
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
@@ -92,6 +95,37 @@ impl Client {
     /// Puts a policy in force until the agent stops. If it is bad, the old one stays.
     pub fn set_policy(&self, policy: Policy) -> Result<(), ClientError> {
         self.ask(Command::Policy(policy)).map(drop)
+    }
+
+    /// Queues a job for this process's user. It is on the disk when this returns.
+    pub fn submit(&self, submission: Submission) -> Result<Job, ClientError> {
+        self.ask_job(Command::Submit(Box::new(submission)))
+    }
+
+    /// This user's jobs, or everyone's for root.
+    pub fn jobs(&self) -> Result<Jobs, ClientError> {
+        self.ask_jobs(Command::Jobs { id: None })
+    }
+
+    /// One of those.
+    pub fn job(&self, id: u64) -> Result<Job, ClientError> {
+        self.ask_job(Command::Jobs { id: Some(id) })
+    }
+
+    /// Cancels one of those. If it runs, it still has its grace period after this returns.
+    pub fn cancel(&self, id: u64) -> Result<Job, ClientError> {
+        self.ask_job(Command::Cancel { id })
+    }
+
+    fn ask_job(&self, command: Command) -> Result<Job, ClientError> {
+        self.ask_jobs(command)?.jobs.pop().ok_or(ClientError::Garbled("it has no job".into()))
+    }
+
+    fn ask_jobs(&self, command: Command) -> Result<Jobs, ClientError> {
+        match self.ask(command)? {
+            Response::Jobs(jobs) => Ok(jobs),
+            other => Err(ClientError::Garbled(format!("{other:?} is not a list of jobs"))),
+        }
     }
 
     fn ask_status(&self, command: Command) -> Result<Status, ClientError> {

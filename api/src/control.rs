@@ -78,7 +78,7 @@ record! {
         pub capacity: u64,
         /// What everything but batch uses now.
         pub online: u64,
-        /// The most that it is expected to use in the next half hour, with the margin.
+        /// The most that it is expected to use in the next hour, with the margin.
         pub predicted: u64,
         /// What is never lent.
         pub reserve: u64,

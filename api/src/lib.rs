@@ -10,12 +10,14 @@ mod class;
 mod client;
 mod control;
 mod isolation;
+mod job;
 mod protocol;
 mod report;
 mod status;
 
 pub use class::{
-    CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SPARE_ATTRIBUTE, UnknownClass,
+    CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SIGNAL_ATTRIBUTE, SPARE_ATTRIBUTE,
+    UnknownClass,
 };
 pub use client::{Client, ClientError};
 pub use control::{
@@ -23,6 +25,7 @@ pub use control::{
     Pressure, Restraint, Signal, Vitals,
 };
 pub use isolation::{CacheUse, FileSystemUse, LinkUse, NodeUse, Protection, Resources, Traffic};
+pub use job::{Job, JobEvent, JobState, JobUsage, Jobs, OsText, Submission};
 pub use protocol::{Command, REQUEST_BYTES_MAX, Request, Response, SOCKET_PATH, VERSION};
 pub use report::{NodeReport, Policy, Removal};
 pub use status::{

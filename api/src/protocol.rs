@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Explanation, NodeReport, Policy, Status};
+use crate::{Explanation, Jobs, NodeReport, Policy, Status, Submission};
 
 /// The version of the protocol and of [`Status`].
 pub const VERSION: u32 = 1;
@@ -49,6 +49,18 @@ pub enum Command {
     Report,
     /// Lay this over the config file, in place of any earlier policy. Root only.
     Policy(Policy),
+    /// Queue a job, and answer with it. Anyone may.
+    Submit(Box<Submission>),
+    /// List the sender's own jobs. Root gets everyone's.
+    Jobs {
+        /// Only this one.
+        id: Option<u64>,
+    },
+    /// Cancel a job, and answer with it. Its owner and root may.
+    Cancel {
+        /// The job's number.
+        id: u64,
+    },
 }
 
 /// What the agent answers.
@@ -62,6 +74,8 @@ pub enum Response {
     Explanation(Box<Explanation>),
     /// What a cluster needs to know.
     Report(Box<NodeReport>),
+    /// Submitted jobs.
+    Jobs(Jobs),
     /// The command was carried out.
     Done,
     /// Why it was not.

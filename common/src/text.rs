@@ -87,6 +87,16 @@ pub fn duration(ns: u64) -> String {
     }
 }
 
+/// A long time, in its two largest units.
+pub fn span(ms: u64) -> String {
+    match ms / 1000 {
+        ..10 => format!("{:.1} s", ms as f64 / 1e3),
+        seconds @ ..60 => format!("{seconds} s"),
+        seconds @ ..3600 => format!("{} min {} s", seconds / 60, seconds % 60),
+        seconds => format!("{} h {} min", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
 /// A part of a whole, or a dash if there is none.
 pub fn percent(share: Option<f64>) -> String {
     share.map_or_else(|| "-".to_owned(), |share| format!("{:.0}%", 100.0 * share))

@@ -5,11 +5,13 @@ pub mod cluster;
 pub mod command;
 pub mod load;
 pub mod mix;
-mod parallel;
+pub mod parallel;
 pub mod released;
+pub mod replay;
 pub mod rig;
 pub mod suite;
 pub mod tide;
+pub mod traces;
 pub mod vm;
 
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! One guest in lockstep fills one core, so as many run at once as there are cores.
+//! One guest in lockstep or one simulation fills one core, so as many run at once as there are cores.
 
 use std::sync::Mutex;
 use std::thread;

@@ -101,7 +101,7 @@ __noinline int refresh_task(struct task_struct *p __arg_trusted, struct task_ctx
 {
 	u64 generation = label_generation;
 	struct label *label = is_kernel_thread(p) ? NULL : nearest_label(cgroup_of(p));
-	enum qos_class class = label ? label->class : CLASS_NORMAL;
+	enum qos_class class = label && !label->is_boosted ? label->class : CLASS_NORMAL;
 	enum tier tier = class == CLASS_BATCH ? TIER_BATCH : TIER_ONLINE;
 
 	if (!t)

@@ -75,6 +75,7 @@ impl Agent {
 
     fn configure(&mut self, config: Config) {
         self.config = config;
+        self.control.queue.configure(&self.config);
         self.enforcer.level = self.options.level(&self.config);
         self.configure_resources();
         self.apply();

@@ -1,29 +1,31 @@
 //! The controller's round each second, and what is kept of it.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use giveway_api::{Decision, Explanation, Pressure, VERSION};
+use giveway_api::{Explanation, Pressure, VERSION};
 use giveway_common::fault::FaultLatch;
 use giveway_common::try_lock;
 use tracing::{info, warn};
 
 use super::enforcer::Enforcer;
-use super::format;
+use super::queue::Queue;
 use super::snapshot::Sampler;
+use super::store::decisions::Decisions;
 use super::store::history;
 use super::store::recording::Recorder;
+use super::{Options, format};
 use crate::config::Config;
 use crate::engine::Controller;
+use crate::jobs::units;
 use crate::kernel::worker::{self, DISK_TIMEOUT, Worker};
 use crate::kernel::{Mount, Probes, View};
 use crate::model::{Plan, Snapshot};
 use crate::wire;
 
-const DECISIONS_KEPT: usize = 256;
 const SAVE_PERIOD: Duration = Duration::from_secs(60);
 /// Snapshots that may wait for a slow disk.
 const BACKLOG: usize = 30;
@@ -36,7 +38,11 @@ pub struct Control {
     pub plan: Plan,
     pub missing: BTreeMap<String, String>,
     pressure: Option<Pressure>,
-    decisions: VecDeque<Decision>,
+    pub queue: Arc<Queue>,
+    decisions: Decisions,
+    /// The same, less those of dry runs.
+    real_decisions: Decisions,
+    has_unsaved_decisions: bool,
     actions: BTreeMap<String, u64>,
     state_dir: PathBuf,
     saved_at: Instant,
@@ -49,10 +55,13 @@ pub struct Control {
 }
 
 impl Control {
-    pub fn new(config: &Config, mount: &Mount, record: Option<&Path>) -> Result<Control> {
+    pub fn new(config: &Config, mount: &Mount, options: &Options) -> Result<Control> {
         let state_dir = config.controller.state_dir.clone();
+        let decisions = Decisions::load(&state_dir);
         Ok(Control {
-            recorder: record
+            recorder: options
+                .record
+                .as_deref()
                 .map(Recorder::open)
                 .transpose()?
                 .map(|recorder| Arc::new(recorder.into())),
@@ -61,7 +70,10 @@ impl Control {
             plan: Plan::default(),
             missing: BTreeMap::new(),
             pressure: None,
-            decisions: VecDeque::new(),
+            queue: Queue::open(config, options.observe)?.into(),
+            real_decisions: decisions.clone(),
+            decisions,
+            has_unsaved_decisions: false,
             actions: BTreeMap::new(),
             state_dir,
             saved_at: Instant::now(),
@@ -83,30 +95,49 @@ impl Control {
         let mut snapshot =
             self.sampler.take(&enforcer.config, view, probes, &mut enforcer.resources);
         snapshot.failures.clone_from(&enforcer.failures);
-        enforcer.jobs.collect(&mut snapshot);
+        enforcer.collect(&mut snapshot);
+        self.queue.collect(&mut snapshot);
         self.record(&snapshot, config);
         let plan = self.controller.decide(&snapshot, &enforcer.config);
+        self.queue.follow(&self.controller, &snapshot, &plan, enforcer);
         for (source, why) in
             snapshot.missing.iter().filter(|(source, _)| !self.missing.contains_key(*source))
         {
             info!("{}", format::missing(source, why));
         }
         (self.missing, self.pressure) = (std::mem::take(&mut snapshot.missing), snapshot.pressure);
-        for decision in &plan.reasons.decisions {
-            info!(
-                "{}{}",
-                if enforcer.is_dry_run() { "dry run: " } else { "" },
-                format::decision(decision).join("; ")
-            );
-            *self.actions.entry(decision.action.name().to_owned()).or_default() += 1;
-            self.decisions.push_back(decision.clone());
-        }
-        self.decisions.drain(..self.decisions.len().saturating_sub(DECISIONS_KEPT));
         self.state_dir.clone_from(&config.controller.state_dir);
+        self.keep(&plan.reasons.decisions, enforcer.is_dry_run());
         if self.saved_at.elapsed() >= SAVE_PERIOD {
             self.save();
         }
         plan
+    }
+
+    /// Logs, counts and stores a round's decisions.
+    fn keep(&mut self, decisions: &[giveway_api::Decision], is_dry_run: bool) {
+        for decision in decisions {
+            info!(
+                "{}{}",
+                if is_dry_run { "dry run: " } else { "" },
+                format::decision(decision).join("; ")
+            );
+            *self.actions.entry(decision.action.name().to_owned()).or_default() += 1;
+            if let Some(cgroup) = decision.cgroup.as_ref().filter(|_| !is_dry_run) {
+                units::log(cgroup.as_ref(), &format::without_cgroup(decision));
+            }
+        }
+        self.decisions.add(decisions);
+        if !is_dry_run && !decisions.is_empty() {
+            self.real_decisions.add(decisions);
+            self.has_unsaved_decisions = true;
+        }
+        if self.has_unsaved_decisions {
+            let (dir, all, fault) =
+                (self.state_dir.clone(), self.real_decisions.clone(), self.saving.clone());
+            self.has_unsaved_decisions =
+                !self.writer.try_submit(move || _ = fault.check(all.save(&dir)));
+        }
     }
 
     pub fn supervise_workers(&mut self) {
@@ -138,6 +169,7 @@ impl Control {
 
     pub fn stop(mut self) {
         self.save();
+        self.queue.stop();
         if !self.writer.wait_idle(STOP_TIMEOUT) {
             warn!("the disk is too slow to save the last of the history and the recording");
         }
@@ -145,7 +177,10 @@ impl Control {
 
     pub fn status(&self, enforcer: &Enforcer) -> giveway_api::Controller {
         use giveway_api::Controller;
-        let own_problems = [&self.saving, &self.recording].into_iter().filter_map(FaultLatch::text);
+        let own_problems = [&self.saving, &self.recording]
+            .into_iter()
+            .filter_map(FaultLatch::text)
+            .chain(self.queue.problem());
         wire!(Controller {
             dry_run: enforcer.is_dry_run(),
             admitting: self.plan.not_admitting_because.is_none(),
@@ -167,7 +202,7 @@ impl Control {
             pressure: self.pressure.clone(),
             resources: self.plan.resources.clone(),
             services: self.plan.services.clone(),
-            decisions: self.decisions.iter().cloned().collect(),
+            decisions: self.decisions.0.iter().cloned().collect(),
         })
     }
 }

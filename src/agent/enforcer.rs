@@ -10,9 +10,10 @@ use tracing::{info, warn};
 use crate::engine::protection::unless;
 use crate::engine::{Change, EnforcementLevel, Host, Resource, Settings};
 use crate::jobs::Jobs;
+use crate::jobs::units::{self, Units};
 use crate::kernel::controllers::CgroupController;
 use crate::kernel::{Journal, Mount, View};
-use crate::model::{Classes, Failure, Id, JobPlan, Plan};
+use crate::model::{Classes, Failure, Id, JobPlan, Plan, Snapshot};
 use crate::resources::{self, Resources};
 use crate::workloads::{MatchCgroups, Writes, walk};
 
@@ -29,6 +30,7 @@ pub struct Enforcer {
     /// How long a slow write may be waited for.
     pub timeout: Duration,
     pub jobs: Jobs,
+    pub units: Units,
     pub resources: Resources,
     pub match_cgroups: MatchCgroups,
     /// The steps of the last plan that did not work.
@@ -44,13 +46,18 @@ pub fn free_jobs(mount: &Mount) -> Result<()> {
     let mut journal = Journal::default();
     journal.recover(view);
     Jobs::default().reconcile(view, &mut journal, &JobPlan::default());
-    resources::free_jobs(view, &mut journal)
+    resources::free_jobs(view, &mut journal).and(units::unmark_all())
 }
 
 impl Enforcer {
-    pub fn new(level: EnforcementLevel, config: Settings, resources: Resources) -> Enforcer {
+    pub fn new(
+        level: EnforcementLevel,
+        config: Settings,
+        resources: Resources,
+    ) -> Result<Enforcer> {
         let (timeout, jobs, match_cgroups, failures, journal, accounted) = Default::default();
-        Enforcer {
+        Ok(Enforcer {
+            units: Units::new()?,
             level,
             config,
             timeout,
@@ -60,7 +67,7 @@ impl Enforcer {
             failures,
             journal,
             accounted,
-        }
+        })
     }
 
     pub fn is_dry_run(&self) -> bool {
@@ -122,6 +129,8 @@ impl Enforcer {
     /// Puts a new plan in force.
     pub fn enforce(&mut self, view: View, plan: &Plan) {
         self.reconcile(view, plan, true);
+        let none = Plan::default();
+        self.units.reconcile(view, if self.level == EnforcementLevel::Full { plan } else { &none });
         if self.journal.take_has_ended_any() {
             self.release_controllers(view);
         }
@@ -139,6 +148,13 @@ impl Enforcer {
         let is_new = |new: &&Failure| !self.failures.iter().any(|old| old.is_of_same_step(new));
         failures.iter().filter(is_new).take(PROBLEMS_SHOWN).for_each(|new| warn!("{}", new.cause));
         self.failures = failures;
+    }
+
+    /// Adds what became of the last plan's jobs.
+    pub fn collect(&mut self, snapshot: &mut Snapshot) {
+        self.jobs.collect(snapshot);
+        let stopping = self.units.stopping();
+        snapshot.jobs.iter_mut().for_each(|job| job.is_stopping = stopping.contains(&job.id));
     }
 
     /// Begins and ends the short thaws of frozen jobs.
@@ -192,6 +208,6 @@ impl Enforcer {
         let failures = self.failures.iter().map(|failure| &failure.cause);
         let all =
             failures.chain(&self.match_cgroups.problem).chain(self.accounted.values().flatten());
-        all.take(PROBLEMS_SHOWN).cloned().collect()
+        all.cloned().chain(self.units.problem()).take(PROBLEMS_SHOWN).collect()
     }
 }

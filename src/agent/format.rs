@@ -25,6 +25,12 @@ pub fn decision(decision: &Decision) -> Vec<String> {
     lines.iter().map(printable).collect()
 }
 
+/// A decision on one line, for a place that already names its job.
+pub fn without_cgroup(step: &Decision) -> String {
+    let cause = step.evidence.as_ref().map(|it| format!(" ({})", cause(it, it.service.as_deref())));
+    printable(format!("{}{}", step.detail, cause.unwrap_or_default()))
+}
+
 /// Why a job must go. `service` is what to call the one that it harms.
 pub fn cause(evidence: &Evidence, service: Option<&str>) -> String {
     match (evidence.signal, service) {

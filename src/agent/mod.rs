@@ -9,6 +9,7 @@ mod enforcer;
 pub mod format;
 pub mod guard;
 mod lock;
+mod queue;
 mod server;
 #[cfg(test)]
 mod simulation;
@@ -17,6 +18,7 @@ mod start;
 pub mod store;
 mod totals;
 
+use std::collections::{BTreeSet, HashMap};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::mpsc::Sender;
@@ -34,10 +36,10 @@ use tracing::{info, warn};
 
 use crate::config::Config;
 use crate::engine::EnforcementLevel;
-use crate::kernel::labels::LabelMap;
+use crate::kernel::labels::{Label, LabelMap};
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::kernel::{Alarm, Mount, Probes, View, sched_ext};
-use crate::model::Classes;
+use crate::model::{Classes, Id};
 use crate::resources::Resources;
 use crate::workloads::{Scanner, UnitLabels, Watcher, classify};
 use cluster::Cluster;
@@ -108,6 +110,8 @@ struct Agent {
     totals: CgroupTotals,
     classes: Classes,
     labels: LabelMap,
+    /// The jobs that the labels say are boosted.
+    boosted: BTreeSet<Id>,
     unit_labels: UnitLabels,
     enforcer: Enforcer,
     control: Control,
@@ -129,11 +133,11 @@ impl Agent {
         let probes = Probes::attach(mount.clone())
             .map_err(|error| anyhow!("{error:#}; `giveway doctor` may know why"))?;
         let watcher = Watcher::start(mount.clone())?;
-        let control = Control::new(&config, &mount, options.record.as_deref())?;
+        let control = Control::new(&config, &mount, &options)?;
         let alarm = Alarm::new()?;
         let settings = config.settings();
         let resources = Resources::new(&settings, options.observe, &mount, &alarm)?;
-        let mut enforcer = Enforcer::new(options.level(&config), settings, resources);
+        let mut enforcer = Enforcer::new(options.level(&config), settings, resources)?;
         if !options.observe {
             enforcer.jobs.watch_locks();
         }
@@ -154,6 +158,7 @@ impl Agent {
             totals: CgroupTotals::default(),
             classes: Classes::default(),
             labels: LabelMap::new(probes.labels()?),
+            boosted: BTreeSet::new(),
             unit_labels: UnitLabels::new()?,
             enforcer,
             control,
@@ -294,7 +299,8 @@ impl Agent {
         }
         let writes = self.watcher.take_writes();
         self.enforcer.resync(view(&self.watcher, &self.classes), writes);
-        if self.enforcer.resources.cpu.take_has_new_labels() {
+        let boosted = self.enforcer.jobs.boosted(view(&self.watcher, &self.classes));
+        if self.enforcer.resources.cpu.take_has_new_labels() || boosted != self.boosted {
             self.write_labels();
         }
         changed
@@ -312,9 +318,13 @@ impl Agent {
     }
 
     fn write_labels(&mut self) {
+        self.boosted = self.enforcer.jobs.boosted(view(&self.watcher, &self.classes));
         let cpu = &mut self.enforcer.resources.cpu;
-        let entry = |(id, class)| (id, cpu.label(id, class));
-        if let Err(error) = self.labels.write(&self.classes.sources().map(entry).collect()) {
+        let own = self.classes.sources().map(|(id, class)| (id, cpu.label(id, class)));
+        let boost = |&id| (id, Label { is_boosted: true, ..cpu.label(id, Class::Batch) });
+        if let Err(error) =
+            self.labels.write(&HashMap::from_iter(own.chain(self.boosted.iter().map(boost))))
+        {
             warn!("{error:#}");
         }
         self.probes.set_label_generation(self.labels.generation());
@@ -337,6 +347,7 @@ impl Agent {
             self.enforcer.reconcile_classes(view(&self.watcher, &self.classes), &self.control.plan);
         // Last, or the fair class would give batch a debt at the idle weight, seconds long.
         drop(self.enforcer.resources.cpu);
+        self.enforcer.units.stop();
         self.guard.stop();
         self.control.stop();
         ensure!(clean, "some changes could not be undone; the next start will try again");

@@ -42,7 +42,7 @@ fn run_until_stopped(options: Options) -> Result<()> {
     let signals = signals::take_over()?;
     let (commands, receiver) = CommandSender::open()?;
     let mut agent = Agent::new(options, config, mount, Arc::clone(&commands))?;
-    let _socket = SocketServer::start(commands)?;
+    let _socket = SocketServer::start(commands, Arc::clone(&agent.control.queue))?;
     agent.start();
     privilege::protect_from_oom();
     let outcome = agent.serve(&signals, &receiver);

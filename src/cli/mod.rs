@@ -6,6 +6,7 @@ mod exec;
 mod label;
 mod log;
 mod replay;
+mod submit;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -18,8 +19,11 @@ use giveway_common::manuals::Manuals;
 use giveway_common::terminal::{self, ignore_broken_pipe, note, print, print_json, table};
 
 use crate::agent;
+use crate::jobs::shepherd::{self, launch};
+use crate::jobs::signal;
+use crate::jobs::spool::Spool;
 use crate::kernel::bpf;
-use crate::ui::{explain, report, status, top, trace};
+use crate::ui::{explain, jobs, report, status, top, trace};
 use log::Log;
 
 /// Makes batch cgroups give way to latency-sensitive ones.
@@ -70,9 +74,28 @@ enum Command {
         /// For batch: jobs with a lower priority are evicted first [default: 0]
         #[arg(long, allow_negative_numbers = true)]
         priority: Option<i32>,
+        /// For batch: the signal that asks the job to leave [default: TERM]
+        #[arg(long, value_parser = signal::parse)]
+        signal: Option<i32>,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
+    },
+    /// Queue a command as a batch job of your own, and wait for its output and exit status
+    Submit(submit::Options),
+    /// Show your submitted jobs: their state, why they wait or were stopped, and what they used
+    Jobs {
+        /// Show only this job, with its story
+        id: Option<u64>,
+        /// Print them as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Cancel your submitted jobs. One that runs gets its signal and its grace period
+    Cancel {
+        /// As `giveway jobs` shows them
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<u64>,
     },
     /// Show the mode, and each cgroup's class, run-queue delay and disk latency
     Status {
@@ -133,6 +156,17 @@ enum Command {
         #[arg(long, value_name = "PID")]
         watch: Option<u32>,
     },
+    /// Be the parent of a submitted job. The agent runs this itself
+    #[command(hide = true)]
+    Shepherd { spool: PathBuf, id: u64 },
+    /// Become a submitted job. Its shepherd runs this itself
+    #[command(hide = true)]
+    Launch {
+        spool: PathBuf,
+        id: u64,
+        #[command(subcommand)]
+        step: launch::Step,
+    },
     #[command(flatten)]
     Manuals(Manuals),
 }
@@ -153,7 +187,22 @@ pub fn main() -> ExitCode {
         }
         Command::Label { cgroup, class, priority } => label::set(&cgroup, Some(class), priority),
         Command::Unlabel { cgroup } => label::set(&cgroup, None, None),
-        Command::Exec { class, priority, command } => exec::run(class, priority, &command),
+        Command::Exec { class: Class::Latency | Class::Normal, signal: Some(_), .. } => {
+            Err(anyhow::anyhow!("only batch is asked to leave"))
+        }
+        Command::Exec { class, priority, signal, command } => {
+            exec::run(exec::Labels { class, priority, signal }, &command)
+        }
+        Command::Submit(options) => match submit::run(options) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
+        Command::Jobs { id, json } => jobs::run(id, json),
+        Command::Cancel { ids } => jobs::cancel(&ids),
+        Command::Shepherd { spool, id } => shepherd::run(&Spool(spool), id),
+        Command::Launch { spool, id, step } => {
+            return ExitCode::from(launch::run(&Spool(spool), id, step) as u8);
+        }
         Command::Explain { json, all } => explain::run(json, all),
         Command::Replay { recording, config, json } => {
             replay::run(&recording, config.as_deref(), json)

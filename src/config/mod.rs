@@ -1,5 +1,6 @@
 //! The config file. It gathers the engine's tables and each resource's own.
 
+mod jobs;
 mod metrics;
 mod policy;
 
@@ -11,6 +12,7 @@ use giveway_api::Policy;
 use giveway_common::syntax;
 use serde::{Deserialize, Serialize};
 
+use jobs::JobsConfig;
 pub use metrics::Listen;
 use metrics::MetricsConfig;
 
@@ -40,6 +42,7 @@ pub struct Config {
     pub controller: ControllerConfig,
     pub lending: LendingConfig,
     pub windows: Windows,
+    pub jobs: JobsConfig,
     pub network: NetworkConfig,
     pub storage: StorageConfig,
     pub cache: CacheConfig,
@@ -106,6 +109,7 @@ impl Config {
         let mut config: Config = syntax::parse(text)?;
         config.source.file = without_urls(text);
         config.network.check()?;
+        config.jobs.check()?;
         let mut paths = config
             .storage
             .scratch
@@ -117,6 +121,11 @@ impl Config {
             "the paths in [storage] and [cache] must be absolute"
         );
         Ok(config)
+    }
+
+    /// What can be dumped in time. Half of the grace period is kept for the signal.
+    pub fn checkpoint_bytes(&self) -> u64 {
+        self.jobs.checkpoint_rate().saturating_mul(self.controller.grace.ms()) / 2000
     }
 
     /// What the engine and the resources get to see.
@@ -213,6 +222,8 @@ mod tests {
             ("network.floor = '95%'", "network.floor must be"),
             ("[[network.cap]]\nrate = '1Gbit'\nprefixes = ['10.0.0.0/33']", "is not a prefix"),
             ("storage.scratch = ['relative']", "must be absolute"),
+            ("jobs.checkpoint_dir = 'here'", "must be absolute"),
+            ("jobs.checkpoint_rate = '50%'", "a size for each second"),
             ("numa.avoid = 'cores'", "cpus"),
         ] {
             let error = format!("{:#}", Config::parse(text).unwrap_err());

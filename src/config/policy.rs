@@ -61,7 +61,7 @@ impl Config {
         timing.step = controller.step.unwrap_or(timing.step);
         timing.calm = controller.calm.unwrap_or(timing.calm);
         timing.grace = controller.grace.unwrap_or(timing.grace);
-        config.lending.margin = lending.margin.unwrap_or(config.lending.margin);
+        config.lending.margin = lending.margin.or(config.lending.margin);
         config.lending.keep_at_least(1.0 - cpu, 1.0 - memory);
         Ok(config)
     }
@@ -86,7 +86,7 @@ mod tests {
             (controller.dry_run, controller.step.ms(), controller.grace.ms()),
             (true, 7000, 60_000)
         );
-        assert_eq!((lending.cpu_reserve.0, lending.memory_reserve(100 << 30)), (0.5, 25 << 30));
+        assert_eq!((lending.cpu_reserve(1000), lending.memory_reserve(100 << 30)), (500, 25 << 30));
     }
 
     #[test]

@@ -130,7 +130,8 @@ impl Episode {
         out: &mut Proposal,
     ) {
         let Context { now, snapshot, evictions, .. } = *context;
-        self.suspects.retain(|&id| context.job(id).is_some() && !evictions.has(id));
+        let stays = |id| context.job(id).is_some_and(|job| !job.is_stopping);
+        self.suspects.retain(|&id| stays(id) && !evictions.has(id));
         self.confirmed.retain(|&id| context.job(id).is_some() && evictions.has(id));
         self.experiment.take_if(|experiment| !self.suspects.contains(&experiment.job));
         self.tested_together.retain(|id| self.experiment.is_some() && self.suspects.contains(id));
@@ -216,7 +217,8 @@ impl Episode {
         let top = free.into_iter().take_while(is_needed).map(|&(id, _)| id);
         // A throttled job may use too little to be ranked, and still be the cause.
         let ids = BTreeSet::from_iter(top.chain(throttles.jobs_for(&harm.key())));
-        let jobs = Vec::from_iter(ids.into_iter().filter(is_free).filter_map(|id| context.job(id)));
+        let jobs = ids.into_iter().filter(is_free).filter_map(|id| context.job(id));
+        let jobs = Vec::from_iter(jobs.filter(|job| !job.is_stopping));
 
         let signal = harm.evidence.signal;
         let may_throttle_more = self.throttle_steps < THROTTLE_STEPS && self.suspects.is_empty();
@@ -238,7 +240,7 @@ impl Episode {
     /// one of lowest priority that has done the least work is the one evicted.
     fn test_next(&mut self, count: usize, context: &Context, out: &mut Proposal) {
         let mut jobs = Vec::from_iter(self.suspects.iter().filter_map(|&id| context.job(id)));
-        jobs.sort_by_key(|job| Reverse((job.priority, job.work_ms)));
+        jobs.sort_by_key(|job| Reverse((job.priority, job.loss_ms(true))));
         jobs.truncate(count);
         self.experiment = jobs.first().map(|job| Experiment::on(job.id));
         self.tested_together = jobs.iter().skip(1).map(|job| job.id).collect();

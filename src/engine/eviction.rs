@@ -1,6 +1,6 @@
 //! Requests that jobs be removed, and the kills that follow a missed deadline.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use giveway_api::{Action, Eviction, Evidence};
 
@@ -93,6 +93,11 @@ impl Evictions {
         let request = self.0.get(&job)?;
         (!matches!(request.stage, Stage::Withdrawn | Stage::Frozen | Stage::Survived))
             .then_some(request.deadline)
+    }
+
+    /// The jobs that are in their grace period.
+    pub fn asked(&self) -> BTreeSet<Id> {
+        self.0.iter().filter(|(_, it)| it.stage == Stage::Requested).map(|(&id, _)| id).collect()
     }
 
     /// Nothing is to be gained by choosing it again.
@@ -209,6 +214,8 @@ impl Evictions {
                 plan.jobs.freeze.entry(id).or_insert(freeze);
                 plan.reasons.add_restraint(Action::Freeze, &job.path, FROZEN_DETAIL);
             } else {
+                // An orchestrator has its own way to ask.
+                plan.jobs.warn.extend((!job.is_managed).then_some(id));
                 let fate = if may_freeze { "frozen" } else { "killed" };
                 let detail = format!("to be {fate} in {} s", left_ms.div_ceil(1000));
                 plan.reasons.add_restraint(Action::RequestEviction, &job.path, detail);

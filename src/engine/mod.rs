@@ -1,4 +1,4 @@
-//! What resources share: the two traits, prediction, blame, escalation, eviction and admission.
+//! What resources share: the two traits, prediction, blame, escalation, eviction, admission and the queue.
 //! Nothing here reads or writes the kernel, or asks for the time.
 
 mod admission;
@@ -9,11 +9,14 @@ mod eviction;
 mod experiment;
 #[cfg(test)]
 pub mod fixture;
+mod grace;
 mod lend;
 pub mod metrics;
 mod policy;
 mod predict;
+pub mod profile;
 pub mod protection;
+pub mod queue;
 mod resource;
 mod round;
 pub mod settings;

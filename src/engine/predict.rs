@@ -1,23 +1,24 @@
-//! How much of one resource online work will want soon.
+//! How much of one resource online work will want in the next hour.
 //!
 //! The expectation is the higher of the recent level and what this time of day usually brings. To
-//! it is added the most by which demand has lately passed such expectations, so a host with spikes
-//! keeps more back than a steady one, with no tuning.
+//! it is added the most by which an hour's peak has lately passed such expectations, so a host with
+//! spikes keeps more back than a steady one, with no tuning.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
 const DAY_MINUTES: i64 = 24 * 60;
-const SLOT_MINUTES: i64 = 15;
-/// The present slot and the next two: at least half an hour.
-const SLOTS_AHEAD: i64 = 2;
+pub const SLOT_MINUTES: i64 = 15;
+const HORIZON_MINUTES: i64 = 60;
 /// A day's minutes in one slot replace about half of what it held.
 const SLOT_WEIGHT: f64 = 0.05;
 const RECENT_HALF_LIFE_MINUTES: f64 = 10.0;
 const RECENT_QUANTILE: f64 = 0.9;
 const SURPRISE_HALF_LIFE_MINUTES: f64 = 2.0 * DAY_MINUTES as f64;
-const SURPRISE_QUANTILE: f64 = 0.995;
+/// The prediction covers a common surprise by itself, and a rare one together with the cushion.
+const COMMON_QUANTILE: f64 = 0.75;
+const RARE_QUANTILE: f64 = 0.995;
 /// Shorter bursts lower the offer, but do not teach. The scheduler makes room for those.
 const SMOOTHING_SECONDS: f64 = 10.0;
 
@@ -65,9 +66,14 @@ pub struct Predictor {
     /// By the quarter of an hour, in UTC.
     daily: BTreeMap<u8, u64>,
     surprises: Decaying,
-    /// Both are for the present minute.
+    /// These are for the present minute. The allowance is for a rare surprise.
     expected: Option<u64>,
     allowance: u64,
+    #[serde(skip)]
+    common_allowance: u64,
+    /// What was expected at the start of each minute of the last hour, and that minute's peak.
+    #[serde(skip)]
+    last_hour: VecDeque<(u64, u64)>,
     #[serde(skip)]
     smoothed: Option<f64>,
 }
@@ -77,8 +83,9 @@ fn slot_of(minute: i64) -> u8 {
 }
 
 impl Predictor {
-    /// Learns of the present demand, and returns the prediction. It is never less.
-    pub fn predict(&mut self, unix_ms: i64, seconds: f64, demand: u64) -> u64 {
+    /// Learns of the present demand, and returns the prediction. It is never less. The `cushion` is
+    /// kept free in any case.
+    pub fn predict(&mut self, unix_ms: i64, seconds: f64, demand: u64, cushion: u64) -> u64 {
         let minute = unix_ms.div_euclid(60_000);
         if minute != self.minute {
             self.start_minute(minute);
@@ -88,10 +95,20 @@ impl Predictor {
         let peak = *self.peak.insert(self.peak.unwrap_or(0).max(*smoothed as u64));
         self.expected
             .unwrap_or(0)
-            .saturating_add(self.allowance)
+            .saturating_add(self.allowance.saturating_sub(cushion).max(self.common_allowance))
             .max(peak)
             .max(self.last_peak)
             .max(demand)
+    }
+
+    /// What each slot usually brings, from the present one on.
+    pub fn day_ahead(&self) -> impl Iterator<Item = Option<u64>> {
+        let starts = (0..DAY_MINUTES).step_by(SLOT_MINUTES as usize);
+        starts.map(|ahead| self.daily.get(&slot_of(self.minute + ahead)).copied())
+    }
+
+    pub fn allowance(&self) -> u64 {
+        self.allowance
     }
 
     /// From a half with no history to 1 with a day's. A long pause lowers it again.
@@ -107,19 +124,23 @@ impl Predictor {
         self.last_peak = peak;
         self.recent.add(peak);
         if let Some(expected) = self.expected {
-            self.surprises.add(peak.saturating_sub(expected));
+            self.last_hour.push_back((expected, peak));
+            let highest = self.last_hour.iter().map(|&(_, peak)| peak).fold(0, u64::max);
+            self.surprises.add(highest.saturating_sub(self.last_hour[0].0));
         }
         let usual = self.daily.entry(slot_of(ended)).or_insert(peak);
         *usual = (*usual as f64 + SLOT_WEIGHT * (peak as f64 - *usual as f64)) as u64;
 
         // A clock that was set back counts as one minute on.
         let passed = minute.saturating_sub(ended).max(1) as f64;
+        let kept = (HORIZON_MINUTES as f64 - passed).max(0.0) as usize;
+        self.last_hour.drain(..self.last_hour.len().saturating_sub(kept));
         self.recent.decay(passed / RECENT_HALF_LIFE_MINUTES);
         self.surprises.decay(passed / SURPRISE_HALF_LIFE_MINUTES);
-        let ahead =
-            (0..=SLOTS_AHEAD).filter_map(|n| self.daily.get(&slot_of(minute + n * SLOT_MINUTES)));
-        self.expected = Some(ahead.copied().fold(self.recent.quantile(RECENT_QUANTILE), u64::max));
-        self.allowance = self.surprises.quantile(SURPRISE_QUANTILE);
+        let ahead = self.day_ahead().take(1 + (HORIZON_MINUTES / SLOT_MINUTES) as usize).flatten();
+        self.expected = Some(ahead.fold(self.recent.quantile(RECENT_QUANTILE), u64::max));
+        self.allowance = self.surprises.quantile(RARE_QUANTILE);
+        self.common_allowance = self.surprises.quantile(COMMON_QUANTILE);
     }
 }
 
@@ -133,7 +154,7 @@ mod tests {
         minutes: std::ops::Range<i64>,
         demand: impl Fn(i64) -> u64,
     ) -> Vec<u64> {
-        minutes.map(|minute| predictor.predict(minute * 60_000, 60.0, demand(minute))).collect()
+        minutes.map(|minute| predictor.predict(minute * 60_000, 60.0, demand(minute), 0)).collect()
     }
 
     #[test]
@@ -144,9 +165,9 @@ mod tests {
         feed(&mut predictor, 0..3 * DAY_MINUTES, rush);
         let day = feed(&mut predictor, 3 * DAY_MINUTES..4 * DAY_MINUTES, rush);
         assert!(
-            day[300] < 1100 && day[510] >= 9000 && day[700] < 1100,
+            day[300] < 1100 && day[481] >= 9000 && day[700] < 1100,
             "{:?}",
-            [day[300], day[510], day[700]]
+            [day[300], day[481], day[700]]
         );
     }
 
@@ -158,11 +179,21 @@ mod tests {
     }
 
     #[test]
+    fn the_cushion_takes_a_rare_surprise_and_not_a_common_one() {
+        let after = |period: i64| {
+            let mut predictor = Predictor::default();
+            feed(&mut predictor, 0..1000, |minute| if minute % period == 20 { 1400 } else { 1000 });
+            predictor.predict(1000 * 60_000, 1.0, 1000, 500)
+        };
+        assert!(after(700) < 1100 && after(97) >= 1400, "{:?}", [after(700), after(97)]);
+    }
+
+    #[test]
     fn a_burst_of_one_second_each_hour_does_not_stop_the_lending() {
         let mut predictor = Predictor::default();
         let demand = |second: i64| if second % 3600 == 99 { 9000 } else { 1000 };
         let all: Vec<_> =
-            (0..86_400).map(|s| predictor.predict(s * 1000, 1.0, demand(s))).collect();
+            (0..86_400).map(|s| predictor.predict(s * 1000, 1.0, demand(s), 0)).collect();
         assert!(all[82_899] == 9000 && all[86_399] < 2000, "{}", all[86_399]);
     }
 
@@ -172,7 +203,7 @@ mod tests {
         assert_eq!(predictor.confidence(), 0.5);
         feed(&mut predictor, 0..DAY_MINUTES + 10, |_| 1000);
         assert_eq!(predictor.confidence(), 1.0);
-        predictor.predict(31 * DAY_MINUTES * 60_000, 1.0, 1000);
+        predictor.predict(31 * DAY_MINUTES * 60_000, 1.0, 1000, 0);
         assert!(predictor.confidence() < 0.51);
     }
 }

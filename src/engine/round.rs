@@ -6,9 +6,11 @@ use super::Settings;
 use super::admission::{Admission, Refusal};
 use super::escalation::Escalation;
 use super::eviction::Evictions;
+use super::grace::Grace;
+use super::queue::Room;
 use super::window::WindowPolicy;
 use super::{Context, Harm, History, Policy, Proposal};
-use crate::model::snapshot::Service;
+use crate::model::snapshot::{Job, Service};
 use crate::model::{Plan, Snapshot};
 use crate::wire;
 
@@ -23,6 +25,7 @@ pub struct Controller {
     policies: Vec<Box<dyn Policy>>,
     escalation: Escalation,
     evictions: Evictions,
+    grace: Grace,
     admission: Admission,
     /// Those of the last snapshot that was not brief.
     vitals: Vec<Vitals>,
@@ -31,8 +34,8 @@ pub struct Controller {
 impl Controller {
     pub fn new(history: History, mut policies: Vec<Box<dyn Policy>>) -> Controller {
         policies.push(Box::<WindowPolicy>::default());
-        let (now, escalation, evictions, admission, vitals) = Default::default();
-        Controller { now, history, policies, escalation, evictions, admission, vitals }
+        let (now, escalation, evictions, grace, admission, vitals) = Default::default();
+        Controller { now, history, policies, escalation, evictions, grace, admission, vitals }
     }
 
     pub fn history(&self) -> &History {
@@ -75,7 +78,9 @@ impl Controller {
         for proposal in proposals {
             self.merge(proposal, &mut refusals, &mut plan);
         }
-        self.evictions.propose(now, snapshot, config.controller.grace.ms(), jobs, &mut plan);
+        let grace_ms = config.controller.grace.ms();
+        self.evictions.propose(now, snapshot, grace_ms, jobs, &mut plan);
+        self.grace.apply(now, grace_ms, snapshot, &self.evictions.asked(), &mut plan);
         for job in snapshot.awaited.iter().filter_map(|id| jobs.get(id)) {
             let detail = "let run for now, as others wait for its file lock";
             plan.reasons.add_restraint(Action::Ease, &job.path, detail);
@@ -85,6 +90,31 @@ impl Controller {
         self.admission.decide(now, calm_ms, refusals, &mut plan);
         plan.reasons.decisions.iter_mut().for_each(|step| step.at_unix_ms = snapshot.at_unix_ms);
         plan
+    }
+
+    /// What submitted jobs can have, after the round that has given this plan.
+    pub fn room(
+        &self,
+        snapshot: &Snapshot,
+        plan: &Plan,
+        config: &Settings,
+        is_submitted: impl Fn(&Job) -> bool,
+    ) -> Room {
+        let submitted = snapshot.jobs.iter().filter(|job| is_submitted(job));
+        let held: u64 = submitted.filter_map(|job| Some(job.usage.memory.as_ref()?.held())).sum();
+        let held_by_others = snapshot.held_by_batch().saturating_sub(held);
+        let (cpu_millis, memory) = self.history.outlook(plan, &config.lending);
+        Room {
+            refusal: plan.not_admitting_because.clone(),
+            total_memory_bytes: plan.memory.as_ref().map_or(0, |budget| budget.capacity),
+            cpu_millis,
+            memory_bytes: memory
+                .into_iter()
+                .map(|spare| spare.saturating_sub(held_by_others))
+                .collect(),
+            window: config.windows.open_at(snapshot.at_unix_ms),
+            ..Room::default()
+        }
     }
 
     fn merge(&mut self, proposal: Proposal, refusals: &mut Vec<Refusal>, plan: &mut Plan) {

@@ -4,9 +4,10 @@ use crate::model::snapshot::Job;
 
 /// From jobs and what each would free, those that free enough: of the lowest priority that will
 /// do, and then wasting the least work. It is greedy, so with many jobs it may miss the very best.
-pub fn choose<'a>(jobs: &[(&'a Job, u64)], needed: u64) -> Vec<&'a Job> {
+pub fn choose<'a>(jobs: &[(&'a Job, u64)], needed: u64, has_grace: bool) -> Vec<&'a Job> {
+    let loss = |job: &Job| job.loss_ms(has_grace);
     let mut order: Vec<_> = jobs.iter().copied().filter(|&(_, frees)| frees > 0).collect();
-    let waste_per_byte = |&(job, frees): &(&Job, u64)| (job.work_ms as f64 + 1.0) / frees as f64;
+    let waste_per_byte = |&(job, frees): &(&Job, u64)| (loss(job) as f64 + 1.0) / frees as f64;
     order.sort_by(|a, b| {
         a.0.priority.cmp(&b.0.priority).then(waste_per_byte(a).total_cmp(&waste_per_byte(b)))
     });
@@ -26,11 +27,11 @@ pub fn choose<'a>(jobs: &[(&'a Job, u64)], needed: u64) -> Vec<&'a Job> {
     chosen.reverse();
     chosen.retain(|&(_, frees)| excess.checked_sub(frees).inspect(|&rest| excess = rest).is_none());
 
-    let waste = chosen.iter().fold(0u64, |sum, (job, _)| sum.saturating_add(job.work_ms));
+    let waste = chosen.iter().fold(0u64, |sum, (job, _)| sum.saturating_add(loss(job)));
     let alone = order.iter().filter(|&&(job, frees)| frees >= needed && job.priority <= highest);
     match alone
-        .min_by_key(|&&(job, frees)| (job.work_ms, frees))
-        .filter(|(job, _)| job.work_ms <= waste)
+        .min_by_key(|&&(job, frees)| (loss(job), frees))
+        .filter(|(job, _)| loss(job) <= waste)
     {
         Some(&(job, _)) => vec![job],
         None => chosen.into_iter().map(|(job, _)| job).collect(),
@@ -48,7 +49,8 @@ mod tests {
         let job = |(id, &(priority, work_ms, _))| Job { id, priority, work_ms, ..Job::default() };
         let made: Vec<_> = (0..).zip(jobs).map(job).collect();
         let sized: Vec<_> = made.iter().zip(jobs.iter().map(|job| job.2)).collect();
-        let mut ids: Vec<_> = choose(&sized, needed).iter().map(|job| job.id as usize).collect();
+        let mut ids: Vec<_> =
+            choose(&sized, needed, true).iter().map(|job| job.id as usize).collect();
         ids.sort_unstable();
         ids
     }
@@ -61,6 +63,18 @@ mod tests {
     #[test]
     fn a_young_job_that_is_just_enough_goes_before_an_old_large_one() {
         assert_eq!(chosen(&[(0, 500, 10_000), (0, 50, 100), (0, 400, 100)], 100), [1]);
+    }
+
+    #[test]
+    fn a_job_that_keeps_its_work_goes_first_unless_there_is_no_time_for_that() {
+        let young = Job { id: 1, work_ms: 10, ..Job::default() };
+        let restored = Job { id: 2, earlier_work_ms: 900, can_checkpoint: true, ..Job::default() };
+        let doomed = Job { id: 3, work_ms: 900, cannot_finish: true, ..Job::default() };
+        let first = |other, has_grace| choose(&[(&young, 100), (other, 100)], 100, has_grace)[0].id;
+        assert_eq!(
+            [first(&restored, true), first(&restored, false), first(&doomed, false)],
+            [2, 1, 3]
+        );
     }
 
     proptest! {

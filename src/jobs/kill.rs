@@ -1,10 +1,10 @@
-//! Kills a job, and learns whether that worked.
+//! Signals a job, or kills it and learns whether that worked.
 
-use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroI32;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -33,7 +33,9 @@ impl Kills {
         for &id in jobs.filter(|&&id| view.may_restrain(id)) {
             let Some(top) = view.live_dir(id) else { continue };
             let dirs = view.subtree_dirs(id);
-            let outcome = top.write("cgroup.kill", "1").and(dirs.iter().try_for_each(kill_threads));
+            let outcome = top
+                .write("cgroup.kill", "1")
+                .and(dirs.iter().try_for_each(|dir| send(dir, Target::Threads, libc::SIGKILL)));
             self.dying.entry(id).or_insert((Instant::now(), Vec::new())).1 = threads_of(&dirs);
             let error = outcome.err().filter(|_| view.live_dir(id).is_some());
             failures.extend(error.map(|error| Failure::new(Step::Kill, &error).in_cgroup(id)));
@@ -59,24 +61,42 @@ fn threads_of(dirs: &[Dir]) -> Vec<i32> {
     threads
 }
 
-/// `cgroup.kill` passes over a process whose main thread has exited. A thread is signalled only if it
-/// is still in the cgroup once its pidfd is open, so that a reused id cannot hit a stranger.
-fn kill_threads(dir: &Dir) -> Result<()> {
-    for chunk in dir.threads().chunks(CHUNK) {
-        let pidfds = Vec::from_iter(chunk.iter().filter_map(|&id| Some((id, pidfd_of(id)?))));
-        let members = threads_of(std::slice::from_ref(dir));
-        for (id, pidfd) in pidfds.iter().filter(|(id, _)| members.binary_search(id).is_ok()) {
-            match pidfd_send_signal(pidfd, Signal::KILL) {
+/// Sends a signal to each process. A stopped one is continued, so that it can act on it.
+pub fn signal(dirs: &[Dir], signal: i32) -> Result<()> {
+    let both =
+        |dir| send(dir, Target::Processes, signal).and(send(dir, Target::Processes, libc::SIGCONT));
+    dirs.iter().map(both).fold(Ok(()), Result::and)
+}
+
+#[derive(Clone, Copy)]
+enum Target {
+    Processes,
+    /// `cgroup.kill` passes over a process whose main thread has exited.
+    Threads,
+}
+
+/// A task is signalled only if it is still in the cgroup once its pidfd is open, so that a reused id
+/// cannot hit a stranger.
+fn send(dir: &Dir, target: Target, signal: i32) -> Result<()> {
+    let (list, flags): (fn(&Dir) -> Vec<i32>, _) = match target {
+        Target::Processes => (Dir::processes, PidfdFlags::empty()),
+        Target::Threads => (Dir::threads, PidfdFlags::from_bits_retain(libc::PIDFD_THREAD)),
+    };
+    let signal = NonZeroI32::new(signal).context("0 is not a signal")?;
+    // SAFETY: it goes to other programs, so it cannot upset this one's C library.
+    let signal = unsafe { Signal::from_raw_nonzero_unchecked(signal) };
+    let open = |&id: &i32| Some((id, pidfd_open(Pid::from_raw(id)?, flags).ok()?));
+    for chunk in list(dir).chunks(CHUNK) {
+        let pidfds = Vec::from_iter(chunk.iter().filter_map(open));
+        let members = BTreeSet::from_iter(list(dir));
+        for (id, pidfd) in pidfds.iter().filter(|(id, _)| members.contains(id)) {
+            match pidfd_send_signal(pidfd, signal) {
                 Ok(()) | Err(Errno::SRCH) => {}
-                Err(error) => return Err(anyhow!("cannot kill thread {id} of {dir}: {error}")),
+                Err(error) => return Err(anyhow!("cannot signal task {id} of {dir}: {error}")),
             }
         }
     }
     Ok(())
-}
-
-fn pidfd_of(thread: i32) -> Option<OwnedFd> {
-    pidfd_open(Pid::from_raw(thread)?, PidfdFlags::from_bits_retain(libc::PIDFD_THREAD)).ok()
 }
 
 #[cfg(test)]

@@ -1,10 +1,16 @@
-//! The mechanisms that act on a whole job: a CPU limit, a freeze and a kill. The engine says when.
+//! The mechanisms that act on a whole job: a CPU limit, a freeze, a signal and a kill, and the start
+//! and the checkpoint of one that was submitted. The engine says when.
 //!
 //! None may hold up a service. A job that holds a file lock which others wait for is let run. What
 //! else it may hold shows no owner, so a frozen job is thawed for a moment twice a second.
 
 mod kill;
 mod locks;
+pub mod scope;
+pub mod shepherd;
+pub mod signal;
+pub mod spool;
+pub mod units;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -72,6 +78,16 @@ impl Jobs {
         self.write(view, journal);
         failures.extend(self.failures.clone());
         failures
+    }
+
+    /// The jobs that may share the CPUs with services, because their limits are in force.
+    pub fn boosted(&self, view: View) -> BTreeSet<Id> {
+        let is_limited = |&id: &Id| {
+            view.may_restrain(id)
+                && !self.awaited.contains(&id)
+                && self.failures.iter().all(|it| it.cgroup != Some(id))
+        };
+        self.plan.boost.iter().copied().filter(is_limited).collect()
     }
 
     /// When `tick` has something to do.

@@ -10,7 +10,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use giveway_api::{CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SPARE_ATTRIBUTE};
+use giveway_api::{
+    CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SIGNAL_ATTRIBUTE, SPARE_ATTRIBUTE,
+};
 use nix::errno::Errno;
 
 use crate::model::Id;
@@ -127,13 +129,24 @@ impl Dir {
 
     /// The priority in this cgroup's own attribute.
     pub fn priority(&self) -> Result<Option<i32>> {
+        self.number(PRIORITY_ATTRIBUTE, "priority")
+    }
+
+    /// The signal that this job has chosen, if that is one.
+    pub fn signal(&self) -> Option<i32> {
+        self.number(SIGNAL_ATTRIBUTE, "signal")
+            .ok()?
+            .filter(|number| (1..=libc::SIGRTMAX()).contains(number))
+    }
+
+    fn number(&self, attribute: &str, what: &str) -> Result<Option<i32>> {
         let parse = |value: Vec<u8>| {
             crate::text::decode(&value)
                 .trim_matches(|c: char| c.is_whitespace() || c == '\0')
                 .parse()
         };
-        let priority = self.attribute(PRIORITY_ATTRIBUTE)?.map(parse).transpose();
-        priority.with_context(|| format!("the priority of {self} is not a whole number"))
+        let number = self.attribute(attribute)?.map(parse).transpose();
+        number.with_context(|| format!("the {what} of {self} is not a whole number"))
     }
 
     pub fn name(&self) -> Option<String> {

@@ -16,6 +16,8 @@ pub struct Label {
     pub erased_weight: Option<u32>,
     /// Batch is kept off the other threads of the cores that run it.
     pub smt_exclusive: bool,
+    /// It is batch to all but the scheduler.
+    pub is_boosted: bool,
 }
 
 pub struct LabelMap {
@@ -59,6 +61,7 @@ impl LabelMap {
                 class,
                 cpu_weight: entry.erased_weight.unwrap_or(0),
                 smt_exclusive: entry.smt_exclusive.into(),
+                is_boosted: entry.is_boosted.into(),
             };
             self.map
                 .update(bytemuck::bytes_of(id), bytemuck::bytes_of(&label), MapFlags::ANY)

@@ -78,7 +78,13 @@ pub struct JobPlan {
     /// In thousandths of a CPU.
     pub cpu_max: BTreeMap<Id, u64>,
     pub freeze: BTreeMap<Id, Freeze>,
+    /// Each gets its signal once, when it first appears here.
+    pub warn: BTreeSet<Id>,
     pub kill: BTreeSet<Id>,
+    /// They share the CPUs with services, up to their `cpu_max`.
+    pub boost: BTreeSet<Id>,
+    /// Those that could not act on a stop by systemd, so that one must be looked out for.
+    pub held_back: BTreeSet<Id>,
 }
 
 /// A frozen job may hold a futex or a socket that a service waits for, and nothing shows that. So

@@ -148,8 +148,15 @@ pub struct Job {
     pub path: String,
     pub pool: Id,
     pub priority: i32,
-    /// The CPU time that it has had in all: what an eviction would waste.
+    /// The CPU time that its cgroup has had in all.
     pub work_ms: u64,
+    /// That of the checkpoint from which it was restored.
+    pub earlier_work_ms: u64,
+    pub can_checkpoint: bool,
+    /// By its profile, it will be evicted before its end in any case.
+    pub cannot_finish: bool,
+    /// systemd is stopping it. This is looked for only in jobs that are held back.
+    pub is_stopping: bool,
     /// It is its orchestrator's to remove.
     pub is_spared: bool,
     /// An orchestrator has started it, and deletes its scratch files when it ends.
@@ -284,6 +291,14 @@ impl NumaNode {
     /// Its part of an amount, by its part of the host's `total`.
     pub fn share_of(&self, amount: u64, total: u64) -> u64 {
         (amount as f64 * self.total as f64 / total.max(1) as f64) as u64
+    }
+}
+
+impl Job {
+    /// The CPU time that an eviction would waste. A checkpoint takes time.
+    pub fn loss_ms(&self, has_grace: bool) -> u64 {
+        let is_free = self.cannot_finish || self.can_checkpoint && has_grace;
+        if is_free { 0 } else { self.work_ms.saturating_add(self.earlier_work_ms) }
     }
 }
 

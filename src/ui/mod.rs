@@ -2,6 +2,7 @@
 
 pub mod explain;
 mod histogram;
+pub mod jobs;
 pub mod report;
 pub mod status;
 pub mod top;

@@ -12,7 +12,7 @@ use tracing::warn;
 use crate::kernel::Mount;
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::model::{IdMap, Node, Tree};
-use crate::workloads::unit_store::{Label, Unit};
+use crate::workloads::unit_store::{Label, Unit, is_temporary};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -95,7 +95,7 @@ impl UnitLabels {
             .flatten()
             .map(|class| Label { class, priority: dir.priority().ok().flatten() });
         // So does a cgroup that has gone.
-        if label == kept || mount.live_dir(tree, node.id).is_none() {
+        if label == kept || mount.live_dir(tree, node.id).is_none() || is_temporary(&dir) {
             return Ok(false);
         }
         match (label, kept) {

@@ -12,11 +12,23 @@ use giveway_common::syntax;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
+use crate::kernel::Dir;
 use crate::model::unit_of;
 use crate::text::printable;
 
 const DIR: &str = "/var/lib/giveway/labels";
 const FORMAT_VERSION: u32 = 1;
+const TEMPORARY_ATTRIBUTE: &str = "trusted.giveway.temporary";
+
+/// The cgroup's label is for this run of its unit alone. A saved one would outlive the line of the
+/// unit's file that asked for it.
+pub fn mark_as_temporary(dir: &Dir) -> Result<()> {
+    dir.set_attribute(TEMPORARY_ATTRIBUTE, b"1")
+}
+
+pub fn is_temporary(dir: &Dir) -> bool {
+    dir.attribute(TEMPORARY_ATTRIBUTE).is_ok_and(|value| value.is_some())
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Label {

@@ -52,7 +52,7 @@ impl Fixture {
         });
         Ok(Fixture {
             is_harmed,
-            guilty_work: guilty.load("spin 1")?,
+            guilty_work: guilty.load_under(IGNORING_SIGTERM, "spin 1")?,
             _other_work: [innocent.load("hold 1")?, _service.load("hold 1")?],
             config: config(&format!("[[service]]\npath = '/service'\nsignal = {signal}"))?,
             guilty,

@@ -103,7 +103,7 @@ fn jobs_are_thawed_while_the_agent_is_stalled_and_freed_when_it_dies() -> Result
 fn a_job_whose_main_thread_has_exited_dies_when_it_is_killed() -> Result<()> {
     no_agent();
     let batch = labelled("batch", Class::Batch)?;
-    let mut job = batch.load("headless")?;
+    let mut job = batch.load_under(IGNORING_SIGTERM, "headless")?;
     let status = format!("/proc/{}/status", job.pid());
     wait_until("its main thread to exit", || {
         Ok(std::fs::read_to_string(&status)?.contains("zombie"))

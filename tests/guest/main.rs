@@ -22,6 +22,7 @@ mod limits;
 mod locks;
 mod matching;
 mod memory;
+mod migration;
 mod network;
 mod numa;
 mod operator;

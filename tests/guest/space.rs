@@ -76,8 +76,9 @@ fn a_job_whose_deleted_file_fills_it_is_killed_and_that_frees_the_space() -> Res
     let (_mounted, batch) = (Scratch::mount(EXT4, "rw")?, labelled("batch", Class::Batch)?);
     let (_file, arguments) = config("controller.grace = '1s'")?;
     let mut agent = Agent::start(&arguments)?;
-    let mut job =
-        batch.start("sh -c 'exec >/mnt/gone; rm /mnt/gone; exec dd if=/dev/zero bs=1M'")?;
+    let mut job = batch.start(
+        "sh -c 'trap \"\" TERM; exec >/mnt/gone; rm /mnt/gone; exec dd if=/dev/zero bs=1M'",
+    )?;
     assert_eq!(job.wait()?.signal(), Some(9), "{}", agent.log());
     decision(&agent, Action::Admit)?;
     stop_cleanly(&mut agent)

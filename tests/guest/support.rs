@@ -138,6 +138,9 @@ pub fn config(text: &str) -> Result<(NamedTempFile, String)> {
 /// What runs a command as a user with no privileges.
 pub const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
 
+/// What runs a command that does not leave when it is asked to.
+pub const IGNORING_SIGTERM: &str = "env --ignore-signal=TERM";
+
 /// Waits until the controller has taken a step, and returns the first of that kind.
 pub fn decision(agent: &Agent, action: Action) -> Result<Decision> {
     let find = || Ok(agent.explain()?.decisions.into_iter().find(|step| step.action == action));

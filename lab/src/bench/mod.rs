@@ -5,6 +5,7 @@ mod arm;
 mod disk;
 mod fleet;
 mod layered;
+mod lending;
 mod link;
 mod mixes;
 mod plot;
@@ -73,6 +74,9 @@ pub struct Bench {
     /// Compare giveway's shares with EEVDF's instead, in this many random mixes
     #[arg(long, value_name = "COUNT", conflicts_with_all = ["workloads", "arms", "on_this_host"])]
     mixes: Option<u64>,
+    /// Replay the load in this folder's CSV files instead, to judge lending and the queue of jobs
+    #[arg(long, value_name = "DIR", exclusive = true)]
+    traces: Option<PathBuf>,
     #[arg(skip)]
     shares_clock: bool,
 }
@@ -114,6 +118,7 @@ impl Bench {
             out: None,
             fleet: None,
             mixes: None,
+            traces: None,
             shares_clock: true,
         })
     }
@@ -122,6 +127,9 @@ impl Bench {
     pub fn run(&self) -> Result<()> {
         if let Some(nodes) = self.fleet {
             return fleet::measure(nodes);
+        }
+        if let Some(dir) = &self.traces {
+            return lending::measure(dir);
         }
         if let Some(count) = self.mixes {
             return mixes::compare(&self.machine(4), count);

@@ -24,6 +24,8 @@ impl Agent {
 
     /// As `start`, for a command that ends up as the agent.
     pub fn start_with(mut command: std::process::Command) -> Result<Agent> {
+        // Its decisions are then all its own.
+        let _ = fs::remove_file("/var/lib/giveway/decisions.json");
         let log = NamedTempFile::new()?;
         let mut agent = Agent { process: Process::start(command.stderr(log.reopen()?))?, log };
         wait_until("the agent to answer", || match (agent.process.ended()?, client().status()) {

@@ -12,6 +12,9 @@ use crate::vm::{ARM64_KERNEL, FALLBACK_KERNEL, Kernel, Machine, SCHED_EXT_KERNEL
 /// but the shaper and `trace`.
 const ON_EVERY_KERNEL: &str = "giving_way";
 
+/// Its tests run in two guests in turn, which have the same disk.
+const IN_TWO_GUESTS: &str = "migration";
+
 /// The folder that tools/lib/make-installs has filled.
 pub const INSTALLS_VARIABLE: &str = "GIVEWAY_INSTALLS";
 /// Where tools/lib/build-arm64 puts the test program, in the guest.
@@ -38,6 +41,8 @@ enum Kernels {
     OneIfLong,
     /// Those that are built as a distribution builds them, and the first in the short form.
     Debians,
+    /// Those, in the long form alone.
+    DebiansOnlyIfLong,
     /// Those and the one without sched_ext in the long form, and this one in the short form.
     DebiansIfLong(&'static str),
     /// Those before 7.0, which still have `preempt=voluntary`, and 6.18 in the short form.
@@ -56,8 +61,13 @@ fn run_freely(machine: &mut Machine) {
     add_disk(machine);
 }
 
+fn add_systemd(machine: &mut Machine) {
+    run_freely(machine);
+    (machine.cpus, machine.append) = ("2".into(), "lab_init=/lib/systemd/systemd".into());
+}
+
 /// They start in this order, so the brief ones come last.
-const STAGES: [Stage; 18] = [
+const STAGES: [Stage; 19] = [
     Stage {
         name: "lockstep",
         form: Form::Guest,
@@ -171,11 +181,16 @@ const STAGES: [Stage; 18] = [
         form: Form::Operator,
         cpu_need: CpuNeed::Busy,
         modules: &["operator"],
-        equip: |machine| {
-            (machine.lockstep, machine.disk, machine.cpus) = (false, true, "2".into());
-            machine.append = "lab_init=/lib/systemd/systemd".into();
-        },
+        equip: add_systemd,
         kernels: Kernels::DebiansIfLong("6.18"),
+    },
+    Stage {
+        name: "two hosts",
+        form: Form::Operator,
+        cpu_need: CpuNeed::Busy,
+        modules: &[IN_TWO_GUESTS],
+        equip: add_systemd,
+        kernels: Kernels::DebiansOnlyIfLong,
     },
     Stage {
         name: "no sched_ext",
@@ -236,14 +251,21 @@ impl Stage {
         match (suite.kernel.as_deref(), self.kernels) {
             (_, Kernels::Arm64) if suite.form == Form::Arm64 => vec![ARM64_KERNEL],
             (_, Kernels::Arm64) => vec![],
-            (_, Kernels::OneIfLong | Kernels::EachOnlyIfLong) if !suite.is_long() => vec![],
-            (Some("6.12"), Kernels::Debians | Kernels::DebiansIfLong(_)) => vec![],
+            (_, Kernels::OneIfLong | Kernels::EachOnlyIfLong | Kernels::DebiansOnlyIfLong)
+                if !suite.is_long() =>
+            {
+                vec![]
+            }
+            (
+                Some("6.12"),
+                Kernels::Debians | Kernels::DebiansIfLong(_) | Kernels::DebiansOnlyIfLong,
+            ) => vec![],
             (Some("7.3"), Kernels::WithVoluntary) => vec![],
             (None, Kernels::Debians | Kernels::WithVoluntary) if !suite.is_long() => {
                 vec![SCHED_EXT_KERNELS[1]]
             }
             (None, Kernels::WithVoluntary) => SCHED_EXT_KERNELS[..2].into(),
-            (None, Kernels::Debians) => SCHED_EXT_KERNELS[1..].into(),
+            (None, Kernels::Debians | Kernels::DebiansOnlyIfLong) => SCHED_EXT_KERNELS[1..].into(),
             (None, Kernels::DebiansIfLong(_)) => {
                 [&SCHED_EXT_KERNELS[1..], &[FALLBACK_KERNEL]].concat()
             }
@@ -315,14 +337,22 @@ pub(super) fn jobs(suite: &Suite) -> Result<Vec<Job>> {
         machine.time_limit = Some(if suite.is_long() { 90 } else { 20 });
         (stage.equip)(&mut machine);
         machine.emulator()?;
+        let guests = if stage.modules == [IN_TWO_GUESTS] { 2 } else { 1 };
         jobs.push(Job {
             title: format!("{kernel}, {}", stage.name),
             tests,
             cpu_need: stage.cpu_need,
             run: Box::new(move |arguments, on_line| {
-                let ending = machine.run_with(&[&start, arguments].concat(), on_line)?;
-                ensure!(ending.status == 0, "tests failed");
-                ending.kernel_fault.map_or(Ok(()), |fault| bail!("the kernel complained:\n{fault}"))
+                let disk = tempfile::NamedTempFile::new()?;
+                let disk_image = (guests > 1).then(|| disk.path().into());
+                let machine = Machine { disk_image, ..machine.clone() };
+                (0..guests).try_for_each(|_| {
+                    let ending = machine.run_with(&[&start, arguments].concat(), &mut *on_line)?;
+                    ensure!(ending.status == 0, "tests failed");
+                    ending
+                        .kernel_fault
+                        .map_or(Ok(()), |fault| bail!("the kernel complained:\n{fault}"))
+                })
             }),
         });
     }

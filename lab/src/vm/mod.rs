@@ -55,6 +55,9 @@ pub struct Machine {
     /// Add an empty 1 GiB disk, /dev/vda. It holds files, and is no model of a disk's speed
     #[arg(long)]
     pub disk: bool,
+    /// The file behind that disk, if it is to outlast the guest.
+    #[arg(skip)]
+    pub disk_image: Option<PathBuf>,
     /// More words for the kernel's command line
     #[arg(long, default_value = "")]
     pub append: String,
@@ -98,6 +101,7 @@ impl Machine {
             lockstep: true,
             shares_clock: false,
             disk: false,
+            disk_image: None,
             append: String::new(),
             share: None,
             time_limit: None,
@@ -266,8 +270,8 @@ impl Machine {
             qemu.args(["-device", &format!("virtio-net-pci,netdev={tap},romfile=")]);
         }
         if self.disk {
-            let disk = scratch.join("disk");
-            fs::File::create(&disk)?.set_len(DISK_BYTES)?;
+            let disk = self.disk_image.clone().unwrap_or(scratch.join("disk"));
+            fs::File::options().append(true).create(true).open(&disk)?.set_len(DISK_BYTES)?;
             let drive = "if=virtio,format=raw,cache=unsafe";
             qemu.arg("-drive").arg(format!("{drive},file={}", option_value(&disk)));
         }

@@ -1,4 +1,4 @@
-//! The Unix socket. Anyone may read through it; only root may change anything.
+//! The Unix socket. Anyone may read through it, and manage their own jobs. Only root may do more.
 
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -14,6 +14,9 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use tracing::debug;
 
 use super::{Command, CommandSender, Detail};
+use crate::agent::queue::{self, Queue};
+use crate::jobs::spool::Spec;
+use crate::kernel::identity::Identity;
 
 /// Connections at once for each user, and for all together. Root is never turned away.
 const CONNECTIONS_PER_USER: usize = 4;
@@ -25,7 +28,7 @@ pub struct SocketServer(());
 
 impl SocketServer {
     /// The caller holds the instance lock, so a socket that is there is a dead agent's.
-    pub fn start(commands: Arc<CommandSender>) -> Result<SocketServer> {
+    pub fn start(commands: Arc<CommandSender>, queue: Arc<Queue>) -> Result<SocketServer> {
         let _ = fs::remove_file(SOCKET_PATH);
         let listener = UnixListener::bind(SOCKET_PATH)
             .with_context(|| format!("cannot listen on {SOCKET_PATH}"))?;
@@ -34,7 +37,7 @@ impl SocketServer {
             let mut connections = Vec::new();
             for stream in listener.incoming() {
                 if let Err(error) =
-                    stream.and_then(|stream| admit(stream, &commands, &mut connections))
+                    stream.and_then(|stream| admit(stream, &commands, &queue, &mut connections))
                 {
                     debug!("cannot serve a client: {error}");
                     thread::sleep(Duration::from_millis(10));
@@ -55,6 +58,7 @@ impl Drop for SocketServer {
 fn admit(
     stream: UnixStream,
     commands: &Arc<CommandSender>,
+    queue: &Arc<Queue>,
     connections: &mut Vec<(u32, JoinHandle<io::Result<()>>)>,
 ) -> io::Result<()> {
     let user = getsockopt(&stream, PeerCredentials)?.uid();
@@ -65,23 +69,51 @@ fn admit(
     if user != 0 && (taken >= CONNECTIONS_PER_USER || connections.len() >= CONNECTIONS_MAX) {
         return send(&stream, &Response::Error("too many clients at once; try again".into()));
     }
-    let commands = Arc::clone(commands);
-    let thread = thread::Builder::new()
-        .spawn(move || send(&stream, &answer(&stream, &commands, user == 0)))?;
+    let (commands, queue) = (Arc::clone(commands), Arc::clone(queue));
+    let thread = thread::Builder::new().spawn(move || {
+        let refuse = |error| Response::Error(format!("{error:#}")).into();
+        send(&stream, &answer(&stream, &commands, &queue, user).unwrap_or_else(refuse))
+    })?;
     connections.extend((user != 0).then_some((user, thread)));
     Ok(())
 }
 
-fn answer(stream: &UnixStream, commands: &CommandSender, is_root: bool) -> Arc<Response> {
-    match read_command(stream) {
-        Ok(command) if is_root => commands.ask(command).into(),
-        Ok(command @ (Command::Status(_) | Command::Explain)) => commands.ask_shared(command),
-        Ok(_) => Response::Error("only root may change anything".into()).into(),
-        Err(error) => Response::Error(format!("{error:#}")).into(),
+fn answer(
+    stream: &UnixStream,
+    commands: &CommandSender,
+    queue: &Queue,
+    user: u32,
+) -> Result<Arc<Response>> {
+    use giveway_api::Command as Asked;
+    let of_queue = |request| Ok(queue.ask(request).into());
+    let command = match read_command(stream)? {
+        Asked::Submit(submission) => {
+            let spec = Spec {
+                submission: *submission,
+                identity: Identity::of_peer(stream)?,
+                ..Spec::default()
+            };
+            return of_queue(queue::Request::Submit(spec.into()));
+        }
+        Asked::Jobs { id } => return of_queue(queue::Request::List { user, id }),
+        Asked::Cancel { id } => return of_queue(queue::Request::Cancel { user, id }),
+        Asked::Status => Command::Status(Detail::Totals),
+        Asked::Histograms => Command::Status(Detail::Histograms),
+        Asked::Explain => Command::Explain,
+        Asked::Sync => Command::Sync,
+        Asked::Reload => Command::Reload,
+        Asked::Report => Command::Report,
+        Asked::Policy(policy) => Command::Policy(policy),
+        other => anyhow::bail!("this agent has no command {other:?}"),
+    };
+    match command {
+        _ if user == 0 => Ok(commands.ask(command).into()),
+        Command::Status(_) | Command::Explain => Ok(commands.ask_shared(command)),
+        _ => anyhow::bail!("only root may change anything"),
     }
 }
 
-fn read_command(stream: impl Read) -> Result<Command> {
+fn read_command(stream: impl Read) -> Result<giveway_api::Command> {
     let mut line = Vec::new();
     BufReader::new(stream.take(REQUEST_BYTES_MAX + 1))
         .read_until(b'\n', &mut line)
@@ -96,16 +128,7 @@ fn read_command(stream: impl Read) -> Result<Command> {
         "this agent speaks protocol version {VERSION}, not {}",
         request.version
     );
-    Ok(match request.command {
-        giveway_api::Command::Status => Command::Status(Detail::Totals),
-        giveway_api::Command::Histograms => Command::Status(Detail::Histograms),
-        giveway_api::Command::Explain => Command::Explain,
-        giveway_api::Command::Sync => Command::Sync,
-        giveway_api::Command::Reload => Command::Reload,
-        giveway_api::Command::Report => Command::Report,
-        giveway_api::Command::Policy(policy) => Command::Policy(policy),
-        other => anyhow::bail!("this agent has no command {other:?}"),
-    })
+    Ok(request.command)
 }
 
 fn send(stream: &UnixStream, response: &Response) -> io::Result<()> {

@@ -3,6 +3,7 @@
 mod disk;
 mod escalation;
 mod isolation;
+mod jobs;
 mod memory;
 mod noise;
 mod properties;

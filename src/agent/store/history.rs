@@ -1,6 +1,6 @@
 //! What the predictor has learned, kept across restarts.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 
@@ -31,11 +31,7 @@ pub fn load(dir: &Path) -> History {
         other => other,
     };
     file.map_err(Into::into).and_then(read).unwrap_or_else(|error| {
-        let aside = dir.join(format!("{NAME}.{}.bad", jiff::Timestamp::now().as_second()));
-        let fate = match fs::rename(&path, &aside) {
-            Ok(()) => format!("it is now {}", printable(aside)),
-            Err(error) => format!("it cannot be set aside either ({error})"),
-        };
+        let fate = crate::kernel::files::set_aside(&path);
         warn!(
             "starting with no history, because {} is of no use: {error:#}; {fate}",
             printable(&path)
@@ -62,6 +58,8 @@ pub fn save(dir: &Path, history: &History) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     /// As the first release wrote it. Every later one must read it whole.

@@ -1,5 +1,6 @@
 //! The files that the agent keeps. Each format has a version.
 
+pub mod decisions;
 pub mod history;
 pub mod recording;
 pub mod replay;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub use controller::{ControllerConfig, LendingConfig};
 pub use series::Series;
 pub use service::{AppSignal, ServiceConfig};
-pub use windows::{Opening, WhenClosed, Windows};
+pub use windows::{OpenWindow, Opening, WhenClosed, Windows};
 
 #[derive(Clone, Default)]
 pub struct Settings {

@@ -42,6 +42,16 @@ pub enum Opening {
     Closed,
 }
 
+/// The window that is open now.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OpenWindow {
+    pub left_ms: u64,
+    /// The whole length of the longest in the next week.
+    pub longest_ms: u64,
+    /// Jobs are evicted when it closes, and not frozen.
+    pub evicts: bool,
+}
+
 impl Windows {
     /// `None` if there are no windows, or the zone has no name.
     pub fn zone_name(&self) -> Option<String> {
@@ -56,20 +66,39 @@ impl Windows {
         if self.open.is_empty() {
             return Opening::Open;
         }
-        let Ok(now) = Timestamp::from_millisecond(unix_ms) else { return Opening::Closed };
+        match self.spans(unix_ms, 2).into_iter().find(|span| span.contains(&unix_ms)) {
+            None => Opening::Closed,
+            Some(span) if (span.end - unix_ms) as u64 <= self.lead.ms() => Opening::Closing,
+            Some(_) => Opening::Open,
+        }
+    }
+
+    /// `None` if there are no windows, or none is open.
+    pub fn open_at(&self, unix_ms: i64) -> Option<OpenWindow> {
+        let spans = self.spans(unix_ms, 8);
+        Some(OpenWindow {
+            left_ms: (spans.iter().find(|span| span.contains(&unix_ms))?.end - unix_ms) as u64,
+            longest_ms: spans.iter().map(|span| (span.end - span.start) as u64).max()?,
+            evicts: self.when_closed == WhenClosed::Evict,
+        })
+    }
+
+    /// From yesterday until so many days ahead, in order. Windows that touch are one.
+    fn spans(&self, unix_ms: i64, days: i32) -> Vec<Range<i64>> {
+        let now = Timestamp::from_millisecond(unix_ms).ok().filter(|_| !self.open.is_empty());
+        let Some(now) = now else { return Vec::new() };
         let (zone, today) = (&self.time_zone.0, self.time_zone.0.to_datetime(now).date());
         let dates =
-            (-1..=2).filter_map(|days| today.checked_add(jiff::Span::new().days(days)).ok());
+            (-1..=days).filter_map(|days| today.checked_add(jiff::Span::new().days(days)).ok());
         let mut spans: Vec<_> =
             dates.flat_map(|date| self.open.iter().filter_map(move |w| w.on(date, zone))).collect();
         spans.sort_by_key(|span| span.start);
-        // Windows that touch are one.
-        let extend = |until, span: &Range<_>| if span.contains(&until) { span.end } else { until };
-        match spans.iter().fold(unix_ms, extend) - unix_ms {
-            0 => Opening::Closed,
-            left if left as u64 <= self.lead.ms() => Opening::Closing,
-            _ => Opening::Open,
-        }
+        spans.dedup_by(|next, kept| {
+            let touches = next.start <= kept.end;
+            kept.end = if touches { kept.end.max(next.end) } else { kept.end };
+            touches
+        });
+        spans
     }
 }
 
@@ -195,6 +224,8 @@ mod tests {
         let windows = windows("'sat-mon 00:00-24:00', 'tue, Thursday 00:00 to 06:00'");
         assert_eq!(windows.at(ms("2026-12-28T23:58+01")), Open);
         assert_eq!(windows.at(ms("2026-12-29T05:58+01")), Closing);
+        let open = windows.open_at(ms("2026-12-28T23:00+01")).unwrap();
+        assert_eq!([open.left_ms, open.longest_ms], [7, 78].map(|hours| hours * 3_600_000));
     }
 
     #[test]

@@ -76,7 +76,12 @@ impl Cpu {
     /// What the scheduler is to know of a cgroup that has a class of its own.
     pub fn label(&self, id: Id, class: Class) -> Label {
         let smt_exclusive = self.exclusive_cores.contains(&id);
-        Label { class, erased_weight: self.fallback.erased_weight(id), smt_exclusive }
+        Label {
+            class,
+            erased_weight: self.fallback.erased_weight(id),
+            smt_exclusive,
+            is_boosted: false,
+        }
     }
 
     /// Whether `label` may say something new since this was last asked.

@@ -177,7 +177,7 @@ impl MemoryPolicy {
         staying.retain(|&(_, frees)| {
             negligible.checked_sub(frees).inspect(|&rest| negligible = rest).is_none()
         });
-        for job in victims::choose(&staying, needed) {
+        for job in victims::choose(&staying, needed, !is_emergency) {
             proposal.evict.push(Request::new(job, Cause::Memory, deadline, &evidence));
         }
         evidence

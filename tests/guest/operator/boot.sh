@@ -13,6 +13,10 @@ printf '[Service]\nExecStart=/run/lab/bin/giveway-lab load service --rate 100 --
 printf '#!/bin/sh\nexec "$@"\n' | install /dev/stdin /run/operator/bin/sudo
 printf 'all:\n\ttimeout 5 /run/lab/bin/giveway-lab load spin 4 || true\n' >/run/operator/Makefile
 cp "$GIVEWAY_INSTALLS"/*.deb /run/operator
+if [ -e "$GIVEWAY_INSTALLS/criu" ]; then
+    cp -rL "$GIVEWAY_INSTALLS/criu" /opt/criu
+    cp /opt/criu/criu /usr/local/sbin
+fi
 kill -USR1 1
 until [ -S /run/systemd/private ]; do sleep 0.2; done
 systemctl start nginx

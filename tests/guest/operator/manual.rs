@@ -3,9 +3,10 @@
 use super::*;
 
 /// Those about one host, in the order of a first visit.
-const PAGES: [&str; 10] = [
+const PAGES: [&str; 11] = [
     "tutorial",
     "how-to/label-workloads",
+    "how-to/submit-jobs",
     "how-to/configure",
     "how-to/diagnose",
     "how-to/recordings",

@@ -1,8 +1,12 @@
 //! What an operator installs and looks at, outside the checkout, in a guest that runs systemd.
 
+pub mod checkpoints;
+mod jobs;
 mod manual;
 mod package;
 mod prometheus;
+pub mod queue;
+mod units;
 mod views;
 
 use std::ffi::OsStr;
@@ -31,7 +35,7 @@ fn shell(script: &str) -> Result<Command> {
     Ok(shell)
 }
 
-fn sh(script: &str) -> Result<String> {
+pub fn sh(script: &str) -> Result<String> {
     output_of(&mut shell(script)?)
 }
 
@@ -47,6 +51,14 @@ fn boot() -> Result<()> {
 fn installed() -> Result<()> {
     boot()?;
     sh("[ -e /usr/bin/giveway ] || dpkg -i giveway_*.deb; systemctl start giveway || { journalctl -u giveway >&2; exit 1; }").map(drop)
+}
+
+/// Installs the same package again, as a later version.
+fn upgrade() -> Result<()> {
+    sh("rm -rf next; dpkg-deb -R giveway_*.deb next
+        sed -i \"s/^Version: .*/&+$(date +%s)/\" next/DEBIAN/control
+        dpkg-deb -Znone -b next; dpkg -i next.deb")
+    .map(drop)
 }
 
 fn status() -> Result<Status> {

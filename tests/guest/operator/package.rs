@@ -90,9 +90,8 @@ fn an_upgrade_keeps_labels_and_history_and_the_watchdog_replaces_a_stalled_agent
         anyhow::Ok(Client::default().explain()?.cpu.map(|cpu| cpu.confidence))
     });
     wait_until("a minute's history", || Ok(confidence()? > Some(0.5)))?;
-    sh(
-        "dpkg-deb -R giveway_*.deb next; sed -i 's/^Version: .*/&+1/' next/DEBIAN/control; dpkg-deb -Znone -b next; dpkg -i next.deb; systemctl restart nginx",
-    )?;
+    upgrade()?;
+    sh("systemctl restart nginx")?;
     let upgraded = status()?.agent.pid;
     assert_eq!((upgraded != old, class_of(NGINX)?), (true, Some(Class::Latency)));
     sleep(2.0);
