@@ -1,7 +1,7 @@
-//! systemd's manager, through the private socket that root can use with no bus daemon, and its journal.
+//! systemd's manager, through the system's D-Bus, and its journal.
 //!
-//! Every call can block, so none belongs on the agent's loop. A connection should be brief, because
-//! systemd sends it every signal.
+//! Every call can block, so none belongs on the agent's loop. A connection is brief, so that a restart
+//! of the bus or of systemd needs no handling.
 
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::Path;
@@ -14,7 +14,8 @@ use zbus::{Connection, DynamicType, Message, OwnedObjectPath, OwnedVariant, Vari
 use crate::model::unit_of;
 use crate::text::printable;
 
-const SOCKET: &str = "/run/systemd/private";
+const BOOTED: &str = "/run/systemd/system";
+const BUS: &str = "/run/dbus/system_bus_socket";
 const JOURNAL: &str = "/run/systemd/journal/socket";
 const NAME: &str = "org.freedesktop.systemd1";
 const TIMEOUT: Duration = Duration::from_secs(25);
@@ -38,8 +39,9 @@ impl UnitState {
 
 pub struct Systemd(Connection);
 
+/// A host that has no bus counts as one that has no systemd.
 pub fn is_running() -> bool {
-    Path::new(SOCKET).exists()
+    Path::new(BOOTED).exists() && Path::new(BUS).exists()
 }
 
 /// The name of the system unit whose cgroup this is.
@@ -62,8 +64,8 @@ pub fn log(units: &[String], message: &str) {
 
 impl Systemd {
     pub fn connect() -> Result<Systemd> {
-        let stream = UnixStream::connect(SOCKET).context("cannot reach systemd")?;
-        let builder = zbus::connection::Builder::unix_stream(stream).p2p().method_timeout(TIMEOUT);
+        let stream = UnixStream::connect(BUS).context("cannot reach systemd through D-Bus")?;
+        let builder = zbus::connection::Builder::unix_stream(stream).method_timeout(TIMEOUT);
         block_on(builder.build()).map(Systemd).context("cannot talk to systemd")
     }
 

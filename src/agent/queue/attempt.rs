@@ -46,6 +46,8 @@ impl State {
         let properties = vec![
             ("Description", format!("Shepherd of batch job {id}").into()),
             ("ExecStartEx", vec![(text(&self.program)?, argv, vec!["no-env-expand"])].into()),
+            // At a shutdown it must still be able to ask systemd why it is being stopped.
+            ("After", vec!["dbus.service"].into()),
             ("KillMode", "mixed".into()),
             ("NotifyAccess", "all".into()),
             (

@@ -60,7 +60,7 @@ impl State {
         ensure!(!self.only_observes, "the agent only observes, so it runs no job");
         ensure!(
             systemd::is_running(),
-            "jobs run as systemd units, and the agent cannot reach systemd"
+            "jobs run as systemd units, and the agent cannot reach systemd through D-Bus"
         );
         ensure!(
             user == 0 || priority <= USER_PRIORITY_MAX,

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes systemd the guest's first process, with a journal and none of the machine's own services.
+# Makes systemd the guest's first process, with a journal, a bus and none of the machine's own services.
 set -eu
 rm -rf /usr/sbin/policy-rc.d /var/lib/man-db/auto-update /etc/dpkg/dpkg.cfg.d/* /.dockerenv \
     /etc/systemd/system/*.wants /lib/systemd/system/*.target.wants
@@ -19,4 +19,4 @@ if [ -e "$GIVEWAY_INSTALLS/criu" ]; then
 fi
 kill -USR1 1
 until [ -S /run/systemd/private ]; do sleep 0.2; done
-systemctl start nginx
+systemctl start dbus nginx
