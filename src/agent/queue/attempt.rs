@@ -49,7 +49,6 @@ impl State {
             // At a shutdown it must still be able to ask systemd why it is being stopped.
             ("After", vec!["dbus.service"].into()),
             ("KillMode", "mixed".into()),
-            ("NotifyAccess", "all".into()),
             (
                 "TimeoutStopUSec",
                 ((grace.duration() + shepherd::DYING + STOP_SLACK).as_micros() as u64).into(),

@@ -19,7 +19,6 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::Signal;
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
-use sd_notify::NotifyState;
 
 use super::spool::{Attempt, Ending, Outcome, Record, Spec, Spool, Stop};
 use super::{kill, scope};
@@ -136,9 +135,8 @@ impl Shepherd<'_> {
         Duration::from_millis(self.attempt.grace_ms)
     }
 
-    /// The agent thaws the job of a unit that is stopping.
+    /// systemd is not told of an eviction. It would stop the job's scope, which is bound to this unit.
     fn begin_to_stop(&mut self, request: Signal) {
-        let _ = sd_notify::notify(&[NotifyState::Stopping]);
         let is_shutdown =
             || Systemd::connect().and_then(|it| it.is_shutting_down()).unwrap_or(false);
         self.stop = Some(match request {

@@ -17,11 +17,11 @@ fn ids_of(user: &str) -> Result<Vec<u64>> {
 #[test]
 fn a_job_has_its_users_identity_limits_and_streams_and_returns_its_status() -> Result<()> {
     let _queue = Queue::with("")?;
-    let probe = r#"id; pwd; umask; ulimit -Sn; ulimit -Hn; nice; grep -e CapEff -e CapAmb -e SigBlk -e SigIgn /proc/self/status; ls /proc/self/fd; printf '%q\n' "$WORD" "$@"; cat; echo oops >&2; exit 7"#;
+    let probe = r#"id; pwd; umask; ulimit -Sn; ulimit -Hn; nice; grep -e CapEff -e CapAmb /proc/self/status; env --list-signal-handling true 2>&1; ls /proc/self/fd; printf '%q\n' "$WORD" "$@"; cat; echo oops >&2; exit 7"#;
     let run_with = |prefix: &str| {
         let script = format!(
             r#"mkdir -p 'a %i'; cd 'a %i'; umask 027; ulimit -n 99; export WORD=$'$HOME\n\xff'
-            echo input | nice -n 3 {prefix} bash -c "$0" - '$PATH' '%h' '' '; rm x' $'\xfe'"#
+            echo input | env --default-signal nice -n 3 {prefix} bash -c "$0" - '$PATH' '%h' '' '; rm x' $'\xfe'"#
         );
         shell_of("alice", &script).arg(probe).output()
     };
