@@ -69,7 +69,9 @@ pub fn load<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>>
 pub fn load_or_default<T: DeserializeOwned + Default>(path: &Path, version: u32) -> T {
     load(path, version)
         .unwrap_or_else(|error| {
-            tracing::warn!("{error:#}; {}", set_aside(path));
+            // A log macro's arguments are not evaluated at a level that is off.
+            let fate = set_aside(path);
+            tracing::warn!("{error:#}; {fate}");
             None
         })
         .unwrap_or_default()
