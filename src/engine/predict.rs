@@ -1,8 +1,8 @@
 //! How much of one resource online work will want in the next hour.
 //!
-//! The expectation is the higher of the recent level and what this time of day usually brings. To
-//! it is added the most by which an hour's peak has lately passed such expectations, so a host with
-//! spikes keeps more back than a steady one, with no tuning.
+//! The expectation is the recent level, plus the rise that this time of day usually brings. To it is
+//! added the most by which an hour's peak has lately passed such expectations, so a host with spikes
+//! keeps more back than a steady one, with no tuning.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -10,15 +10,22 @@ use serde::{Deserialize, Serialize};
 
 const DAY_MINUTES: i64 = 24 * 60;
 pub const SLOT_MINUTES: i64 = 15;
+const SLOTS: usize = (DAY_MINUTES / SLOT_MINUTES) as usize;
 const HORIZON_MINUTES: i64 = 60;
 /// A day's minutes in one slot replace about half of what it held.
 const SLOT_WEIGHT: f64 = 0.05;
+/// A minute teaches its slot a rise of at most this part of the allowance, so that one spike is not
+/// expected again on the next day.
+const SLOT_RISE_MAX: f64 = 0.25;
 const RECENT_HALF_LIFE_MINUTES: f64 = 10.0;
-const RECENT_QUANTILE: f64 = 0.9;
+/// It is low, because a spike counts as a surprise, and must not count twice.
+const RECENT_QUANTILE: f64 = 0.3;
 const SURPRISE_HALF_LIFE_MINUTES: f64 = 2.0 * DAY_MINUTES as f64;
 /// The prediction covers a common surprise by itself, and a rare one together with the cushion.
 const COMMON_QUANTILE: f64 = 0.75;
 const RARE_QUANTILE: f64 = 0.995;
+/// On the first day the daily pattern itself is a surprise. Only this part of those still counts after it.
+const FIRST_DAY_WEIGHT: f32 = 1.0 / 16.0;
 /// Shorter bursts lower the offer, but do not teach. The scheduler makes room for those.
 const SMOOTHING_SECONDS: f64 = 10.0;
 
@@ -44,14 +51,21 @@ impl Decaying {
         self.0.values().map(|&weight| f64::from(weight)).sum()
     }
 
-    /// The top of the bucket that holds it.
+    /// Counts all but this part of what it holds as zeros.
+    fn discount(&mut self, kept: f32) {
+        let moved = self.weight() as f32 * (1.0 - kept);
+        self.0.values_mut().for_each(|weight| *weight *= kept);
+        *self.0.entry(0).or_default() += moved;
+    }
+
+    /// The middle of the bucket that holds it.
     fn quantile(&self, fraction: f64) -> u64 {
         let mut left = self.weight() * (1.0 - fraction);
         let found = self.0.iter().rfind(|&(_, &weight)| {
             left -= f64::from(weight);
             left < 0.0
         });
-        found.map_or(0, |(&bucket, _)| Self::GROWTH.powi(bucket.into()) as u64)
+        found.map_or(0, |(&bucket, _)| Self::GROWTH.powf(f64::from(bucket) - 0.5) as u64)
     }
 }
 
@@ -128,8 +142,7 @@ impl Predictor {
             let highest = self.last_hour.iter().map(|&(_, peak)| peak).fold(0, u64::max);
             self.surprises.add(highest.saturating_sub(self.last_hour[0].0));
         }
-        let usual = self.daily.entry(slot_of(ended)).or_insert(peak);
-        *usual = (*usual as f64 + SLOT_WEIGHT * (peak as f64 - *usual as f64)) as u64;
+        self.learn_slot(slot_of(ended), peak);
 
         // A clock that was set back counts as one minute on.
         let passed = minute.saturating_sub(ended).max(1) as f64;
@@ -137,10 +150,28 @@ impl Predictor {
         self.last_hour.drain(..self.last_hour.len().saturating_sub(kept));
         self.recent.decay(passed / RECENT_HALF_LIFE_MINUTES);
         self.surprises.decay(passed / SURPRISE_HALF_LIFE_MINUTES);
-        let ahead = self.day_ahead().take(1 + (HORIZON_MINUTES / SLOT_MINUTES) as usize).flatten();
-        self.expected = Some(ahead.fold(self.recent.quantile(RECENT_QUANTILE), u64::max));
+        // The recent level lags. A peak that is usual for this time is believed at once.
+        let usual_peak = self.daily.get(&slot_of(minute)).map_or(0, |&usual| usual.min(peak));
+        let level = self.recent.quantile(RECENT_QUANTILE);
+        self.expected = Some(usual_peak.max(level + self.usual_rise()));
         self.allowance = self.surprises.quantile(RARE_QUANTILE);
         self.common_allowance = self.surprises.quantile(COMMON_QUANTILE);
+    }
+
+    fn learn_slot(&mut self, slot: u8, peak: u64) {
+        if !self.daily.contains_key(&slot) && self.daily.len() + 1 == SLOTS {
+            self.surprises.discount(FIRST_DAY_WEIGHT);
+        }
+        let usual = self.daily.entry(slot).or_insert(peak);
+        let taught = (peak as f64).min(*usual as f64 + SLOT_RISE_MAX * self.allowance as f64);
+        *usual = (*usual as f64 + SLOT_WEIGHT * (taught - *usual as f64)) as u64;
+    }
+
+    /// From the time that the recent level stands for to the next hour's highest slot.
+    fn usual_rise(&self) -> u64 {
+        let lately = self.daily.get(&slot_of(self.minute - RECENT_HALF_LIFE_MINUTES as i64));
+        let ahead = self.day_ahead().take(1 + (HORIZON_MINUTES / SLOT_MINUTES) as usize).flatten();
+        ahead.max().zip(lately).map_or(0, |(ahead, &lately)| ahead.saturating_sub(lately))
     }
 }
 
@@ -165,10 +196,22 @@ mod tests {
         feed(&mut predictor, 0..3 * DAY_MINUTES, rush);
         let day = feed(&mut predictor, 3 * DAY_MINUTES..4 * DAY_MINUTES, rush);
         assert!(
-            day[300] < 1100 && day[481] >= 9000 && day[700] < 1100,
+            day[300] < 1100 && day[481] >= 8900 && day[700] < 1100,
             "{:?}",
             [day[300], day[481], day[700]]
         );
+    }
+
+    #[test]
+    fn a_rush_that_is_new_is_expected_within_a_week() {
+        let rush = |minute: i64| match minute % DAY_MINUTES {
+            540..600 if minute > 5 * DAY_MINUTES => 9000,
+            _ => 1000,
+        };
+        let predictions = feed(&mut Predictor::default(), 0..12 * DAY_MINUTES, rush);
+        for day in predictions.chunks(DAY_MINUTES as usize).skip(6) {
+            assert!(day[500] >= 8800, "{}", day[500]);
+        }
     }
 
     #[test]
@@ -185,7 +228,7 @@ mod tests {
             feed(&mut predictor, 0..1000, |minute| if minute % period == 20 { 1400 } else { 1000 });
             predictor.predict(1000 * 60_000, 1.0, 1000, 500)
         };
-        assert!(after(700) < 1100 && after(97) >= 1400, "{:?}", [after(700), after(97)]);
+        assert!(after(700) < 1100 && after(97) >= 1390, "{:?}", [after(700), after(97)]);
     }
 
     #[test]

@@ -35,7 +35,8 @@ fn users_take_turns_whatever_their_priorities_and_only_root_can_go_first() {
     waiting.extend([of(2, -5, 9), of(2, -5, 10)]);
     assert_eq!(started(&room(), &waiting, &[]), [8, 9, 7, 10]);
     waiting.extend([of(0, 101, 11), of(0, 101, 12)]);
-    assert_eq!(started(&room(), &waiting, &[of(1, 0, 0)]), [11, 12, 9]);
+    // Root's jobs go first, and each of the three users still gets a third of the CPUs.
+    assert_eq!(started(&room(), &waiting, &[of(1, 0, 0)]), [11, 12, 9, 8, 10]);
 }
 
 #[test]
