@@ -95,12 +95,9 @@ fn stay_with(service: &str, home: &Dir, labels: Labels, mount: &Mount) -> Result
     for name in ["KillSignal", "TimeoutStopUSec"] {
         properties.push((name, property(name)?.into()));
     }
-    let own = scope::join(
-        &systemd,
-        &format!("giveway-exec-{}.scope", process::id()),
-        service,
-        properties,
-    )?;
+    let name = format!("giveway-exec-{}.scope", process::id());
+    let own = scope::join(&systemd, &name, service, properties)?;
+    scope::stop_on_restart(&systemd, &name, service)?;
     label(labels, &if is_batch { mount.root().child(BATCH_SLICE) } else { own.clone() }, &own)?;
     Ok(true)
 }

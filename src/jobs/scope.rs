@@ -62,6 +62,22 @@ pub fn join(
     }
 }
 
+/// `systemctl restart` of a unit leaves a scope that is bound to it running, because a scope cannot be
+/// restarted. A service can, so this starts one that has no process, and that stops the scope as it stops.
+pub fn stop_on_restart(systemd: &Systemd, scope: &str, owner: &str) -> Result<()> {
+    let stop = vec![("systemctl", vec!["systemctl", "stop", "--no-block", scope], true)];
+    let properties = vec![
+        ("Description", format!("Stops {scope} when {owner} restarts").into()),
+        ("DefaultDependencies", false.into()),
+        ("Type", "oneshot".into()),
+        ("RemainAfterExit", true.into()),
+        ("PartOf", vec![owner].into()),
+        ("BindsTo", vec![scope].into()),
+        ("ExecStop", stop.into()),
+    ];
+    systemd.start_transient(&scope.replace(".scope", ".service"), properties).map(drop)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
