@@ -98,7 +98,8 @@ impl Checkpoint {
         let images = self.give_images_to(0)?;
         self.flush()?;
         images.sync_all()?;
-        files::store(&self.0.join(MANIFEST), FORMAT_VERSION, manifest)
+        files::store(&self.0.join(MANIFEST), FORMAT_VERSION, manifest)?;
+        Ok(fs::set_permissions(self.0.join(MANIFEST), Permissions::from_mode(0o600))?)
     }
 
     /// Returns false if it is not there, as when another has been quicker.

@@ -85,7 +85,7 @@ fn a_disk_that_fills_during_the_dump_leaves_the_job_its_signal_and_its_requeue()
     sh("systemctl stop giveway; mkfs.ext4 -qF -m 0 /dev/vda 256M; mount /dev/vda /mnt
         cp -a /var/lib/giveway/. /mnt; umount /mnt; mount /dev/vda /var/lib/giveway
         systemctl start giveway")?;
-    let script = r#"$| = 1; $memory = 'x' x 2**25;
+    let script = r#"$| = 1; $memory = 'x'; $memory x= 2**25;
         if (open SAVED, 'saved') { print 'went on from ', <SAVED>; exit }
         $SIG{TERM} = sub { open OUT, '>saved'; print OUT length $memory; exit };
         print "up\n"; sleep 1 while 1"#;
@@ -94,7 +94,10 @@ fn a_disk_that_fills_during_the_dump_leaves_the_job_its_signal_and_its_requeue()
     await_output(id, "up")?;
     queue.close_window("evict")?;
     let dumped = "find /var/lib/giveway/checkpoints -name 'pages-*' -size +0";
-    wait_until("the dump to be under way", || Ok(!sh(dumped)?.is_empty()))?;
+    let dumping = await_job(id, "the dump to be under way", |job| {
+        job.state == JobState::Queued || sh(dumped).is_ok_and(|found| !found.is_empty())
+    })?;
+    assert_eq!(dumping.state, JobState::Stopping, "{}", story(&dumping));
     // It also takes the space that the failed dump gives back.
     let filler =
         "while :; do cat /dev/zero >>/var/lib/giveway/ballast 2>/dev/null || sleep 0.1; done";
