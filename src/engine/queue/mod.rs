@@ -24,7 +24,7 @@ const UNKNOWN_MEMORY_PARTS: u64 = 64;
 const SETTLING_MS: u64 = 5_000;
 /// The same holds for a job that has run for this many times as long as its profile says.
 const OUTRUN_FACTOR: u64 = 2;
-/// A job that has waited this long for memory is no longer overtaken.
+/// Room is kept for a job that has waited this long for memory.
 const OVERTAKING_MS: u64 = 3_600_000;
 /// After this long, every hour of the day has been tried, and a job starts if it fits now.
 const PATIENCE_MS: u64 = 24 * 3_600_000;
@@ -63,6 +63,7 @@ pub struct Entry {
 }
 
 /// What a job takes of the room.
+#[derive(Clone, Copy)]
 struct Claim {
     cpu_millis: u64,
     memory_bytes: u64,
@@ -150,8 +151,7 @@ impl Room {
 
     /// Each waiting job's id, with the reason if it must go on waiting. They are in the order of their turns.
     pub fn schedule(&self, waiting: &[Entry], running: &[Entry]) -> Vec<(u64, Option<String>)> {
-        let memory_bytes = vec![0; self.memory_bytes.len().max(1)];
-        let mut claims = Claims { memory_bytes, ..Claims::default() };
+        let mut claims = Claims::none(self);
         let mut by_user: BTreeMap<u32, (u64, Vec<&Entry>)> = BTreeMap::new();
         for job in running {
             by_user.entry(job.user).or_default().0 += claims.add(&self.claim(job, true));
@@ -161,7 +161,7 @@ impl Room {
             .values_mut()
             .for_each(|(_, jobs)| jobs.sort_by_key(|job| (job.priority, Reverse(job.id))));
 
-        let (mut verdicts, mut refusal) = (Vec::new(), self.refusal.clone());
+        let (mut verdicts, mut reservation) = (Vec::new(), None::<Reservation>);
         let (spare_millis, users) = (at(&self.cpu_millis, 0), by_user.len().max(1) as u64);
         loop {
             let turn = |(used, jobs): &(u64, Vec<&Entry>)| {
@@ -173,22 +173,44 @@ impl Room {
                 return verdicts;
             };
             let claim = self.claim(job, false);
-            let obstacle = refusal.clone().or_else(|| self.obstacle(job, &claim, &claims));
-            if obstacle.is_some()
-                && refusal.is_none()
-                && job.age_ms >= OVERTAKING_MS
-                && self.obstacle(job, &claim, &claims.endless()).is_none()
-            {
-                refusal = Some("room is being kept for a job that has waited for longer".into());
+            let obstacle = self.refusal.clone().or_else(|| self.obstacle(job, &claim, &claims));
+            if obstacle.is_some() && job.age_ms >= OVERTAKING_MS {
+                reservation = reservation.or_else(|| self.reserve(job, claim, &claims));
             }
             // CPU time can be shared, so any that is left will do, and each user can have an equal part.
             let lacks_cpu = claims.cpu_millis >= spare_millis && *used >= spare_millis / users;
-            let reason = obstacle.or_else(|| lacks_cpu.then(|| "no CPU is spare".into()));
+            let mut reason = obstacle.or_else(|| lacks_cpu.then(|| "no CPU is spare".into()));
+            if reason.is_none() && reservation.as_mut().is_some_and(|it| !it.admit(self, &claim)) {
+                reason = Some("room is being kept for a job that has waited for longer".into());
+            }
             if reason.is_none() {
                 *used += claims.add(&claim);
             }
             verdicts.push((job.id, reason));
         }
+    }
+
+    /// `None` unless the job waits only for others whose end is in sight.
+    fn reserve<'a>(
+        &self,
+        job: &'a Entry,
+        claim: Claim,
+        claims: &Claims,
+    ) -> Option<Reservation<'a>> {
+        let mut beside = Claims::none(self);
+        self.obstacle(job, &claim, &beside).is_none().then_some(())?;
+        let mut others = claims.each.clone();
+        others.sort_by_key(|other| Reverse(other.left_ms.unwrap_or(u64::MAX)));
+        let awaited =
+            others.iter().find(|other| !self.fit_beside(job, &claim, &mut beside, other))?;
+        Some(Reservation { job, claim, starts_in_ms: awaited.left_ms?, beside })
+    }
+
+    /// Adds another claim to those beside a job, unless that leaves the job no room.
+    fn fit_beside(&self, job: &Entry, claim: &Claim, beside: &mut Claims, other: &Claim) -> bool {
+        let mut more = Claims { each: Vec::new(), ..beside.clone() };
+        more.add(other);
+        self.obstacle(job, claim, &more).is_none().then(|| *beside = more).is_some()
     }
 
     /// Of time and of memory.
@@ -221,9 +243,26 @@ fn slots_in(time_ms: u64) -> usize {
     time_ms.min(PATIENCE_MS).div_ceil(SLOT_MS) as usize
 }
 
+/// The room that is kept for one job. Others may backfill it, if that does not delay the job.
+struct Reservation<'a> {
+    job: &'a Entry,
+    claim: Claim,
+    starts_in_ms: u64,
+    /// Of the jobs that will still run then.
+    beside: Claims,
+}
+
+impl Reservation<'_> {
+    fn admit(&mut self, room: &Room, other: &Claim) -> bool {
+        other.left_ms.is_some_and(|left_ms| left_ms <= self.starts_in_ms)
+            || room.fit_beside(self.job, &self.claim, &mut self.beside, other)
+    }
+}
+
 /// What the jobs that run take together.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Claims {
+    each: Vec<Claim>,
     cpu_millis: u64,
     /// By slot.
     memory_bytes: Vec<u64>,
@@ -231,18 +270,15 @@ struct Claims {
 }
 
 impl Claims {
-    /// The memory of the jobs whose end is not in sight.
-    fn endless(&self) -> Claims {
-        Claims {
-            memory_bytes: Vec::from_iter(self.memory_bytes.last().copied()),
-            ..Claims::default()
-        }
+    fn none(room: &Room) -> Claims {
+        Claims { memory_bytes: vec![0; room.memory_bytes.len().max(1)], ..Claims::default() }
     }
 
     /// Returns what it counts for in its user's turn. A job that sleeps counts for a little.
     fn add(&mut self, claim: &Claim) -> u64 {
         let slots = claim.left_ms.map_or(usize::MAX, |left_ms| 1 + slots_in(left_ms));
         self.memory_bytes.iter_mut().take(slots).for_each(|bytes| *bytes += claim.memory_bytes);
+        self.each.push(*claim);
         self.cpu_millis += claim.cpu_millis;
         self.dumped_bytes += claim.dumped_bytes;
         claim.cpu_millis + 1

@@ -88,12 +88,20 @@ fn no_job_waits_for_ever_for_a_time_that_never_comes() {
 #[test]
 fn small_jobs_overtake_a_large_one_for_an_hour_or_while_it_cannot_fit_at_all() {
     let verdict = |age_ms, gib| {
-        started(&room(), &[Entry { age_ms, ..job(1, 1, gib) }, job(2, 1, 1)], &[job(0, 1, 8)])
+        started(&room(), &[Entry { age_ms, ..job(1, 1, gib) }, job(2, 2, 5)], &[job(0, 1, 8)])
     };
     assert_eq!(
         [verdict(0, 12), verdict(HOUR_MS, 12), verdict(HOUR_MS, 20)],
         [vec![2], vec![], vec![2]]
     );
+}
+
+#[test]
+fn kept_room_is_backfilled_by_jobs_that_end_in_time_or_fit_beside() {
+    let room = Room { cpu_millis: vec![16_000], ..room() };
+    let large = Entry { age_ms: HOUR_MS, ..job(1, 4, 12) };
+    let waiting = [large, job(2, 3, 3), job(3, 3, 2), job(4, 2, 2), job(5, 3, 1)];
+    assert_eq!(started(&room, &waiting, &[job(0, 2, 8)]), [2, 4, 5]);
 }
 
 #[test]
