@@ -3,8 +3,9 @@
 //! It gets its name only once it is whole and its job is dead, and whoever is to run it first renames
 //! it. So on any number of hosts, at most one job goes on from it.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
-use std::io::ErrorKind;
+use std::io::{self, BufReader, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
@@ -24,6 +25,8 @@ pub struct Manifest {
     pub record: Record,
     pub root_pid: i32,
     pub last_pid: i32,
+    /// The CRC-32 of each image. CRIU would restore damaged memory, and loops on an image that is cut short.
+    pub checksums: BTreeMap<String, u32>,
 }
 
 pub struct Checkpoint(pub PathBuf);
@@ -42,6 +45,12 @@ pub fn prepare_dir(dir: &Path) -> Result<()> {
         );
     }
     Ok(())
+}
+
+fn checksum(path: &Path) -> io::Result<u32> {
+    let mut sum = flate2::CrcWriter::new(io::sink());
+    io::copy(&mut BufReader::with_capacity(1 << 20, File::open(path)?), &mut sum)?;
+    Ok(sum.crc().sum())
 }
 
 impl Checkpoint {
@@ -76,11 +85,11 @@ impl Checkpoint {
 
     /// The size of the images so far. It waits until that much is on the disk.
     pub fn flush(&self) -> Result<u64> {
-        let flush = |entry: std::io::Result<fs::DirEntry>| {
+        let flush = |entry: io::Result<fs::DirEntry>| {
             let file = File::open(entry?.path())?;
             file.sync_data().and(file.metadata()).map(|meta| meta.len())
         };
-        Ok(fs::read_dir(self.images())?.map(flush).sum::<std::io::Result<u64>>()?)
+        Ok(fs::read_dir(self.images())?.map(flush).sum::<io::Result<u64>>()?)
     }
 
     /// CRIU runs as the job's user, and is given the images as an open folder. No path leads that user there.
@@ -92,6 +101,22 @@ impl Checkpoint {
         }
         chown(self.images(), Some(uid), Some(0))?;
         Ok(File::open(self.images())?)
+    }
+
+    pub fn checksums(&self) -> Result<BTreeMap<String, u32>> {
+        let one = |entry: io::Result<fs::DirEntry>| {
+            let entry = entry?;
+            Ok((printable(entry.file_name()), checksum(&entry.path())?))
+        };
+        fs::read_dir(self.images())?.map(one).collect()
+    }
+
+    pub fn verify(&self) -> Result<()> {
+        let found = self.checksums()?;
+        for (name, sum) in self.manifest()?.context("its manifest has gone")?.checksums {
+            ensure!(found.get(&name) == Some(&sum), "its image {name} is damaged");
+        }
+        Ok(())
     }
 
     pub fn seal(&self, manifest: &Manifest) -> Result<()> {

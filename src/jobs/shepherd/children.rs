@@ -53,13 +53,13 @@ impl Children {
         self.followed.as_ref()?.1.clone()
     }
 
-    /// Waits for the followed child to end, unless a request comes first.
-    pub fn wait_or_request(&mut self) -> Option<Signal> {
+    /// Waits for the followed child to end, unless a request or the deadline comes first.
+    pub fn wait_or_request(&mut self, deadline: Option<Instant>) -> Option<Signal> {
         while self.ending().is_none() {
-            if self.request.is_some() {
+            if self.request.is_some() || deadline.is_some_and(|at| Instant::now() >= at) {
                 return self.request.take();
             }
-            self.sleep(None);
+            self.sleep(deadline);
         }
         None
     }

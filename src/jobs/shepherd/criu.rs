@@ -16,8 +16,8 @@ use rustix::process::{Resource, Rlimit, prlimit};
 use rustix::thread::CapabilitySet;
 
 use super::checkpoint::{Checkpoint, Manifest};
-use super::launch::{Launch, Step};
-use super::{Shepherd, namespace};
+use super::launch::{FAILED, Launch, Step};
+use super::{Shepherd, count_in, namespace};
 use crate::jobs::spool::{Ending, Stop, create_private_dir};
 use crate::kernel::identity::Identity;
 use crate::kernel::process;
@@ -30,6 +30,10 @@ const PTRACE_SCOPE: &str = "/proc/sys/kernel/yama/ptrace_scope";
 const PACING_PERIOD: Duration = Duration::from_millis(50);
 /// After this long, a CRIU whose writes fail is killed. That can leave the job broken.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A restore that takes more CPU time than these two allow is in a loop.
+const RESTORE_CPU: Duration = Duration::from_secs(60);
+const RESTORE_CPU_PER_GIB: Duration = Duration::from_secs(10);
+const RESTORE_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// A dump leaves one part in this of its file system free, or `FREE_BYTES_MAX` if that is less.
 const FREE_PARTS: u64 = 10;
 const FREE_BYTES_MAX: u64 = 40 << 30;
@@ -174,7 +178,8 @@ impl Shepherd<'_> {
         let processes = self.scope.processes();
         ensure!(!processes.iter().any(is_orphan), "one of its processes has outlived its parent");
         let last_pid = self.scope.threads().into_iter().max().context("it has been killed")?;
-        draft.seal(&Manifest { record: self.record.clone(), root_pid: job.as_raw(), last_pid })?;
+        let (record, checksums) = (self.record.clone(), draft.checksums()?);
+        draft.seal(&Manifest { record, root_pid: job.as_raw(), last_pid, checksums })?;
         draft.flush()
     }
 
@@ -246,9 +251,17 @@ impl Shepherd<'_> {
         let images = taken.give_images_to(self.spec.identity.uid)?;
         let mut criu = self.launch(Step::Restore, Some(images.into()))?;
         self.children.follow(criu.pid);
-        if let Some(request) = self.children.wait_or_request() {
-            self.begin_to_stop(request);
-            return Ok(None);
+        // CPU time, because a batch job may be frozen or starved for any time.
+        let allowed = RESTORE_CPU + RESTORE_CPU_PER_GIB * (taken.flush()? >> 30) as u32;
+        while self.children.ending().is_none() {
+            if let Some(request) =
+                self.children.wait_or_request(Some(Instant::now() + RESTORE_CHECK_PERIOD))
+            {
+                self.begin_to_stop(request);
+                return Ok(None);
+            }
+            let used = Duration::from_micros(count_in(&self.scope, "cpu.stat", "usage_usec"));
+            ensure!(used < allowed, "CRIU has not finished in {} s of CPU time", allowed.as_secs());
         }
         match self.children.ending() {
             // The agent or the kernel has killed it for memory, which is no fault of the images.
@@ -264,11 +277,11 @@ impl Shepherd<'_> {
 }
 
 fn check(ending: &Ending, criu: &mut Launch) -> Result<()> {
+    let mut complaint = || criu.complaint().unwrap_or("it gave no reason".into());
     match ending {
         Ending::Exited(0) => Ok(()),
-        _ => {
-            Err(anyhow!("CRIU failed: {}", criu.complaint().unwrap_or("it gave no reason".into())))
-        }
+        Ending::Exited(FAILED) => Err(anyhow!(complaint())),
+        _ => Err(anyhow!("CRIU failed: {}", complaint())),
     }
 }
 

@@ -17,6 +17,7 @@ use nix::unistd::Pid;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::CapabilitySet;
 
+use super::checkpoint::Checkpoint;
 use super::{criu, streams};
 use crate::jobs::scope::{self, BATCH_SLICE};
 use crate::jobs::spool::{Record, Spec, Spool};
@@ -111,7 +112,12 @@ fn prepare(record: &Record, step: Step) -> Result<Command> {
     nix::unistd::setsid()?;
     match step {
         Step::Start => job_command(record, spec),
-        Step::Restore => criu::command(&spec.identity, None),
+        Step::Restore => {
+            // In the job's scope, this reading is batch work.
+            let path = record.checkpoint_path.clone().context("it has no checkpoint")?;
+            Checkpoint(path).in_use().verify()?;
+            criu::command(&spec.identity, None)
+        }
         Step::Dump { pid } => criu::command(&spec.identity, Some(pid)),
     }
 }

@@ -106,7 +106,7 @@ impl Shepherd<'_> {
         };
         self.was_restored = launch.is_none();
         self.children.follow(job);
-        let request = self.children.wait_or_request();
+        let request = self.children.wait_or_request(None);
         let deadline = Instant::now() + self.grace();
         if let Some(request) = request {
             self.begin_to_stop(request);
@@ -175,7 +175,14 @@ impl Shepherd<'_> {
     /// Of all the user's jobs, because the job's own cgroup goes with its last process.
     fn oom_kills(&self) -> u64 {
         let slice = self.scope.path().parent().map(Dir::new);
-        let events = slice.and_then(|slice| slice.read("memory.events").ok()?).unwrap_or_default();
-        events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+        slice.map_or(0, |slice| count_in(&slice, "memory.events", "oom_kill"))
     }
+}
+
+/// It is 0 while there is no such cgroup.
+fn count_in(cgroup: &Dir, file: &str, key: &str) -> u64 {
+    let text = cgroup.read(file).ok().flatten().unwrap_or_default();
+    text.lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+        .unwrap_or(0)
 }

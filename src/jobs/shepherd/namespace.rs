@@ -21,7 +21,7 @@ pub fn run_again_inside(mut children: Children) -> Result<()> {
     let inner =
         Command::new("/proc/self/exe").arg0("giveway").args(std::env::args_os().skip(1)).spawn()?;
     children.follow(Pid::from_raw(inner.id() as i32));
-    while let Some(request) = children.wait_or_request() {
+    while let Some(request) = children.wait_or_request(None) {
         children.signal_followed(request);
     }
     ensure!(children.ending() == Some(Ending::Exited(0)), "the job's shepherd has failed");

@@ -72,7 +72,7 @@ fn a_job_whose_images_are_damaged_starts_afresh_and_runs_once() -> Result<()> {
     sh("truncate -s 100 /var/lib/giveway/checkpoints/*/images/pages-*")?;
     queue.open_window()?;
     let done = await_state(job.id, JobState::Completed)?;
-    assert_contains(&story(&done), "not restored, so it starts afresh");
+    assert_contains(&story(&done), "not restored, so it starts afresh: its image pages-");
     assert_eq!(std::fs::read_to_string(&job.output)?, before + &undisturbed()?);
     Ok(())
 }
