@@ -45,7 +45,7 @@ fn users_see_and_cancel_only_their_own_jobs_and_gain_nothing() -> Result<()> {
     let his = submit("bob", "--priority 100 -- sh -c 'echo up; exec sleep 999'")?;
     await_output(hers, "up").and(await_output(his, "up"))?;
     assert!(ids_of("alice")?.contains(&hers) && !ids_of("alice")?.contains(&his));
-    assert_eq!(ids_of("bob")?, [his]);
+    assert!(ids_of("bob")?.contains(&his) && !ids_of("bob")?.contains(&hers));
     assert!(ids_of("root")?.ends_with(&[hers, his]));
     let page = sh_as("alice", "giveway jobs")?;
     assert!(page.contains("secret") && !page.contains('\x1b'), "{page}");

@@ -21,6 +21,8 @@ const PAGES: [&str; 11] = [
 #[ignore = "in the long form only"]
 fn every_command_for_a_host_runs() -> Result<()> {
     boot()?;
+    // The tutorial begins on a host that has never had giveway.
+    sh("dpkg --purge giveway")?;
     // The manual has a data disk, and a cgroup for jobs.
     let jobs = Cgroup::root().child("jobs")?;
     let _report = jobs.bare_child("report")?;

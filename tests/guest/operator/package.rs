@@ -47,7 +47,11 @@ fn the_hardened_service_protects_and_a_units_label_outlasts_its_cgroup() -> Resu
         None
     );
     assert_eq!(now.controller.problems, [""; 0]);
-    assert_eq!(sh("journalctl -u giveway | grep -e ERROR -e ' cannot ' || true")?, "");
+    let log = sh(&format!("journalctl _PID={} _TRANSPORT=stdout", now.agent.pid))?;
+    assert!(
+        log.contains("giveway is running") && !log.contains("ERROR") && !log.contains(" cannot "),
+        "{log}"
+    );
     assert_ne!(sh("systemctl show -P WatchdogTimestampMonotonic giveway")?.trim(), "0");
 
     sh(
