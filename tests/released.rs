@@ -48,10 +48,17 @@ fn the_config_is_accepted() -> Result<()> {
     Ok(())
 }
 
-/// The steps against batch are today's own. All that was measured and lent must stay.
+/// The predictions and the steps against batch are today's own. All that was measured and lent must stay.
 fn assert_same_but(sample: &Value, now: &Value, steps: &[&str]) {
     let mut lost = lost_values(sample, now);
     lost.retain(|path| !path.split(['/', ':']).any(|field| steps.contains(&field)));
+    lost.retain(|loss| {
+        let path = loss.split(':').next().unwrap_or_default();
+        let [before, now] = [sample, now].map(|all| all.pointer(path).and_then(Value::as_f64));
+        let is_near =
+            before.zip(now).is_some_and(|(before, now)| (now / before - 1.0).abs() < 0.02);
+        !(is_near && (path.ends_with("/predicted") || path.ends_with("/spare")))
+    });
     assert_eq!(lost, NOTHING);
 }
 

@@ -156,7 +156,7 @@ fn the_offer_starts_small_grows_slowly_and_falls_at_once() {
     assert!((790..=800).contains(&offer(30, 1000)));
     // With no history, it is about half of what is spare.
     assert!((3250..3350).contains(&offer(200, 1000)));
-    assert_eq!(offer(1, 7000), 0);
+    assert_eq!([offer(1, 7000), offer(1, 7600)], [300, 0]);
     assert!((790..=800).contains(&offer(30, 1000)));
 }
 
