@@ -86,7 +86,9 @@ fn the_culprit_is_throttled_paused_tested_asked_to_leave_and_killed() -> Result<
     decision(&agent, Action::Admit)?;
 
     let decisions = agent.explain()?.decisions;
-    let steps: Vec<_> = decisions.iter().map(|step| step.action.name()).collect();
+    // Whether it is given CPU time to leave with depends on how much it has waited.
+    let steps = decisions.iter().filter(|step| !step.detail.contains("so that it can leave"));
+    let steps: Vec<_> = steps.map(|step| step.action.name()).collect();
     assert_eq!(
         steps.join(" "),
         "stop_admitting throttle throttle freeze ease request_eviction kill admit"
