@@ -1,7 +1,8 @@
 //! giveway makes batch cgroups give way to latency-sensitive ones.
 //!
-//! The modules are layers, and each imports only those below it: `cli`, `ui`, `agent`, `config`,
-//! `resources`, `engine`, `jobs`, `workloads`, `kernel` and `model`. tests/layers.rs checks that.
+//! The modules are layers, and each imports only those below it: `cli`, `selftest` and `trial`, `ui`,
+//! `agent`, `config`, `resources`, `engine`, `jobs` and `sandbox`, `workloads`, `kernel` and `model`.
+//! tests/layers.rs checks that.
 //!
 //! Data flows one way. Each resource collects its part of a snapshot, its policy and the `engine` turn
 //! that into a plan, and the resource and `jobs` put the plan in force through `kernel`. The `agent` is
@@ -15,6 +16,9 @@ mod jobs;
 mod kernel;
 mod model;
 mod resources;
+mod sandbox;
+mod selftest;
+mod trial;
 mod ui;
 mod workloads;
 

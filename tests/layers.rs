@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 /// From the top down. The modules of one layer do not import each other.
 const AGENT: &[&str] = &[
     "cli",
+    "selftest trial",
     "ui",
     "agent",
     "config",
     "resources",
     "engine",
-    "jobs",
+    "jobs sandbox",
     "workloads",
     "kernel",
     "model",

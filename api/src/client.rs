@@ -117,6 +117,12 @@ impl Client {
         self.ask_job(Command::Cancel { id })
     }
 
+    /// Pauses all batch for 10 s, or ends that pause. The status has only the service, by its
+    /// cgroup's id, and the tops of batch.
+    pub fn trial(&self, service: u64, is_paused: bool) -> Result<Status, ClientError> {
+        self.ask_status(Command::Trial { service, is_paused })
+    }
+
     fn ask_job(&self, command: Command) -> Result<Job, ClientError> {
         self.ask_jobs(command)?.jobs.pop().ok_or(ClientError::Garbled("it has no job".into()))
     }

@@ -56,6 +56,9 @@ record! {
     pub struct Explanation {
         /// The version of this format.
         pub version: u32,
+        /// The time that it is of, in milliseconds since 1970, if it comes from the history.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub at_unix_ms: Option<i64>,
         /// What is in force.
         pub controller: Controller,
         /// How the CPU on offer comes about, in thousandths of a CPU.

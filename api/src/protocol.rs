@@ -61,6 +61,14 @@ pub enum Command {
         /// The job's number.
         id: u64,
     },
+    /// Pause all batch for 10 s, or end that pause, even in a dry run. The answer is a status with only
+    /// the service and the tops of batch, and their histograms. Root only.
+    Trial {
+        /// The id of the service's cgroup.
+        service: u64,
+        /// Whether batch is to be paused.
+        is_paused: bool,
+    },
 }
 
 /// What the agent answers.

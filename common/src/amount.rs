@@ -88,6 +88,14 @@ impl TryFrom<RawValue> for Percent {
     }
 }
 
+impl std::str::FromStr for Percent {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Percent, String> {
+        RawValue::Text(text.to_owned()).try_into()
+    }
+}
+
 /// An amount of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "RawValue")]

@@ -1,13 +1,16 @@
 //! What the loop does for the socket's clients.
 
 use std::sync::mpsc::Sender;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use giveway_api::{Response, Status, VERSION};
 
-use super::Agent;
+use super::{Agent, view};
 use crate::agent::server::{Command, Detail, Listing};
 use crate::wire;
+
+/// A trial asks again each second.
+const PAUSE_LEASE: Duration = Duration::from_secs(10);
 
 impl Agent {
     pub(super) fn answer(&mut self, command: Command, reply: Sender<Response>) {
@@ -23,6 +26,15 @@ impl Agent {
                 self.update_totals();
                 self.apply_changes();
                 Response::Status(Box::new(self.status(detail)))
+            }
+            Command::Trial { service, is_paused } => {
+                self.enforcer.jobs.watch_locks();
+                self.control.paused_until = is_paused.then(|| Instant::now() + PAUSE_LEASE);
+                if is_paused != self.control.plan.is_paused {
+                    self.control();
+                }
+                self.update_totals();
+                Response::Status(Box::new(self.status(Detail::Trial(service))))
             }
             Command::Explain => {
                 Response::Explanation(Box::new(self.control.explain(&self.enforcer)))
@@ -48,15 +60,8 @@ impl Agent {
     fn status(&self, detail: Detail) -> Status {
         use giveway_api::{Agent, Probes};
         let cpu = &self.enforcer.resources.cpu;
-        let listing = Listing {
-            tree: self.watcher.tree(),
-            classes: &self.classes,
-            cpu,
-            totals: &self.totals,
-            sampler: &self.control.sampler,
-            throttles: cpu.scheduler.throttles(),
-            detail,
-        };
+        let cgroups = view(&self.watcher, &self.classes);
+        let listing = Listing::new(cgroups, cpu, &self.totals, &self.control.sampler, detail);
         wire!(Status {
             version: VERSION,
             agent: wire!(Agent {

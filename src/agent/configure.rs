@@ -21,15 +21,12 @@ const READ_TIMEOUT: Duration = Duration::from_secs(2);
 impl Agent {
     /// The file is read on another thread, which then asks the loop to `reload`.
     pub(super) fn start_reload(&mut self, reply: Option<Sender<Response>>) {
-        let (path, slot, commands) = (
-            self.options.config.clone(),
-            Arc::clone(&self.read_config),
-            Arc::clone(&self.commands),
-        );
+        let (options, slot, commands) =
+            (self.options.clone(), Arc::clone(&self.read_config), Arc::clone(&self.commands));
         let waiting = reply.clone();
         self.reloading_until = Some(Instant::now() + READ_TIMEOUT);
         let read = move || {
-            let config = Config::load(path.as_deref());
+            let config = options.read_config();
             *lock(&slot) = Some(config);
             let response = commands.ask(Command::Configure);
             waiting.map(|reply| reply.send(response));
@@ -116,7 +113,9 @@ impl Agent {
         if self.scanner.as_ref().is_some_and(|scanner| scanner.rules == rules) {
             return;
         }
-        self.remove_match_cgroups();
+        if self.inherited_rules.take() != Some(rules.iter().map(ToString::to_string).collect()) {
+            self.remove_match_cgroups();
+        }
         let scanner = (!rules.is_empty()).then(|| Scanner::start(rules)).transpose();
         self.scanner =
             scanner.inspect_err(|error| warn!("cannot match commands: {error}")).ok().flatten();

@@ -6,20 +6,21 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use giveway_api::{Explanation, Pressure, VERSION};
+use giveway_api::{Decision, Explanation, Pressure, VERSION};
 use giveway_common::fault::FaultLatch;
 use giveway_common::try_lock;
 use tracing::{info, warn};
 
 use super::enforcer::Enforcer;
+use super::historian::Historian;
 use super::queue::Queue;
 use super::snapshot::Sampler;
 use super::store::decisions::Decisions;
-use super::store::history;
+use super::store::demand;
 use super::store::recording::Recorder;
 use super::{Options, format};
 use crate::config::Config;
-use crate::engine::Controller;
+use crate::engine::{Controller, DemandHistory};
 use crate::jobs::units;
 use crate::kernel::worker::{self, DISK_TIMEOUT, Worker};
 use crate::kernel::{Mount, Probes, View};
@@ -34,8 +35,11 @@ const TOO_SLOW: &str = "its disk is too slow, so the recording has gaps";
 
 pub struct Control {
     pub sampler: Sampler,
-    controller: Controller,
+    pub historian: Historian,
+    pub controller: Controller,
     pub plan: Plan,
+    /// A trial keeps putting this off, so batch goes on soon after the trial has died.
+    pub paused_until: Option<Instant>,
     pub missing: BTreeMap<String, String>,
     pressure: Option<Pressure>,
     pub queue: Arc<Queue>,
@@ -66,11 +70,13 @@ impl Control {
                 .transpose()?
                 .map(|recorder| Arc::new(recorder.into())),
             sampler: Sampler::new(mount),
-            controller: crate::resources::controller(history::load(&state_dir)),
+            historian: Historian::new()?,
+            controller: crate::resources::controller(demand::load(&state_dir)),
             plan: Plan::default(),
+            paused_until: None,
             missing: BTreeMap::new(),
             pressure: None,
-            queue: Queue::open(config, options.observe)?.into(),
+            queue: Queue::open(config, options.observe || options.temporary)?.into(),
             real_decisions: decisions.clone(),
             decisions,
             has_unsaved_decisions: false,
@@ -79,7 +85,7 @@ impl Control {
             saved_at: Instant::now(),
             writer: Worker::start("giveway-files", BACKLOG, DISK_TIMEOUT)?,
             workers: Vec::new(),
-            saving: FaultLatch::new("save the history"),
+            saving: FaultLatch::new("save what has been learned"),
             recording: FaultLatch::new("record"),
         })
     }
@@ -97,15 +103,22 @@ impl Control {
         snapshot.failures.clone_from(&enforcer.failures);
         enforcer.collect(&mut snapshot);
         self.queue.collect(&mut snapshot);
-        self.record(&snapshot, config);
+        snapshot.is_paused = self.paused_until.is_some_and(|until| Instant::now() < until);
+        let learned = self.recorder.as_ref().map(|_| self.controller.history().clone());
         let plan = self.controller.decide(&snapshot, &enforcer.config);
+        let taken = format::as_taken(&plan.reasons.decisions, enforcer.is_dry_run());
+        if let Some(learned) = learned {
+            self.record(snapshot.clone(), learned, config, taken.clone());
+        }
         self.queue.follow(&self.controller, &snapshot, &plan, enforcer);
         for (source, why) in
             snapshot.missing.iter().filter(|(source, _)| !self.missing.contains_key(*source))
         {
             info!("{}", format::missing(source, why));
         }
-        (self.missing, self.pressure) = (std::mem::take(&mut snapshot.missing), snapshot.pressure);
+        (self.missing, self.pressure) =
+            (std::mem::take(&mut snapshot.missing), snapshot.pressure.take());
+        self.historian.add_round(snapshot, taken);
         self.state_dir.clone_from(&config.controller.state_dir);
         self.keep(&plan.reasons.decisions, enforcer.is_dry_run());
         if self.saved_at.elapsed() >= SAVE_PERIOD {
@@ -115,7 +128,7 @@ impl Control {
     }
 
     /// Logs, counts and stores a round's decisions.
-    fn keep(&mut self, decisions: &[giveway_api::Decision], is_dry_run: bool) {
+    fn keep(&mut self, decisions: &[Decision], is_dry_run: bool) {
         for decision in decisions {
             info!(
                 "{}{}",
@@ -145,15 +158,21 @@ impl Control {
         self.workers.iter().filter(|new| !before.contains(new)).for_each(|new| warn!("{new}"));
     }
 
-    fn record(&self, snapshot: &Snapshot, config: &Config) {
+    fn record(
+        &self,
+        snapshot: Snapshot,
+        learned: DemandHistory,
+        config: &Config,
+        decisions: Vec<Decision>,
+    ) {
         let Some(recorder) = self.recorder.clone() else { return };
-        let (snapshot, history, fault) =
-            (snapshot.clone(), self.controller.history().clone(), self.recording.clone());
-        let config = config.to_record();
+        let (config, fault) = (config.to_record(), self.recording.clone());
         let write = move || {
             // A thread that is stuck on the file still has the recorder.
             let recorder = try_lock(&recorder).context(TOO_SLOW);
-            fault.check(recorder.and_then(|mut it| it.write(&snapshot, &history, config)));
+            fault.check(
+                recorder.and_then(|mut it| it.write(&snapshot, &learned, config, &decisions)),
+            );
         };
         if !self.writer.try_submit(write) {
             self.recording.check(Err::<(), _>(anyhow!(TOO_SLOW)));
@@ -164,20 +183,21 @@ impl Control {
         self.saved_at = Instant::now();
         let (dir, history, fault) =
             (self.state_dir.clone(), self.controller.history().clone(), self.saving.clone());
-        self.writer.try_submit(move || _ = fault.check(history::save(&dir, &history)));
+        self.writer.try_submit(move || _ = fault.check(demand::save(&dir, &history)));
     }
 
     pub fn stop(mut self) {
         self.save();
         self.queue.stop();
+        self.historian.stop();
         if !self.writer.wait_idle(STOP_TIMEOUT) {
-            warn!("the disk is too slow to save the last of the history and the recording");
+            warn!("the disk is too slow to save the last of what has been learned and recorded");
         }
     }
 
     pub fn status(&self, enforcer: &Enforcer) -> giveway_api::Controller {
         use giveway_api::Controller;
-        let own_problems = [&self.saving, &self.recording]
+        let own_problems = [&self.saving, &self.recording, &self.historian.fault]
             .into_iter()
             .filter_map(FaultLatch::text)
             .chain(self.queue.problem());
@@ -194,6 +214,13 @@ impl Control {
     }
 
     pub fn explain(&self, enforcer: &Enforcer) -> Explanation {
+        let mut explanation = self.explain_round(enforcer);
+        explanation.decisions.extend(self.decisions.0.iter().cloned());
+        explanation
+    }
+
+    /// The same, with no decisions.
+    pub fn explain_round(&self, enforcer: &Enforcer) -> Explanation {
         wire!(Explanation {
             version: VERSION,
             controller: self.status(enforcer),
@@ -202,7 +229,6 @@ impl Control {
             pressure: self.pressure.clone(),
             resources: self.plan.resources.clone(),
             services: self.plan.services.clone(),
-            decisions: self.decisions.0.iter().cloned().collect(),
         })
     }
 }

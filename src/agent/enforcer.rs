@@ -129,15 +129,15 @@ impl Enforcer {
     /// Puts a new plan in force.
     pub fn enforce(&mut self, view: View, plan: &Plan) {
         self.reconcile(view, plan, true);
-        let none = Plan::default();
-        self.units.reconcile(view, if self.level == EnforcementLevel::Full { plan } else { &none });
+        let plan = if self.is_dry_run() { &plan.of_dry_run() } else { plan };
+        self.units.reconcile(view, plan);
         if self.journal.take_has_ended_any() {
             self.release_controllers(view);
         }
     }
 
     fn reconcile(&mut self, view: View, plan: &Plan, is_new_plan: bool) {
-        let plan = if self.is_dry_run() { &Plan::default() } else { plan };
+        let plan = if self.is_dry_run() { &plan.of_dry_run() } else { plan };
         let mut failures = self.jobs.reconcile(view, &mut self.journal, &plan.jobs);
         let (resources, host) = self.parts(view);
         let mut host = Host { is_new_plan, ..host };

@@ -1,6 +1,6 @@
 //! The agent's state and decisions in words, for the log and every view.
 
-use giveway_api::{Cgroup, Controller, Decision, Evidence, Mode, Origin, Signal};
+use giveway_api::{Cgroup, Controller, Decision, Evidence, Mode, Origin, Signal, Vitals};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
@@ -23,6 +23,13 @@ pub fn decision(decision: &Decision) -> Vec<String> {
         lines.extend((!culprits.is_empty()).then(|| format!("culprits: {}", culprits.join(", "))));
     }
     lines.iter().map(printable).collect()
+}
+
+/// Decisions as they are stored, where nothing else says whether they were carried out.
+pub fn as_taken(decisions: &[Decision], is_dry_run: bool) -> Vec<Decision> {
+    let mut taken = decisions.to_vec();
+    taken.iter_mut().filter(|_| is_dry_run).for_each(|it| it.detail.insert_str(0, "dry run: "));
+    taken
 }
 
 /// A decision on one line, for a place that already names its job.
@@ -72,6 +79,15 @@ pub fn measurement(evidence: &Evidence) -> String {
         None => ", no threshold yet".to_owned(),
     };
     printable(format!("{name}{place} {}{threshold}", show(evidence.measured)))
+}
+
+/// The service that is nearest to one of its thresholds comes last.
+pub fn by_nearness_to_threshold(a: &Vitals, b: &Vitals) -> std::cmp::Ordering {
+    let nearness = |service: &Vitals| {
+        let shares = service.signals.iter().filter_map(|it| Some(it.measured / it.threshold?));
+        shares.fold(0.0, f64::max)
+    };
+    nearness(a).total_cmp(&nearness(b))
 }
 
 pub fn missing(source: &str, why: &str) -> String {

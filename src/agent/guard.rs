@@ -7,6 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use giveway_common::fault::FaultLatch;
@@ -16,8 +17,10 @@ use nix::sys::signal::SigSet;
 
 use super::enforcer;
 use super::lock::InstanceLock;
+use super::store::handover;
 use crate::jobs::FREEZE;
 use crate::kernel::privilege;
+use crate::kernel::systemd::Systemd;
 use crate::kernel::{Dir, Mount, undo};
 use crate::workloads::walk;
 
@@ -68,16 +71,23 @@ fn spawn() -> Result<Child> {
 
 /// The guard's own life. It is given the id of the agent, unless that has ended already.
 pub fn run(agent: Option<u32>) -> Result<()> {
-    if agent.is_none() {
-        return super::start::free_jobs();
-    }
     privilege::require("freeing jobs")?;
+    if agent.is_none() {
+        // systemd starts no successor until `ExecStopPost=` has ended, so another unit must do the waiting.
+        let is_stop_post = std::env::var_os("SERVICE_RESULT").is_some();
+        let is_seen_to = match is_stop_post {
+            true => handover::is_waiting() && start_waiting_unit().is_ok(),
+            false => await_successor(&Mount::find()?),
+        };
+        return if is_seen_to { Ok(()) } else { super::start::free_jobs() };
+    }
     SigSet::all().thread_block()?;
     let _ = nix::sys::prctl::set_name(c"giveway-guard");
     privilege::protect_from_oom();
     let mount = Mount::find()?;
     // A container runtime kills all that is in the agent's cgroup. systemd runs a guard afterwards.
-    if std::env::var_os("NOTIFY_SOCKET").is_none() && mount.is_whole() {
+    let is_under_systemd = std::env::var_os("NOTIFY_SOCKET").is_some();
+    if !is_under_systemd && mount.is_whole() {
         let _ = mount.root().write("cgroup.procs", "0");
     }
     let (mut heartbeats, mut is_any_frozen) = (io::stdin().lock(), false);
@@ -95,11 +105,37 @@ pub fn run(agent: Option<u32>) -> Result<()> {
             count => is_any_frozen = bytes[count - 1] == SOME_FROZEN,
         }
     }
+    if handover::is_waiting() && (is_under_systemd || await_successor(&mount)) {
+        return Ok(());
+    }
     if is_any_frozen {
         let _ = thaw(&mount);
     }
     let _lock = InstanceLock::take_for_cleanup(agent)?;
+    handover::discard();
     enforcer::free_jobs(&mount)
+}
+
+/// Returns whether a new agent has taken over. Until then the last one counts as stalled.
+fn await_successor(mount: &Mount) -> bool {
+    let (start, was_expected) = (Instant::now(), handover::is_waiting());
+    while handover::is_waiting() {
+        std::thread::sleep(Duration::from_millis(100));
+        if start.elapsed().as_millis() > STALL_MS.into() {
+            let _ = thaw(mount);
+        }
+    }
+    was_expected && !handover::exists()
+}
+
+fn start_waiting_unit() -> Result<bool> {
+    let program = crate::text::unicode(std::env::current_exe()?);
+    let properties = vec![
+        ("Description", "Frees batch jobs if giveway does not come back".into()),
+        ("DefaultDependencies", false.into()),
+        ("ExecStart", vec![(program, vec!["giveway", "guard"], true)].into()),
+    ];
+    Systemd::connect()?.start_transient("giveway-guard.service", properties)
 }
 
 /// The records stay. When the agent goes on, it sees these writes and freezes the jobs again.

@@ -8,6 +8,7 @@ mod control;
 mod enforcer;
 pub mod format;
 pub mod guard;
+mod historian;
 mod lock;
 mod queue;
 mod server;
@@ -15,6 +16,7 @@ mod server;
 mod simulation;
 mod snapshot;
 mod start;
+mod stop;
 pub mod store;
 mod totals;
 
@@ -25,7 +27,7 @@ use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use giveway_api::{Class, Response};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -38,16 +40,17 @@ use crate::config::Config;
 use crate::engine::EnforcementLevel;
 use crate::kernel::labels::{Label, LabelMap};
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
-use crate::kernel::{Alarm, Mount, Probes, View, sched_ext};
+use crate::kernel::{Alarm, Mount, Probes, View, sched_ext, signals};
 use crate::model::{Classes, Id};
 use crate::resources::Resources;
-use crate::workloads::{Scanner, UnitLabels, Watcher, classify};
+use crate::workloads::{ContainerLabels, Scanner, UnitLabels, Watcher, classify};
 use cluster::Cluster;
 use control::Control;
 use enforcer::Enforcer;
 use guard::Guard;
-use server::{Command, CommandReceiver, CommandSender, MetricsServer};
+use server::{Command, CommandReceiver, CommandSender, Detail, Listing, MetricsServer};
 pub use start::run;
+use stop::Ending;
 use totals::CgroupTotals;
 
 const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
@@ -56,18 +59,23 @@ const WINDOW: Duration = Duration::from_secs(10);
 /// Changes to cgroups are applied at once, but no more often than this, nor for over half the time.
 const APPLY_SPACING: Duration = Duration::from_millis(20);
 
-/// How long a stop waits for each slow write.
-const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 const RELOADS_WAITING_MAX: usize = 8;
 
+#[derive(Clone)]
 pub struct Options {
     pub config: Option<PathBuf>,
     pub observe: bool,
     pub dry_run: bool,
     pub record: Option<PathBuf>,
+    /// It runs only for a selftest.
+    pub temporary: bool,
 }
 
 impl Options {
+    fn read_config(&self) -> Result<Config> {
+        if self.temporary { Config::temporary() } else { Config::load(self.config.as_deref()) }
+    }
+
     fn level(&self, config: &Config) -> EnforcementLevel {
         match (self.observe, self.dry_run || config.controller.dry_run) {
             (true, _) => EnforcementLevel::Observe,
@@ -113,11 +121,14 @@ struct Agent {
     /// The jobs that the labels say are boosted.
     boosted: BTreeSet<Id>,
     unit_labels: UnitLabels,
+    containers: ContainerLabels,
     enforcer: Enforcer,
     control: Control,
     guard: Guard,
     alarm: Alarm,
     scanner: Option<Scanner>,
+    /// The `command` rules of the agent before this one, until they have been compared with its own.
+    inherited_rules: Option<Vec<String>>,
     commands: Arc<CommandSender>,
     metrics: Option<MetricsServer>,
 }
@@ -160,11 +171,13 @@ impl Agent {
             labels: LabelMap::new(probes.labels()?),
             boosted: BTreeSet::new(),
             unit_labels: UnitLabels::new()?,
+            containers: ContainerLabels::new()?,
             enforcer,
             control,
             guard: Guard::new(),
             alarm,
             scanner: None,
+            inherited_rules: None,
             metrics: None,
             options,
             config,
@@ -188,7 +201,7 @@ impl Agent {
         tell_systemd(NotifyState::Ready);
     }
 
-    fn serve(&mut self, signals: &SignalFd, receiver: &CommandReceiver) -> Result<()> {
+    fn serve(&mut self, signals: &SignalFd, receiver: &CommandReceiver) -> Result<Ending> {
         let (mut sample_at, mut may_apply_at) = (Instant::now() + SAMPLE_PERIOD, Instant::now());
         loop {
             // While changes must wait, their events wait too, in the kernel.
@@ -213,10 +226,11 @@ impl Agent {
 
             self.enforcer.tick(view(&self.watcher, &self.classes));
             while let Some(signal) = signals.read_signal()? {
-                if signal.ssi_signo != Signal::SIGHUP as u32 {
-                    return Ok(());
+                match Signal::try_from(signal.ssi_signo as i32) {
+                    Ok(Signal::SIGHUP) => self.start_reload(None),
+                    Ok(signals::HAND_OVER) => return Ok(Ending::HandOver),
+                    _ => return Ok(Ending::Stop),
                 }
-                self.start_reload(None);
             }
             self.supervise_scheduler();
             for (command, reply) in receiver.take() {
@@ -258,6 +272,8 @@ impl Agent {
         // Histograms are costly to read, and the kernel keeps them until someone asks.
         if self.window_started.elapsed() >= WINDOW {
             self.update_totals();
+            self.write_history();
+            self.containers.retry(self.watcher.mount(), self.watcher.tree());
             self.window_started = Instant::now();
             self.totals.start_window();
             self.enforcer.resources.cpu.scheduler.forget_removed(self.watcher.tree());
@@ -276,12 +292,20 @@ impl Agent {
         // A job may have stopped being batch meanwhile.
         self.watcher.process_events();
         self.apply_changes();
-        if !self.options.observe {
+        if !self.options.observe || plan.is_paused || self.control.plan.is_paused {
             self.guard.heartbeat(!plan.jobs.freeze.is_empty());
         }
         self.enforcer.enforce(view(&self.watcher, &self.classes), &plan);
         plan.clear_actions();
         self.control.plan = plan;
+    }
+
+    fn write_history(&mut self) {
+        let explanation = self.control.explain_round(&self.enforcer);
+        let cgroups = view(&self.watcher, &self.classes);
+        let (cpu, sampler) = (&self.enforcer.resources.cpu, &self.control.sampler);
+        let listing = Listing::new(cgroups, cpu, &self.totals, sampler, Detail::Totals);
+        self.control.historian.write(&self.config, &listing, explanation);
     }
 
     fn update_totals(&mut self) {
@@ -311,6 +335,7 @@ impl Agent {
         if self.unit_labels.reconcile(self.watcher.mount(), self.watcher.tree()) {
             self.watcher.sync();
         }
+        self.containers.reconcile(self.watcher.mount(), self.watcher.tree());
         self.classes = classify(self.watcher.tree(), &self.config.rules);
         self.write_labels();
         self.enforcer.reconcile_classes(view(&self.watcher, &self.classes), &self.control.plan);
@@ -336,22 +361,5 @@ impl Agent {
         if own.is_some_and(|id| self.classes.of(id).class == Class::Batch) {
             warn!("giveway's own cgroup is batch, so on a busy host it will be slow to answer");
         }
-    }
-
-    fn stop(mut self) -> Result<()> {
-        tell_systemd(NotifyState::Stopping);
-        let mut clean = self.remove_match_cgroups();
-        (self.enforcer.level, self.enforcer.timeout) = (EnforcementLevel::Observe, STOP_TIMEOUT);
-        self.watcher.sync();
-        clean &=
-            self.enforcer.reconcile_classes(view(&self.watcher, &self.classes), &self.control.plan);
-        // Last, or the fair class would give batch a debt at the idle weight, seconds long.
-        drop(self.enforcer.resources.cpu);
-        self.enforcer.units.stop();
-        self.guard.stop();
-        self.control.stop();
-        ensure!(clean, "some changes could not be undone; the next start will try again");
-        info!("stopped, with every change undone");
-        Ok(())
     }
 }

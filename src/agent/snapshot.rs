@@ -48,6 +48,10 @@ impl Sampler {
         }))
     }
 
+    pub fn has_processes(&self, id: Id) -> bool {
+        self.stats.as_ref().is_ok_and(|stats| stats.of(id).is_some_and(|it| it.has_processes()))
+    }
+
     pub fn take(
         &mut self,
         config: &Settings,

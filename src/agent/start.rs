@@ -9,13 +9,13 @@ use tracing::warn;
 use super::checks;
 use super::enforcer;
 use super::lock::InstanceLock;
+use super::store::handover::{self, Handover};
 use super::{Agent, Options};
 use crate::agent::server::{CommandSender, SocketServer};
-use crate::config::Config;
 use crate::kernel::Mount;
 use crate::kernel::{privilege, sched_ext, signals};
 
-/// Runs until a signal stops it, and undoes its changes whichever way it ends.
+/// Runs until a signal stops it, and undoes its changes unless another agent is to follow.
 pub fn run(options: Options) -> Result<()> {
     let outcome = catch_unwind(|| run_until_stopped(options));
     outcome.unwrap_or_else(|_| Err(anyhow!("the agent has a bug"))).inspect_err(|_| _ = free_jobs())
@@ -26,6 +26,7 @@ pub fn run(options: Options) -> Result<()> {
 pub(super) fn free_jobs() -> Result<()> {
     privilege::require("freeing jobs")?;
     let (mount, _lock) = (Mount::find()?, InstanceLock::take_for_cleanup(None)?);
+    handover::discard();
     if sched_ext::state() != sched_ext::SchedExtState::Giveway {
         enforcer::free_jobs(&mount)?;
     }
@@ -33,9 +34,11 @@ pub(super) fn free_jobs() -> Result<()> {
 }
 
 fn run_until_stopped(options: Options) -> Result<()> {
-    let config = Config::load(options.config.as_deref())?;
+    let config = options.read_config()?;
     let mount = check_host()?;
     let _lock = InstanceLock::take()?;
+    crate::sandbox::sweep(&mount);
+    let handover = Handover::read();
     if !options.observe {
         sched_ext::wait_until_free()?;
     }
@@ -43,10 +46,17 @@ fn run_until_stopped(options: Options) -> Result<()> {
     let (commands, receiver) = CommandSender::open()?;
     let mut agent = Agent::new(options, config, mount, Arc::clone(&commands))?;
     let _socket = SocketServer::start(commands, Arc::clone(&agent.control.queue))?;
+    handover.into_iter().for_each(|handover| agent.take_over(handover));
     agent.start();
+    handover::discard();
     privilege::protect_from_oom();
-    let outcome = agent.serve(&signals, &receiver);
-    outcome.and(agent.stop())
+    match agent.serve(&signals, &receiver) {
+        Ok(ending) => agent.end(ending),
+        Err(error) => {
+            let _ = agent.stop();
+            Err(error)
+        }
+    }
 }
 
 fn check_host() -> Result<Mount> {

@@ -16,7 +16,7 @@ use crate::kernel::privilege;
 use crate::kernel::systemd::{self, Systemd};
 use crate::kernel::{Dir, Mount};
 use crate::text::printable;
-use crate::workloads::unit_store;
+use crate::workloads::label_store;
 
 const NAME_CHARS_MAX: usize = 64;
 
@@ -81,7 +81,7 @@ fn stay_with(service: &str, home: &Dir, labels: Labels, mount: &Mount) -> Result
     let property = |name| systemd.property(service, name);
     let is_main = property("MainPID")?.downcast_ref::<u32>()? == process::id();
     if is_main && property("ExecStart")?.downcast_ref::<&zbus::Array>()?.len() == 1 {
-        unit_store::mark_as_temporary(home)?;
+        label_store::mark_as_temporary(home)?;
         return label(labels, home, home).map(|()| true);
     }
     if !is_main && matches!(property("KillMode")?.downcast_ref::<&str>()?, "process" | "none") {

@@ -18,12 +18,13 @@ use giveway_api::Class;
 use giveway_common::manuals::Manuals;
 use giveway_common::terminal::{self, ignore_broken_pipe, note, print, print_json, table};
 
-use crate::agent;
 use crate::jobs::shepherd::{self, launch};
 use crate::jobs::signal;
 use crate::jobs::spool::Spool;
 use crate::kernel::bpf;
+use crate::ui::past::Past;
 use crate::ui::{explain, jobs, report, status, top, trace};
+use crate::{agent, sandbox, selftest, trial};
 use log::Log;
 
 /// Makes batch cgroups give way to latency-sensitive ones.
@@ -50,10 +51,13 @@ enum Command {
         /// Add each second's measurements to this file, for `giveway report` and `giveway replay`
         #[arg(long, value_name = "FILE")]
         record: Option<PathBuf>,
+        /// Be the agent of a selftest: a dry run that reads no config, keeps nothing and takes no jobs
+        #[arg(long, hide = true, exclusive = true)]
+        temporary: bool,
     },
     /// Give a cgroup, and those below it, a class
     Label {
-        /// As in /proc/PID/cgroup, a path under /sys/fs/cgroup, or a unit such as nginx.service
+        /// A path as in /proc/PID/cgroup or under /sys/fs/cgroup, a unit such as nginx.service, or a container
         cgroup: OsString,
         /// latency, normal or batch
         class: Class,
@@ -63,7 +67,7 @@ enum Command {
     },
     /// Take a cgroup's label away, so that it inherits its class
     Unlabel {
-        /// As in /proc/PID/cgroup, a path under /sys/fs/cgroup, or a unit such as nginx.service
+        /// A path as in /proc/PID/cgroup or under /sys/fs/cgroup, a unit such as nginx.service, or a container
         cgroup: OsString,
     },
     /// Run a command in a new cgroup of a class
@@ -108,14 +112,14 @@ enum Command {
         /// Add histograms of each delay since the agent's start, as runqlat and biolatency print them
         #[arg(long)]
         histograms: bool,
-        /// Show only this cgroup, by its path or its name
+        /// Show only this cgroup, unit, container or pod
         cgroup: Option<OsString>,
     },
-    /// Watch cgroups' use and delays, what is lent, and recent decisions
+    /// Watch cgroups' use and delays, what is lent, and recent decisions, now or in the past
     Top(top::Options),
     /// Print each wait for a CPU or a disk that passes a threshold, and whom it was behind. It needs no agent
     Trace(trace::Options),
-    /// Make one HTML page from a recording, or from two side by side. It needs no agent and no root
+    /// Make one HTML page from the history, from a recording, or from two side by side. It needs no agent and no root
     Report(report::Options),
     /// Show what is lent and why, and each recent decision with its measurement and culprit
     Explain {
@@ -125,6 +129,8 @@ enum Command {
         /// List every service and all the decisions that are kept
         #[arg(long)]
         all: bool,
+        #[command(flatten)]
+        past: Past,
     },
     /// Show what the controller would decide from a recording. It needs no agent and no root
     Replay {
@@ -146,6 +152,10 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Measure for about a minute, in cgroups of its own, whether giveway works on this host
+    Selftest(selftest::Options),
+    /// Find out what batch costs one of your services, from periods with and without it
+    Trial(trial::Options),
     /// Check a config file, or make the agent read its own again
     #[command(subcommand)]
     Config(config::Command),
@@ -167,15 +177,19 @@ enum Command {
         #[command(subcommand)]
         step: launch::Step,
     },
+    /// Be a load of a selftest or a trial, which run this themselves
+    #[command(hide = true)]
+    Load { json: String },
     #[command(flatten)]
     Manuals(Manuals),
 }
 
 pub fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Run { config, observe, dry_run, record } => {
+        Command::Run { config, observe, dry_run, record, temporary } => {
             start_logging(|| Log);
-            let outcome = agent::run(agent::Options { config, observe, dry_run, record });
+            let outcome =
+                agent::run(agent::Options { config, observe, dry_run, record, temporary });
             let failure = outcome.err().map(|error| format!("error: {error:#}\n"));
             let _ =
                 Log.write_all(failure.as_deref().unwrap_or_default().as_bytes()).and(Log.flush());
@@ -203,7 +217,7 @@ pub fn main() -> ExitCode {
         Command::Launch { spool, id, step } => {
             return ExitCode::from(launch::run(&Spool(spool), id, step) as u8);
         }
-        Command::Explain { json, all } => explain::run(json, all),
+        Command::Explain { json, all, past } => explain::run(json, all, &past),
         Command::Replay { recording, config, json } => {
             replay::run(&recording, config.as_deref(), json)
         }
@@ -217,6 +231,9 @@ pub fn main() -> ExitCode {
             trace::run(&options)
         }
         Command::Report(options) => report::run(&options),
+        Command::Selftest(options) => selftest::run(&options),
+        Command::Trial(options) => trial::run(&options),
+        Command::Load { json } => sandbox::load::run(&json),
         Command::Config(command) => command.run(),
         Command::Manuals(manuals) => manuals.write(Arguments::command()),
         Command::Doctor { config, json } => doctor::run(config.as_deref(), json),

@@ -7,7 +7,7 @@ use anyhow::Result;
 use giveway_api::VERSION;
 
 use crate::agent::format;
-use crate::agent::store::replay::Replay;
+use crate::agent::store::replay::{Replay, Round};
 use crate::config::Config;
 use crate::model::{Plan, Snapshot};
 use crate::text::{bytes, cpus, printable_json};
@@ -25,7 +25,7 @@ pub fn run(recording: &Path, config: Option<&Path>, json: bool) -> Result<()> {
     let config = config.map(|path| Config::load(Some(path))).transpose()?;
     let (mut replay, mut totals) = (Replay::open(recording, config.as_ref())?, Totals::default());
     let mut out = BufWriter::new(io::stdout().lock());
-    while let Some((snapshot, plan)) = replay.next()? {
+    while let Some(Round { snapshot, plan, .. }) = replay.next()? {
         totals.add(&snapshot, &plan);
         let lines = if json {
             vec![as_json(&snapshot, &plan)]

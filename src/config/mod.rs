@@ -1,5 +1,6 @@
 //! The config file. It gathers the engine's tables and each resource's own.
 
+mod history;
 mod jobs;
 mod metrics;
 mod policy;
@@ -12,6 +13,7 @@ use giveway_api::Policy;
 use giveway_common::syntax;
 use serde::{Deserialize, Serialize};
 
+pub use history::HistoryConfig;
 use jobs::JobsConfig;
 pub use metrics::Listen;
 use metrics::MetricsConfig;
@@ -43,6 +45,7 @@ pub struct Config {
     pub lending: LendingConfig,
     pub windows: Windows,
     pub jobs: JobsConfig,
+    pub history: HistoryConfig,
     pub network: NetworkConfig,
     pub storage: StorageConfig,
     pub cache: CacheConfig,
@@ -90,6 +93,14 @@ impl Config {
         syntax::read(path).and_then(|text| Config::parse(&text)).with_context(|| printable(path))
     }
 
+    /// For the agent that a selftest starts.
+    pub fn temporary() -> Result<Config> {
+        Config::parse(&format!(
+            "controller = {{ dry_run = true, state_dir = '{}' }}\nmetrics.listen = 'off'\nhistory.days = 0",
+            crate::sandbox::STATE_DIR
+        ))
+    }
+
     /// As it was when it was recorded. `own` takes the place of the file.
     pub fn recorded(source: &Source, own: Option<&Config>) -> Result<Config> {
         let Some(own) = own else {
@@ -110,6 +121,7 @@ impl Config {
         config.source.file = without_urls(text);
         config.network.check()?;
         config.jobs.check()?;
+        config.history.check()?;
         let mut paths = config
             .storage
             .scratch
@@ -224,6 +236,7 @@ mod tests {
             ("storage.scratch = ['relative']", "must be absolute"),
             ("jobs.checkpoint_dir = 'here'", "must be absolute"),
             ("jobs.checkpoint_rate = '50%'", "a size for each second"),
+            ("history.max_size = '0%'", "at least 1MiB"),
             ("numa.avoid = 'cores'", "cpus"),
         ] {
             let error = format!("{:#}", Config::parse(text).unwrap_err());

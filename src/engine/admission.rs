@@ -1,11 +1,12 @@
 //! Whether the node takes new batch work.
 
 use giveway_api::{Action, Evidence};
+use serde::{Deserialize, Serialize};
 
 use crate::model::Plan;
 
 /// Where several hold, the first is given.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Reason {
     WindowClosed,
     WindowClosing,
@@ -33,7 +34,7 @@ impl Reason {
 
 pub type Refusal = (Reason, Option<Evidence>);
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Admission {
     /// Why it is stopped, and until when at least.
     stopped: Option<(Reason, u64)>,

@@ -1,7 +1,9 @@
 //! What is usual for a signal.
 
+use serde::{Deserialize, Serialize};
+
 /// A moving mean and mean deviation.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Baseline {
     mean: f64,
     deviation: f64,

@@ -1,6 +1,7 @@
 //! Harm, and the jobs that could be its cause.
 
 use giveway_api::{Culprit, Evidence, Signal, Vitals};
+use serde::{Deserialize, Serialize};
 
 use crate::model::snapshot::Job;
 use crate::model::{Id, Snapshot};
@@ -11,7 +12,7 @@ pub const BAD_SECONDS: u32 = 2;
 const CULPRITS_NAMED: usize = 5;
 
 /// A service is past a threshold, and not through its own doing.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Harm {
     pub service: Id,
     pub evidence: Evidence,
@@ -20,7 +21,7 @@ pub struct Harm {
 }
 
 /// A service, the signal by which it suffers, and the device that the signal is of.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct HarmKey {
     service: Id,
     signal: Signal,

@@ -8,6 +8,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use giveway_api::{Action, Evidence, Signal, Vitals};
+use serde::{Deserialize, Serialize};
 
 use super::blame::{HarmKey, reading};
 use super::experiment::{Experiment, Verdict};
@@ -35,6 +36,7 @@ fn may_throttle_for(signal: Signal) -> bool {
 }
 
 /// One harm to one service, from when it begins until no job is held for it.
+#[derive(Serialize, Deserialize)]
 struct Episode {
     /// Of the last harm before any pause. Its threshold stays, so that a verdict cannot come from a
     /// baseline that moves.
@@ -57,7 +59,7 @@ struct Episode {
     confirmed: BTreeSet<Id>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Escalation {
     episodes: BTreeMap<HarmKey, Episode>,
     throttles: Throttles,
@@ -74,6 +76,10 @@ impl Escalation {
             self.episodes.entry(key.clone()).or_insert_with(|| Episode::begin(now, harm));
         }
         for (key, episode) in &mut self.episodes {
+            if context.snapshot.is_paused {
+                episode.wait(context);
+                continue;
+            }
             let harm = harms.get(key).copied();
             episode.observe(context, harm, vitals, &mut out);
             if !episode.step(context, harm, &mut self.throttles, &mut out) {
@@ -91,7 +97,9 @@ impl Escalation {
             let episode = self.episodes.get(key)?;
             Some(if episode.suspects.is_empty() { episode.harmed_at } else { now })
         };
-        self.throttles.ease(context, quiet_since, &mut out);
+        if !context.snapshot.is_paused {
+            self.throttles.ease(context, quiet_since, &mut out);
+        }
         self.episodes.retain(|key, episode| {
             now < episode.harmed_at + calm_ms
                 || !(episode.suspects.is_empty() && episode.confirmed.is_empty())
@@ -153,6 +161,13 @@ impl Episode {
         {
             self.is_over = Some(Some(now.measured) > self.evidence.threshold);
         }
+    }
+
+    /// While a trial has paused all batch, calm says nothing of any job.
+    fn wait(&mut self, context: &Context) {
+        self.harmed_at = context.now.min(self.harmed_at + context.snapshot.interval_ms);
+        (self.stepped_at, self.is_over) = (context.now, None);
+        self.next_step_at = context.now + context.config.controller.step.ms();
     }
 
     /// Returns false if batch has turned out not to be the cause.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use giveway_api::{Action, Eviction, Evidence};
+use serde::{Deserialize, Serialize};
 
 use crate::model::snapshot::Job;
 use crate::model::{Freeze, Id, IdMap, Plan, Snapshot, Step};
@@ -14,7 +15,7 @@ const DYING_MS: u64 = 8_000;
 const FROZEN_MS: u64 = 300_000;
 const FROZEN_DETAIL: &str = "frozen, as its orchestrator has not evicted it";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     Harm,
     /// The host is short of it.
@@ -25,7 +26,7 @@ pub enum Cause {
     Window,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Stage {
     New,
     Requested,
@@ -38,6 +39,7 @@ enum Stage {
 }
 
 /// That a job be gone by a deadline.
+#[derive(Serialize, Deserialize)]
 pub struct Request {
     job: Id,
     is_spared: bool,
@@ -80,7 +82,7 @@ impl Request {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Evictions(BTreeMap<Id, Request>);
 
 impl Evictions {

@@ -5,6 +5,8 @@
 //! factor averages 1 whatever the signal does, be it bursts, drift or a tide. By Ville's inequality,
 //! the odds then reach `ODDS_TO_CONFIRM` in at most one experiment in that many.
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::Id;
 
 /// In bits. A job that does harm whenever it runs gets there in about 36 slots.
@@ -28,6 +30,7 @@ pub enum Verdict {
     Unrelated,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Experiment {
     pub job: Id,
     pub is_paused: bool,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use giveway_api::{Action, Mode};
+use serde::{Deserialize, Serialize};
 
 use crate::model::snapshot::Job;
 use crate::model::{Freeze, Id, IdMap, Plan, Snapshot};
@@ -15,7 +16,7 @@ const MILLIS_MAX: u64 = 1000;
 const MILLIS_MIN: u64 = 10;
 const STARVED_PRESSURE: f32 = 0.5;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Grace {
     boosted_at: IdMap<u64>,
 }

@@ -16,7 +16,7 @@ const GAP_SECONDS_MAX: f64 = 60.0;
 
 /// What outlasts a restart.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct History {
+pub struct DemandHistory {
     cpu: Predictor,
     memory: Predictor,
     offered: Offered,
@@ -42,7 +42,7 @@ impl From<Offered> for (f64, f64) {
     }
 }
 
-impl History {
+impl DemandHistory {
     pub fn lend(&mut self, snapshot: &Snapshot, config: &LendingConfig, plan: &mut Plan) {
         let Offered { cpu_millis: cpu_offered, memory_bytes: memory_offered } = &mut self.offered;
         let budget = |predictor: &mut Predictor, offered: &mut f64, terms: Terms| {

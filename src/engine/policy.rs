@@ -9,12 +9,13 @@ use super::Settings;
 use super::admission::Refusal;
 use super::blame::Harm;
 use super::eviction::{Evictions, Request};
+use super::resume::Resumable;
 use crate::engine::Cause;
 use crate::model::snapshot::Job;
 use crate::model::{Failure, Freeze, Id, IdMap, Limits, Migration, Reasons, Snapshot};
 
 /// No policy sees another's proposal, so none depends on running before another.
-pub trait Policy {
+pub trait Policy: Resumable {
     /// Takes the steps of the last plan that did not work. All others did.
     fn feedback(&mut self, _failures: &[Failure]) {}
 

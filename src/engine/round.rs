@@ -1,5 +1,6 @@
 //! One round of the controller: from a snapshot to a plan.
 
+use anyhow::Result;
 use giveway_api::{Action, Vitals};
 
 use super::Settings;
@@ -7,9 +8,11 @@ use super::admission::{Admission, Refusal};
 use super::escalation::Escalation;
 use super::eviction::Evictions;
 use super::grace::Grace;
+use super::pause::PausePolicy;
 use super::queue::Room;
+use super::resume::{ControllerState, Resumable};
 use super::window::WindowPolicy;
-use super::{Context, Harm, History, Policy, Proposal};
+use super::{Context, DemandHistory, Harm, Policy, Proposal};
 use crate::model::snapshot::{Job, Service};
 use crate::model::{Plan, Snapshot};
 use crate::wire;
@@ -21,7 +24,7 @@ const INTERVAL_MS_MAX: u64 = 10_000;
 /// The same snapshots and config always give the same plans.
 pub struct Controller {
     now: u64,
-    history: History,
+    history: DemandHistory,
     policies: Vec<Box<dyn Policy>>,
     escalation: Escalation,
     evictions: Evictions,
@@ -32,14 +35,37 @@ pub struct Controller {
 }
 
 impl Controller {
-    pub fn new(history: History, mut policies: Vec<Box<dyn Policy>>) -> Controller {
+    pub fn new(history: DemandHistory, mut policies: Vec<Box<dyn Policy>>) -> Controller {
         policies.push(Box::<WindowPolicy>::default());
+        policies.push(Box::<PausePolicy>::default());
         let (now, escalation, evictions, grace, admission, vitals) = Default::default();
         Controller { now, history, policies, escalation, evictions, grace, admission, vitals }
     }
 
-    pub fn history(&self) -> &History {
+    pub fn history(&self) -> &DemandHistory {
         &self.history
+    }
+
+    fn parts(&mut self) -> impl Iterator<Item = &mut dyn Resumable> {
+        let own: [&mut dyn Resumable; 4] =
+            [&mut self.escalation, &mut self.evictions, &mut self.grace, &mut self.admission];
+        own.into_iter().chain(self.policies.iter_mut().map(|it| &mut **it as &mut dyn Resumable))
+    }
+
+    pub fn save(&mut self) -> Result<ControllerState> {
+        let now = self.now;
+        let parts = self.parts().map(|part| Ok((part.name().to_owned(), part.save()?)));
+        Ok(ControllerState { now, parts: parts.collect::<Result<_>>()? })
+    }
+
+    /// Returns the parts that start afresh.
+    pub fn resume(&mut self, state: &ControllerState) -> Vec<&'static str> {
+        self.now = state.now;
+        let afresh = |part: &mut dyn Resumable| {
+            let outcome = state.parts.get(part.name()).and_then(|saved| part.resume(saved).ok());
+            outcome.is_none().then(|| Resumable::name(&*part))
+        };
+        self.parts().filter_map(afresh).collect()
     }
 
     /// Proposals are merged so that the strictest wins, whatever their order. A job is frozen if any
@@ -47,7 +73,7 @@ impl Controller {
     /// that any allows, and admits nothing if any refuses.
     pub fn decide(&mut self, snapshot: &Snapshot, config: &Settings) -> Plan {
         self.now += snapshot.interval_ms.min(INTERVAL_MS_MAX);
-        let (now, mut plan) = (self.now, Plan::default());
+        let (now, mut plan) = (self.now, Plan { is_paused: snapshot.is_paused, ..Plan::default() });
         self.history.lend(snapshot, &config.lending, &mut plan);
         let (jobs, lent) =
             (&snapshot.jobs.iter().map(|job| (job.id, job)).collect(), &plan.reclaimable());

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use giveway_api::{Evidence, Vitals};
+use serde::{Deserialize, Serialize};
 
 use super::blame::{Harm, HarmKey, reading};
 
@@ -10,13 +11,14 @@ const SUPPRESSED_MS: u64 = 600_000;
 /// Harm this many times as great is a new matter.
 const WORSE: f64 = 1.5;
 
+#[derive(Serialize, Deserialize)]
 struct Suppression {
     evidence: Evidence,
     until: u64,
     harmed_at: u64,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Suppressions(BTreeMap<HarmKey, Suppression>);
 
 impl Suppressions {

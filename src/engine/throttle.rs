@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use giveway_api::Action;
+use serde::{Deserialize, Serialize};
 
 use super::blame::HarmKey;
 use super::{Context, Harm, Proposal};
@@ -20,7 +21,7 @@ const DOUBLINGS_MAX: u32 = 5;
 const RELAPSE_MEMORY_MS: u64 = 60_000;
 
 /// With no halvings, the job is free.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Throttle {
     halvings: u32,
     /// What the job used before the first.
@@ -37,7 +38,7 @@ impl Throttle {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Throttles(BTreeMap<Id, Throttle>);
 
 impl Throttles {

@@ -1,13 +1,14 @@
 //! Time windows: batch runs only while one is open.
 
 use giveway_api::{Action, Evidence, Signal};
+use serde::{Deserialize, Serialize};
 
 use super::settings::{Opening, WhenClosed};
 use super::{Cause, Context, Harm, Policy, Proposal, Reason, Request};
 use crate::model::Freeze;
 use crate::wire;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct WindowPolicy {
     was_closed: bool,
 }

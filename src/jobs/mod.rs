@@ -64,6 +64,9 @@ pub struct Jobs {
 impl Jobs {
     /// A wait for a lock may begin before its holder is frozen, so the probe runs all the time.
     pub fn watch_locks(&mut self) {
+        if self.locks.is_some() || self.locks_missing.is_some() {
+            return;
+        }
         let probe = LockProbe::attach();
         self.locks_missing = probe.as_ref().err().map(|error| format!("{error:#}"));
         self.locks = probe.ok();

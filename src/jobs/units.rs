@@ -81,6 +81,11 @@ impl Units {
         lock(&self.known).stopping.clone()
     }
 
+    /// An earlier agent has given these their signals.
+    pub fn count_as_warned(&mut self, jobs: &BTreeSet<Id>) {
+        self.warned.extend(jobs);
+    }
+
     pub fn problem(&self) -> Option<String> {
         self.fault.text()
     }
@@ -142,6 +147,12 @@ impl Units {
                 }
             }
         })
+    }
+
+    /// None, if a signal is still on its way. A second one does less harm than none.
+    pub fn surely_warned(&self) -> BTreeSet<Id> {
+        let is_idle = self.warner.wait_idle(STOP_TIMEOUT);
+        if is_idle { &self.warned - &lock(&self.known).unwarned } else { BTreeSet::new() }
     }
 
     pub fn stop(&mut self) {

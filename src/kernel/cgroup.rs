@@ -18,6 +18,8 @@ use nix::errno::Errno;
 use crate::model::Id;
 use crate::text::printable;
 
+const CONTAINER_ATTRIBUTE: &str = "trusted.giveway.container";
+
 /// A cgroup's directory.
 #[derive(Clone, Debug)]
 pub struct Dir {
@@ -95,6 +97,13 @@ impl Dir {
         Ok(self.read(file)?.is_some_and(|words| words.split_whitespace().any(|w| w == word)))
     }
 
+    /// One figure of a file such as `cpu.stat`. It is 0 while there is no such cgroup.
+    pub fn count(&self, file: &str, key: &str) -> u64 {
+        let text = self.read(file).ok().flatten().unwrap_or_default();
+        let value = |line: &str| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok();
+        text.lines().find_map(value).unwrap_or(0)
+    }
+
     pub fn attribute(&self, name: &str) -> Result<Option<Vec<u8>>> {
         match xattr::get(&self.path, name) {
             Err(error) if is_gone(&error) => Ok(None),
@@ -150,8 +159,20 @@ impl Dir {
     }
 
     pub fn name(&self) -> Option<String> {
+        self.text(NAME_ATTRIBUTE)
+    }
+
+    pub fn container(&self) -> Option<String> {
+        self.text(CONTAINER_ATTRIBUTE)
+    }
+
+    pub fn set_container(&self, name: &str) -> Result<()> {
+        self.set_attribute(CONTAINER_ATTRIBUTE, name.as_bytes())
+    }
+
+    fn text(&self, attribute: &str) -> Option<String> {
         const BYTES_MAX: usize = 320;
-        let value = self.attribute(NAME_ATTRIBUTE).ok()??;
+        let value = self.attribute(attribute).ok()??;
         let value = value[..value.len().min(BYTES_MAX)].trim_ascii();
         (!value.is_empty()).then(|| crate::text::unicode(OsStr::from_bytes(value)))
     }

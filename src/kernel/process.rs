@@ -1,5 +1,9 @@
 //! Other processes. None of this waits for their memory.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
 use procfs::process::Process;
 
 pub fn exists(pid: i32) -> bool {
@@ -18,4 +22,10 @@ pub fn parent(pid: i32) -> Option<i32> {
 pub fn private_bytes(pid: i32) -> Option<u64> {
     let pages = Process::new(pid).ok()?.statm().ok()?;
     Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
+}
+
+pub fn cgroup(pid: i32) -> Option<PathBuf> {
+    let table = std::fs::read(format!("/proc/{pid}/cgroup")).ok()?;
+    let path = table.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"0::"))?;
+    Some(OsStr::from_bytes(path).into())
 }

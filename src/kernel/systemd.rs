@@ -27,13 +27,17 @@ pub struct UnitState {
     pub description: String,
     /// Such as `active` or `deactivating`.
     pub active_state: String,
-    /// A start or a stop of it is queued.
-    has_job: bool,
+    /// What is queued for it, such as `start`. It is empty if nothing is.
+    job: String,
 }
 
 impl UnitState {
     pub fn has_ended(&self) -> bool {
-        matches!(&*self.active_state, "inactive" | "failed") && !self.has_job
+        matches!(&*self.active_state, "inactive" | "failed") && self.job.is_empty()
+    }
+
+    pub fn is_restarting(&self) -> bool {
+        self.job == "restart"
     }
 }
 
@@ -86,8 +90,9 @@ impl Systemd {
     pub fn property(&self, unit: &str, name: &str) -> Result<OwnedVariant> {
         let read = || {
             let path: OwnedObjectPath = self.call("LoadUnit", &unit)?.body().deserialize()?;
-            let kind = unit.rsplit_once(".s").map_or("", |(_, rest)| rest);
-            self.get(&path, &format!("S{kind}"), name)
+            let kind = unit.rsplit('.').next().and_then(|kind| kind.split_at_checked(1));
+            let (initial, rest) = kind.unwrap_or_default();
+            self.get(&path, &(initial.to_uppercase() + rest), name)
         };
         read().with_context(|| format!("cannot read {name} of {}", printable(unit)))
     }
@@ -131,11 +136,11 @@ impl Systemd {
             None => self.call("ListUnits", &())?.body().deserialize(),
         };
         let rows: Vec<Row> = list().context("cannot list systemd's units")?;
-        let state = |(name, description, _, active_state, _, _, _, job, ..): Row| UnitState {
+        let state = |(name, description, _, active_state, _, _, _, _, job, _): Row| UnitState {
             name,
             description,
             active_state,
-            has_job: job != 0,
+            job,
         };
         Ok(rows.into_iter().filter(|row| row.2 == "loaded").map(state).collect())
     }

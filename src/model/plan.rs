@@ -34,7 +34,8 @@ pub enum Step {
 }
 
 /// The resources' own settings. Whatever it leaves out is to be undone.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Limits {
     /// The disks that are in use, by name.
     pub disks: BTreeMap<String, DiskSetup>,
@@ -73,7 +74,8 @@ impl Limits {
 }
 
 /// What only the engine may do to jobs.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct JobPlan {
     /// In thousandths of a CPU.
     pub cpu_max: BTreeMap<Id, u64>,
@@ -89,7 +91,7 @@ pub struct JobPlan {
 
 /// A frozen job may hold a futex or a socket that a service waits for, and nothing shows that. So
 /// most freezes have short, regular thaws. They are in order of strictness.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Freeze {
     /// For a long time. Its thaws let it finish some work.
     Suspend,
@@ -100,7 +102,7 @@ pub enum Freeze {
 }
 
 /// With neither, a disk only gets a bound on how long batch's idle priority can starve it.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DiskSetup {
     /// It is to have a scheduler that heeds IO priority.
     pub is_prioritized: bool,
@@ -112,21 +114,21 @@ impl DiskSetup {
     pub const UNIT_BYTES: u64 = 128 << 10;
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shaping {
     pub links: BTreeMap<String, LinkLimit>,
     pub caps: Vec<Cap>,
 }
 
 /// The most that batch may send to some addresses, in bytes a second.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cap {
     pub prefixes: Vec<IpNet>,
     pub rate: u64,
 }
 
 /// In bytes a second.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LinkLimit {
     /// While online traffic uses the link.
     pub ceiling: u64,
@@ -136,7 +138,7 @@ pub struct LinkLimit {
     pub is_paced: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CacheLimit {
     pub path: PathBuf,
     pub percent: u64,
@@ -164,6 +166,8 @@ pub struct Plan {
     pub memory: Option<Budget>,
     pub not_admitting_because: Option<String>,
     pub is_suffering: bool,
+    /// Its freezes are a trial's, and so hold in a dry run too.
+    pub is_paused: bool,
     pub evictions: Vec<Eviction>,
     pub services: Vec<Vitals>,
     pub resources: Resources,
@@ -183,6 +187,16 @@ impl Plan {
     pub fn reclaimable(&self) -> Reclaimable {
         let lent = |budget: &Option<Budget>| budget.as_ref().map_or(0, |budget| budget.reclaimable);
         wire!(Reclaimable { cpu_millis: lent(&self.cpu), memory_bytes: lent(&self.memory) })
+    }
+
+    /// The part of it that is carried out in a dry run.
+    pub fn of_dry_run(&self) -> Plan {
+        let mut plan = Plan::default();
+        if self.is_paused {
+            plan.jobs.freeze = self.jobs.freeze.keys().map(|&id| (id, Freeze::Pause)).collect();
+            plan.jobs.held_back = self.jobs.freeze.keys().copied().collect();
+        }
+        plan
     }
 
     /// Leaves what should stay in force.

@@ -29,6 +29,8 @@ pub struct Snapshot {
     pub mode: Option<Mode>,
     /// Cores have several threads, and the scheduler is loaded, so it can keep batch off them.
     pub has_smt: bool,
+    /// A trial has asked that no batch run.
+    pub is_paused: bool,
     pub cpu: Option<Cpu>,
     pub memory: Option<Memory>,
     pub pressure: Option<Pressure>,

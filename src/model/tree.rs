@@ -23,6 +23,15 @@ pub struct Node {
     pub name: Option<String>,
     /// Whether that wants to remove it itself.
     pub is_spared: bool,
+    /// The name of podman's or Docker's container that it is.
+    pub container: Option<String>,
+}
+
+impl Node {
+    /// What people call it, if not by its path.
+    pub fn title(&self) -> Option<&String> {
+        self.name.as_ref().or(self.container.as_ref())
+    }
 }
 
 /// What the name starts with of a cgroup that holds the processes which a `command` rule has matched.
@@ -122,6 +131,12 @@ impl Tree {
 
     pub fn set_orchestration(&mut self, id: Id, name: Option<String>, is_spared: bool) {
         self.nodes.entry(id).and_modify(|node| (node.name, node.is_spared) = (name, is_spared));
+    }
+
+    /// Returns whether that was a change.
+    pub fn set_container(&mut self, id: Id, name: Option<String>) -> bool {
+        let node = self.nodes.get_mut(&id);
+        node.is_some_and(|node| std::mem::replace(&mut node.container, name.clone()) != name)
     }
 
     /// Returns whether that was a change.

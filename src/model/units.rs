@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum TrafficDirection {
     Sent,
     Received,
@@ -53,7 +53,7 @@ impl<T> From<Duplex<T>> for [T; 2] {
 }
 
 /// What a file system can run out of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum SpaceKind {
     Bytes,
     Inodes,

@@ -13,7 +13,7 @@ use anyhow::Result;
 use giveway_api::{Protection, Status};
 use giveway_common::metrics::Page;
 
-use crate::engine::{Controller, History, Resource, Settings};
+use crate::engine::{Controller, DemandHistory, Resource, Settings};
 use crate::kernel::{Alarm, Debugfs, Journal, Mount, View};
 
 /// The half of each resource that touches the kernel.
@@ -48,7 +48,7 @@ impl Resources {
 }
 
 /// The engine, with every resource's policy.
-pub fn controller(history: History) -> Controller {
+pub fn controller(history: DemandHistory) -> Controller {
     Controller::new(
         history,
         vec![

@@ -4,14 +4,15 @@ use anyhow::Result;
 use giveway_api::{Budget, Client, Explanation, Resources, Vitals};
 use giveway_common::terminal;
 
+use super::past::{Past, decisions_before};
 use crate::agent::format;
 use crate::text::{bytes, cpus, printable, rate};
 
 const DECISIONS_SHOWN: usize = 20;
 const SERVICES_SHOWN: usize = 10;
 
-pub fn run(json: bool, all: bool) -> Result<()> {
-    let explanation = Client::default().explain()?;
+pub fn run(json: bool, all: bool, past: &Past) -> Result<()> {
+    let explanation = if past.is_asked() { recall(past)? } else { Client::default().explain()? };
     if json {
         terminal::print_json(&explanation)
     } else {
@@ -19,9 +20,24 @@ pub fn run(json: bool, all: bool) -> Result<()> {
     }
 }
 
+fn recall(past: &Past) -> Result<Explanation> {
+    let history = past.open()?;
+    let frame = past.last_frame(&history)?;
+    let decisions = match past.since {
+        Some(_) => history.decisions(past.range()?),
+        None => decisions_before(&history, &frame),
+    };
+    history.remarks().for_each(|remark| terminal::note(&remark));
+    let mut explanation = frame.host.explanation;
+    (explanation.at_unix_ms, explanation.decisions) = (Some(frame.host.at_unix_ms), decisions);
+    Ok(explanation)
+}
+
 fn render(explanation: &Explanation, all: bool) -> String {
     let Explanation { controller, cpu, memory, resources, services, decisions, .. } = explanation;
-    let mut lines = vec![format::admission(controller), String::new()];
+    let time = explanation.at_unix_ms.map(|at| format!("At {}", format::local_time(at, "%F %T")));
+    let mut lines = Vec::from_iter(time);
+    lines.extend([format::admission(controller), String::new()]);
     let mut table =
         terminal::table(&["", "CAPACITY", "ONLINE", "PREDICTED", "RESERVE", "CONFIDENCE", "LENT"]);
     table.add_rows([row("CPU", cpu, cpus), row("Memory", memory, bytes)].into_iter().flatten());
@@ -34,7 +50,7 @@ fn render(explanation: &Explanation, all: bool) -> String {
         lines.extend(entries.into_iter().skip(hidden).map(|entry| format!("  {entry}")));
     };
     let mut services: Vec<_> = services.iter().collect();
-    services.sort_by(|a, b| share_of_threshold(a).total_cmp(&share_of_threshold(b)));
+    services.sort_by(|a, b| format::by_nearness_to_threshold(a, b));
     section("Services", services.into_iter().map(service).collect(), SERVICES_SHOWN);
     section("Shared", shared(resources), DECISIONS_SHOWN);
     let restraints =
@@ -49,7 +65,8 @@ fn render(explanation: &Explanation, all: bool) -> String {
     section("Not measured", missing.collect(), usize::MAX);
     section("Problems", controller.problems.iter().map(printable).collect(), usize::MAX);
     section("Decisions", decisions.iter().map(format::entry).collect(), DECISIONS_SHOWN);
-    lines.extend(decisions.is_empty().then(|| "\nNo decisions so far.".to_owned()));
+    let when = if explanation.at_unix_ms.is_some() { "in that time" } else { "so far" };
+    lines.extend(decisions.is_empty().then(|| format!("\nNo decisions {when}.")));
     lines.join("\n")
 }
 
@@ -87,15 +104,6 @@ fn shared(Resources { links, file_systems, nodes, cache, .. }: &Resources) -> Ve
         format!("cache: batch has {held}, and moves {moved} a second")
     });
     links.chain(file_systems).chain(nodes).chain(cache).map(printable).collect()
-}
-
-/// How close a service is to its nearest threshold. The closest are shown.
-fn share_of_threshold(service: &Vitals) -> f64 {
-    service
-        .signals
-        .iter()
-        .filter_map(|signal| Some(signal.measured / signal.threshold?))
-        .fold(0.0, f64::max)
 }
 
 fn service(service: &Vitals) -> String {

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use comfy_table::CellAlignment;
 use giveway_api::{Cgroup, Client, Delay, Status};
 use giveway_common::terminal;
@@ -11,6 +11,7 @@ use crate::agent::format::{self, is_notable, title};
 use crate::kernel::Mount;
 use crate::text::{bytes, cpus, percent, printable, unicode};
 use crate::ui::histogram::Log2Histogram;
+use crate::workloads::Named;
 
 const HEADER: [&str; 9] = [
     "CGROUP",
@@ -28,16 +29,17 @@ pub fn run(json: bool, all: bool, histograms: bool, only: Option<&OsStr>) -> Res
     let client = Client::default();
     let mut status = if histograms { client.status_with_histograms() } else { client.status() }?;
     if let Some(only) = only {
-        let id = Mount::find().and_then(|mount| Ok(mount.resolve(only)?.id()?)).ok();
+        let found = Mount::find().and_then(|mount| Ok(Named::find_running(&mount, only)?.id()?));
         let text = unicode(only);
-        status.cgroups.retain(|cgroup| {
-            Some(cgroup.id) == id || cgroup.path == text || cgroup.name.as_ref() == Some(&text)
+        // Only root can read a pod's or a container's name from its cgroup.
+        status.cgroups.retain(|cgroup| match found {
+            Ok(id) => cgroup.id == id,
+            Err(_) => cgroup.path == text || cgroup.name.as_ref() == Some(&text),
         });
-        ensure!(
-            !status.cgroups.is_empty(),
-            "no cgroup has the path or the name {}",
-            printable(only)
-        );
+        if status.cgroups.is_empty() {
+            found?;
+            bail!("the agent does not see the cgroup {}", printable(only));
+        }
     }
     if json {
         terminal::print_json(&status)

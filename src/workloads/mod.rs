@@ -1,22 +1,27 @@
 //! Which cgroup is which service or job: the walk over the hierarchy, labels and rules.
 
 mod classify;
+mod container_labels;
+mod engines;
 mod index;
+pub mod label_store;
 mod match_cgroups;
 mod memory_stats;
+mod names;
 mod rule;
 mod scanner;
 pub mod selector;
 mod unit_labels;
-pub mod unit_store;
 mod usage;
 mod walk;
 mod watch;
 
 pub use classify::classify;
+pub use container_labels::ContainerLabels;
 pub use index::{Contents, WorkloadIndex};
 pub use match_cgroups::MatchCgroups;
 pub use memory_stats::MemoryStats;
+pub use names::Named;
 pub use rule::{CommandRule, Rule};
 pub use scanner::{Match, Scanner};
 pub use unit_labels::UnitLabels;

@@ -69,6 +69,12 @@ impl PartialEq for CommandRule {
     }
 }
 
+impl std::fmt::Display for CommandRule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} of user {:?} is {}", self.pattern.glob(), self.user, self.class)
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct WrittenRule {

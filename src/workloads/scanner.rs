@@ -1,8 +1,6 @@
 //! Finds the processes that `command` rules match. It has a thread of its own, because reading a
 //! command line waits for that process's memory.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -14,6 +12,7 @@ use giveway_common::lock;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::CommandRule;
+use crate::kernel::process;
 use crate::kernel::worker::Worker;
 
 const TIMEOUT: Duration = Duration::from_millis(1500);
@@ -111,7 +110,5 @@ fn examine(rules: &[CommandRule], pid: i32) -> Option<Match> {
     if is_in_container || pid == 1 || pid as u32 == std::process::id() {
         return None;
     }
-    let table = fs::read(format!("/proc/{pid}/cgroup")).ok()?;
-    let path = table.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"0::"))?;
-    Some(Match { pid, cgroup: OsStr::from_bytes(path).into(), class })
+    Some(Match { pid, cgroup: process::cgroup(pid)?, class })
 }

@@ -12,28 +12,28 @@ use tracing::warn;
 use crate::kernel::Mount;
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::model::{IdMap, Node, Tree};
-use crate::workloads::unit_store::{Label, Unit, is_temporary};
+use crate::workloads::label_store::{Label, LabelFile, is_temporary};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The store as the loop sees it, so that the loop never reads a file.
 #[derive(Default)]
 struct Cache {
-    saved: BTreeMap<Unit, Label>,
+    saved: BTreeMap<LabelFile, Label>,
     changed_at: Option<SystemTime>,
-    unsaved: BTreeMap<Unit, Option<Label>>,
+    unsaved: BTreeMap<LabelFile, Option<Label>>,
 }
 
 /// Writes what is unsaved, and reads what `giveway label` has written.
 fn sync(cache: &Mutex<Cache>, saving: &FaultLatch) {
     let mut written = lock(cache).unsaved.clone();
     written.retain(|unit, label| saving.check(unit.keep(*label)).is_some());
-    let changed_at = Unit::changed_at();
+    let changed_at = LabelFile::changed_at();
     // Two changes within one tick of the clock leave the same time.
     let is_recent =
         changed_at.is_some_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() < 2));
     if is_recent || !written.is_empty() || changed_at != lock(cache).changed_at {
-        let saved = Unit::all();
+        let saved = LabelFile::all();
         let mut cache = lock(cache);
         (cache.saved, cache.changed_at) = (saved, changed_at);
         cache.unsaved.retain(|unit, newest| written.get(unit) != Some(newest));
@@ -66,7 +66,8 @@ impl UnitLabels {
         for node in tree.iter() {
             let label = node.label.map(|class| Label { class, priority: node.priority });
             let before = self.seen.insert(node.id, label);
-            if let Some(unit) = (before != Some(label)).then(|| Unit::of(&node.path)).flatten() {
+            if let Some(unit) = (before != Some(label)).then(|| LabelFile::of(&node.path)).flatten()
+            {
                 let outcome = self.reconcile_unit(unit, node, before.is_none(), mount, tree);
                 has_labelled |= outcome.inspect_err(|error| warn!("{error:#}")).unwrap_or(false);
             }
@@ -80,7 +81,7 @@ impl UnitLabels {
     /// It goes by the attributes as they are now. The tree may be behind `giveway label`.
     fn reconcile_unit(
         &self,
-        unit: Unit,
+        unit: LabelFile,
         node: &Node,
         is_new: bool,
         mount: &Mount,

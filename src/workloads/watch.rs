@@ -13,6 +13,7 @@ use nix::sys::inotify::{
 };
 use tracing::{debug, warn};
 
+use super::engines::container_at;
 use crate::kernel::{Dir, Mount, is_gone};
 use crate::model::{Id, IdSet, Tree};
 
@@ -198,6 +199,8 @@ impl Watcher {
             None
         });
         self.tree.set_orchestration(id, dir.name(), dir.is_spared());
+        let container = container_at(&self.mount.path_of(&dir)).and_then(|_| dir.container());
+        self.changed |= self.tree.set_container(id, container);
         self.changed |= self.tree.set_label(id, label) | self.tree.set_priority(id, priority);
     }
 

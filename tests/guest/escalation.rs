@@ -1,7 +1,5 @@
 //! Throttle, pause and evict. The service's own signal says that it suffers whenever one job runs.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -29,27 +27,13 @@ impl Fixture {
         let (guilty, innocent) =
             (labelled("guilty", Class::Batch)?, labelled("innocent", Class::Batch)?);
         guilty.set("cpu.max", OPERATORS_LIMIT)?;
-        let (listener, is_harmed) =
-            (TcpListener::bind("127.0.0.1:0")?, Arc::new(AtomicBool::new(true)));
-        let signal =
-            format!("{{ url = 'http://{}/', series = 'lag', target = 1 }}", listener.local_addr()?);
-        let (events, harmed) = (guilty.dir().join("cgroup.events"), Arc::clone(&is_harmed));
-        std::thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
-                // One look could fall in a paused job's short thaw.
-                let runs = (0..2).all(|_| {
-                    sleep(0.04);
-                    std::fs::read_to_string(&events)
-                        .is_ok_and(|state| state == "populated 1\nfrozen 0\n")
-                });
-                let lag = if runs && harmed.load(Ordering::Relaxed) { 2 } else { 0 };
-                let _ = write!(
-                    stream,
-                    "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 6\r\n\r\nlag {lag}\n"
-                );
-            }
-        });
+        let is_harmed = Arc::new(AtomicBool::new(true));
+        let harmed = Arc::clone(&is_harmed);
+        let url = serve_lag(
+            &guilty,
+            move |runs| if runs && harmed.load(Ordering::Relaxed) { 2 } else { 0 },
+        )?;
+        let signal = format!("{{ url = '{url}', series = 'lag', target = 1 }}");
         Ok(Fixture {
             is_harmed,
             guilty_work: guilty.load_under(IGNORING_SIGTERM, "spin 1")?,

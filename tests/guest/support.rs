@@ -1,5 +1,7 @@
 //! What the tests share. They run one at a time.
 
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::ops::Deref;
 use std::process::Output;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -243,4 +245,30 @@ pub fn bytes_at(path: &str) -> Result<[u64; 2]> {
     let figures = nix::sys::statvfs::statvfs(path)?;
     Ok([figures.blocks(), figures.blocks_available()]
         .map(|blocks| blocks * figures.fragment_size()))
+}
+
+/// Returns the address of a service's metrics. Its one series, `lag`, depends on whether a job runs.
+pub fn serve_lag(job: &Cgroup, lag: impl Fn(bool) -> u8 + Send + 'static) -> Result<String> {
+    let (listener, events) = (TcpListener::bind("127.0.0.1:0")?, job.dir().join("cgroup.events"));
+    let url = format!("http://{}/", listener.local_addr()?);
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+            // One look could fall in a paused job's short thaw.
+            let runs = (0..2).all(|_| {
+                sleep(0.04);
+                std::fs::read_to_string(&events)
+                    .is_ok_and(|state| state == "populated 1\nfrozen 0\n")
+            });
+            let _ =
+                write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nlag {}\n", lag(runs));
+        }
+    });
+    Ok(url)
+}
+
+/// What a command prints as JSON, whatever its exit status.
+pub fn json_of(line: &str) -> Result<serde_json::Value> {
+    let Output { stdout, stderr, .. } = command(line).output()?;
+    serde_json::from_slice(&stdout).with_context(|| String::from_utf8_lossy(&stderr).into_owned())
 }

@@ -9,7 +9,6 @@ mod lending;
 mod link;
 mod mixes;
 mod plot;
-mod postgres;
 mod server;
 mod shared_disk;
 mod table;
@@ -77,6 +76,9 @@ pub struct Bench {
     /// Replay the load in this folder's CSV files instead, to judge lending and the queue of jobs
     #[arg(long, value_name = "DIR", exclusive = true)]
     traces: Option<PathBuf>,
+    /// Measure the size of a week of generated history instead, and the time to open it
+    #[arg(long, exclusive = true)]
+    history: bool,
     #[arg(skip)]
     shares_clock: bool,
 }
@@ -119,6 +121,7 @@ impl Bench {
             fleet: None,
             mixes: None,
             traces: None,
+            history: false,
             shares_clock: true,
         })
     }
@@ -130,6 +133,12 @@ impl Bench {
         }
         if let Some(dir) = &self.traces {
             return lending::measure(dir);
+        }
+        if self.history {
+            let mut test = Command::new(crate::command::built("test --no-run --bin", "giveway")?);
+            test.args(["history::tests::size_and_speed", "--ignored", "--no-capture", "--quiet"]);
+            ensure!(test.status()?.success(), "the history cannot be measured");
+            return Ok(());
         }
         if let Some(count) = self.mixes {
             return mixes::compare(&self.machine(4), count);

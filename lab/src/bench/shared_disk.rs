@@ -12,10 +12,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::arm::{Arm, Fixture};
-use super::postgres::Postgres;
 use super::workload::{Figure, Measurement, write_program};
 use crate::command::run;
 use crate::rig::disk::{Disk, MOUNT, Model, Mounted};
+use crate::rig::postgres::Postgres;
 use crate::rig::{Agent, Cgroup, Process};
 
 /// The mix alone, with the window closed, and with the agent dead.

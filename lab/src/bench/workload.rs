@@ -9,13 +9,13 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::arm::{Arm, Fixture};
-use super::postgres::Postgres;
 use super::server::Server;
 use crate::command::output_of;
 use crate::load::Latencies;
 use crate::rig::disk::Model;
 use crate::rig::flood::Flood;
 use crate::rig::link::Route;
+use crate::rig::postgres::Postgres;
 use crate::rig::{self, Cgroup, Meter};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,6 +5,7 @@ mod cgroup;
 pub mod disk;
 pub mod flood;
 pub mod link;
+pub mod postgres;
 mod process;
 
 use std::thread;

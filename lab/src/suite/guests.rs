@@ -67,7 +67,7 @@ fn add_systemd(machine: &mut Machine) {
 }
 
 /// They start in this order, so the brief ones come last.
-const STAGES: [Stage; 19] = [
+const STAGES: [Stage; 22] = [
     Stage {
         name: "lockstep",
         form: Form::Guest,
@@ -105,7 +105,7 @@ const STAGES: [Stage; 19] = [
         name: "controller",
         form: Form::Guest,
         cpu_need: CpuNeed::Waiting,
-        modules: &["escalation", "sensing", "matching", "windows"],
+        modules: &["escalation", "sensing", "matching", "windows", "history"],
         equip: run_freely,
         kernels: Kernels::EachIfLong("6.12"),
     },
@@ -183,6 +183,33 @@ const STAGES: [Stage; 19] = [
         modules: &["operator"],
         equip: add_systemd,
         kernels: Kernels::DebiansIfLong("6.18"),
+    },
+    Stage {
+        name: "sandbox",
+        form: Form::Operator,
+        cpu_need: CpuNeed::Busy,
+        modules: &["selftest", "trial"],
+        equip: |machine| (machine.lockstep, machine.cpus, machine.disk) = (false, "2".into(), true),
+        kernels: Kernels::EachIfLong("7.3"),
+    },
+    Stage {
+        name: "proofs",
+        form: Form::Operator,
+        cpu_need: CpuNeed::Busy,
+        modules: &["proofs"],
+        equip: |machine| (machine.cpus, machine.disk) = ("2".into(), true),
+        kernels: Kernels::EachOnlyIfLong,
+    },
+    Stage {
+        name: "restarts",
+        form: Form::Operator,
+        cpu_need: CpuNeed::Busy,
+        modules: &["restarts"],
+        equip: |machine| {
+            add_systemd(machine);
+            machine.lockstep = true;
+        },
+        kernels: Kernels::DebiansOnlyIfLong,
     },
     Stage {
         name: "two hosts",

@@ -57,7 +57,10 @@ impl State {
 
     fn add(&mut self, spec: Spec) -> Result<u64> {
         let (id, user, priority) = (self.last_id + 1, spec.identity.uid, spec.submission.priority);
-        ensure!(!self.only_observes, "the agent only observes, so it runs no job");
+        ensure!(
+            !self.only_observes,
+            "the agent only observes or runs for a selftest, so it runs no job"
+        );
         ensure!(
             systemd::is_running(),
             "jobs run as systemd units, and the agent cannot reach systemd through D-Bus"

@@ -8,6 +8,7 @@ use giveway_api::{
 
 use crate::agent::snapshot::Sampler;
 use crate::agent::totals::{CgroupTotals, Delays, Totals};
+use crate::kernel::View;
 use crate::kernel::histogram::Histogram;
 use crate::model::{Assignment, Classes, Id, Node, Tree};
 use crate::resources::cpu::Cpu;
@@ -32,12 +33,25 @@ pub enum Detail {
     Histograms,
     /// The cgroups that have metrics, with their histograms.
     Metrics,
+    /// This service and the tops of batch, with their histograms.
+    Trial(Id),
 }
 
 /// Bounds the number of series, however many cgroups a host has.
 const CGROUPS_WITH_METRICS_MAX: usize = 256;
 
-impl Listing<'_> {
+impl<'a> Listing<'a> {
+    pub fn new(
+        view: View<'a>,
+        cpu: &'a Cpu,
+        totals: &'a CgroupTotals,
+        sampler: &'a Sampler,
+        detail: Detail,
+    ) -> Self {
+        let (View { tree, classes, .. }, throttles) = (view, cpu.scheduler.throttles());
+        Listing { tree, classes, cpu, totals, sampler, throttles, detail }
+    }
+
     pub fn cgroups(&self) -> Vec<Cgroup> {
         let unused = Totals::default();
         let describe = |node: &Node| {
@@ -46,7 +60,7 @@ impl Listing<'_> {
             wire!(Cgroup {
                 path: unicode(&node.path),
                 id: node.id,
-                name: node.name.clone(),
+                name: node.title().cloned(),
                 class: assignment.class,
                 origin: assignment.origin,
                 warning: self.warning(node),
@@ -63,6 +77,10 @@ impl Listing<'_> {
         };
         match self.detail {
             Detail::Metrics => self.with_metrics().into_iter().map(describe).collect(),
+            Detail::Trial(service) => {
+                let ids = [&service].into_iter().chain(&self.classes.all_batch_roots);
+                ids.filter_map(|&id| self.tree.get(id)).map(describe).collect()
+            }
             _ => self.tree.iter().map(describe).collect(),
         }
     }
@@ -86,7 +104,7 @@ impl Listing<'_> {
             }
             _ => match self.throttles.get(&node.id) {
                 Some(counts) if counts.throttled_periods > 0 => Some(3),
-                counts => (node.name.is_some() || counts.is_some()).then_some(4),
+                counts => (node.title().is_some() || counts.is_some()).then_some(4),
             },
         };
         let mut nodes: Vec<_> = self.tree.iter().filter(|node| rank(node).is_some()).collect();

@@ -10,6 +10,7 @@ use giveway_common::lock;
 
 use super::Detail;
 use crate::kernel::Alarm;
+use crate::model::Id;
 
 /// However many ask, those who are not root cost the loop one status in this time.
 const SHARED_FOR: Duration = Duration::from_secs(1);
@@ -24,6 +25,10 @@ pub enum Command {
     Configure,
     Report,
     Policy(Policy),
+    Trial {
+        service: Id,
+        is_paused: bool,
+    },
 }
 
 type Envelope = (Command, mpsc::Sender<Response>);

@@ -104,6 +104,7 @@ fn answer(
         Asked::Reload => Command::Reload,
         Asked::Report => Command::Report,
         Asked::Policy(policy) => Command::Policy(policy),
+        Asked::Trial { service, is_paused } => Command::Trial { service, is_paused },
         other => anyhow::bail!("this agent has no command {other:?}"),
     };
     match command {

@@ -41,6 +41,27 @@ fn a_job_that_harms_whenever_it_runs_goes_up_every_step_and_no_other_does() {
 }
 
 #[test]
+fn a_restart_in_every_second_changes_no_step() {
+    let [mut steady, mut restarted] = [WITH_SIGNAL; 2].map(Trial::new);
+    steady.run(240, harmed_by(BIG));
+    for _ in 0..240 {
+        restarted.run(1, harmed_by(BIG));
+        restarted.restart();
+    }
+    assert_eq!(restarted.story(), steady.story());
+}
+
+#[test]
+fn a_trials_pause_neither_clears_a_suspect_nor_eases_its_throttle() {
+    let mut trial = Trial::new(WITH_SIGNAL);
+    let limits = trial.run(20, harmed_by(BIG)).jobs.cpu_max.clone();
+    let steps = trial.story();
+    let plan = trial.run(60, |host, _| (host.is_paused, host.services[0].app) = (true, Some(0.5)));
+    assert_eq!((&plan.jobs.cpu_max, plan.jobs.freeze.len()), (&limits, 2));
+    assert_eq!(trial.story(), steps);
+}
+
+#[test]
 fn a_small_culprit_is_found_behind_a_large_bystander() {
     let mut trial = Trial::new(WITH_SIGNAL);
     trial.run(300, harmed_by(SMALL));

@@ -95,6 +95,13 @@ impl Trial {
         }
     }
 
+    /// A new agent takes over.
+    fn restart(&mut self) {
+        let mut next = crate::resources::controller(self.controller.history().clone());
+        assert_eq!(next.resume(&self.controller.save().unwrap()), [""; 0]);
+        self.controller = next;
+    }
+
     /// Jobs obey the last plan. Then `change` makes the second what the test needs.
     fn run(&mut self, seconds: u32, mut change: impl FnMut(&mut Snapshot, &Plan)) -> &Plan {
         for _ in 0..seconds {

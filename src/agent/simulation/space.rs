@@ -41,6 +41,22 @@ fn a_filling_job_is_frozen_short_of_the_reserve_and_not_killed_if_its_files_woul
 }
 
 #[test]
+fn it_stays_frozen_through_a_restart_and_goes_on_once_there_is_room() {
+    let mut trial = Trial::new("");
+    fill(&mut trial, 60, |_| ());
+    trial.restart();
+    assert!(trial.run(30, |_, _| ()).jobs.freeze.contains_key(&SMALL));
+    let mut is_frozen = |gib| {
+        trial
+            .run(1, |host, _| host.file_systems = file_system(gib, [0, 0]))
+            .jobs
+            .freeze
+            .contains_key(&SMALL)
+    };
+    assert_eq!([is_frozen(9), is_frozen(500)], [true, false]);
+}
+
+#[test]
 fn it_is_evicted_if_its_files_are_deleted_or_an_orchestrator_will_delete_them() {
     let reasons: [fn(&mut Snapshot); 2] = [
         |host| host.jobs.iter_mut().for_each(|job| job.is_managed = true),

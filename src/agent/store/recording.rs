@@ -1,5 +1,6 @@
 //! Recordings: lines of JSON. Each run of the agent starts with a header, and then has a line for
-//! each snapshot. From format 2, a snapshot also has the config, whenever that is new.
+//! each snapshot. From format 2, a snapshot also has the config, whenever that is new. From format 3,
+//! it has the decisions that the agent took on it.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -7,14 +8,16 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use giveway_api::Decision;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Source;
-use crate::engine::History;
+use crate::engine::DemandHistory;
 use crate::model::Snapshot;
 use crate::text::{decode, printable};
 
-const FORMAT_VERSION: u32 = 2;
+const FORMAT_VERSION: u32 = 3;
+const FIRST_WITH_DECISIONS: u32 = 3;
 /// A file of this size becomes FILE.1, so that a forgotten recording cannot fill a disk.
 const FILE_BYTES_MAX: u64 = 1 << 30;
 const LINE_BYTES_MAX: u64 = 32 << 20;
@@ -31,18 +34,23 @@ struct Header<T> {
 struct Line<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     config: Option<&'a Source>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    decisions: &'a [Decision],
     #[serde(flatten)]
     snapshot: &'a Snapshot,
 }
 
-#[derive(Deserialize)]
-struct ConfigOfLine {
-    config: Option<Source>,
+/// What a line has beside its snapshot.
+#[derive(Default, Deserialize)]
+pub struct Extras {
+    pub config: Option<Source>,
+    /// `None` in a format that does not have them.
+    pub decisions: Option<Vec<Decision>>,
 }
 
 pub enum Entry {
-    Start(Box<History>),
-    Snapshot(Box<Snapshot>, Option<Source>),
+    Start(Box<DemandHistory>),
+    Snapshot(Box<Snapshot>, Extras),
 }
 
 pub struct Recorder {
@@ -72,7 +80,13 @@ impl Recorder {
     }
 
     /// `history` is as it was before this snapshot. After a failure, a new run starts.
-    pub fn write(&mut self, snapshot: &Snapshot, history: &History, config: Source) -> Result<()> {
+    pub fn write(
+        &mut self,
+        snapshot: &Snapshot,
+        history: &DemandHistory,
+        config: Source,
+        decisions: &[Decision],
+    ) -> Result<()> {
         if self.file.metadata()?.len() >= FILE_BYTES_MAX {
             let mut older = self.path.clone().into_os_string();
             older.push(".1");
@@ -90,8 +104,11 @@ impl Recorder {
             )?;
             lines.push(b'\n');
         }
-        let line =
-            Line { config: Some(&config).filter(|&new| before.as_ref() != Some(new)), snapshot };
+        let line = Line {
+            config: Some(&config).filter(|&new| before.as_ref() != Some(new)),
+            decisions,
+            snapshot,
+        };
         serde_json::to_writer(&mut lines, &line)?;
         lines.push(b'\n');
         self.file.write_all(&lines).with_context(|| printable(&self.path))?;
@@ -104,13 +121,15 @@ pub struct Reader<R> {
     input: R,
     line: usize,
     has_started: bool,
+    /// That of the present run.
+    version: u32,
     /// The lines that a crash or a full disk cut short.
     pub torn: Vec<usize>,
 }
 
 impl<R: BufRead> Reader<R> {
     pub fn new(input: R) -> Self {
-        Reader { input, line: 0, has_started: false, torn: Vec::new() }
+        Reader { input, line: 0, has_started: false, version: 0, torn: Vec::new() }
     }
 
     /// A line may be cut short only at the end of a run.
@@ -128,7 +147,7 @@ impl<R: BufRead> Reader<R> {
                 None => {}
             }
             let entry = match is_header {
-                true => serde_json::from_str(&line).map(start),
+                true => serde_json::from_str(&line).map(|header| self.start(header)),
                 false => serde_json::from_str(&line).map(|snapshot| self.checked(snapshot, &line)),
             };
             self.has_started = true;
@@ -148,11 +167,14 @@ impl<R: BufRead> Reader<R> {
     fn checked(&self, snapshot: Box<Snapshot>, line: &str) -> Result<Entry> {
         ensure!(snapshot.at_unix_ms != 0, "line {} is not a snapshot: it has no time", self.line);
         // A flattened struct cannot read the maps whose keys are numbers.
-        let config =
-            line.contains("\"config\"").then(|| serde_json::from_str::<ConfigOfLine>(line));
-        let config =
-            config.transpose().with_context(|| format!("line {} is damaged", self.line))?;
-        Ok(Entry::Snapshot(snapshot, config.and_then(|line| line.config)))
+        let has_extras = line.contains("\"config\"") || line.contains("\"decisions\"");
+        let extras = has_extras.then(|| serde_json::from_str::<Extras>(line)).transpose();
+        let mut extras =
+            extras.with_context(|| format!("line {} is damaged", self.line))?.unwrap_or_default();
+        if self.version >= FIRST_WITH_DECISIONS {
+            extras.decisions.get_or_insert_default();
+        }
+        Ok(Entry::Snapshot(snapshot, extras))
     }
 
     /// The next that is not blank.
@@ -171,17 +193,21 @@ impl<R: BufRead> Reader<R> {
             }
         }
     }
-}
 
-fn start(header: Header<serde_json::Value>) -> Result<Entry> {
-    let version = header.giveway_recording;
-    ensure!(
-        (1..=FORMAT_VERSION).contains(&version),
-        "it has format {version}, and this release reads up to {FORMAT_VERSION}"
-    );
-    let history =
-        header.history.map(serde_json::from_value).transpose().context("its history is damaged")?;
-    Ok(Entry::Start(history.unwrap_or_default()))
+    fn start(&mut self, header: Header<serde_json::Value>) -> Result<Entry> {
+        let version = header.giveway_recording;
+        self.version = version;
+        ensure!(
+            (1..=FORMAT_VERSION).contains(&version),
+            "it has format {version}, and this release reads up to {FORMAT_VERSION}"
+        );
+        let history = header
+            .history
+            .map(serde_json::from_value)
+            .transpose()
+            .context("its history is damaged")?;
+        Ok(Entry::Start(history.unwrap_or_default()))
+    }
 }
 
 #[cfg(test)]
@@ -207,8 +233,9 @@ mod tests {
         for at_unix_ms in [1, 2] {
             Recorder::open(file.path())?.write(
                 &Snapshot { at_unix_ms, ..Snapshot::default() },
-                &History::default(),
+                &DemandHistory::default(),
                 Source::default(),
+                &[],
             )?;
             File::options()
                 .append(true)
@@ -232,7 +259,7 @@ mod tests {
     fn each_fault_is_named() {
         for (text, start) in [
             ("", "it is empty"),
-            ("{\"giveway_recording\":3}", "it has format 3"),
+            ("{\"giveway_recording\":4}", "it has format 4"),
             ("{\"giveway_recording\":1}\n{\"cpu\n{}", "line 2 is damaged"),
             ("\u{feff}{\"giveway_recording\":1}\r\n\r\n{}", "line 3 is not a snapshot"),
         ] {

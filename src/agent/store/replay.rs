@@ -5,8 +5,9 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use giveway_api::Decision;
 
-use super::recording::{Entry, Reader};
+use super::recording::{Entry, Extras, Reader};
 use crate::config::Config;
 use crate::engine::{Controller, Settings};
 use crate::model::{Plan, Snapshot};
@@ -22,6 +23,14 @@ pub struct Replay<'a> {
     config: Option<Settings>,
 }
 
+pub struct Round {
+    pub snapshot: Box<Snapshot>,
+    /// What this release decides from it.
+    pub plan: Plan,
+    /// What the agent decided then, if the recording has that.
+    pub taken: Option<Vec<Decision>>,
+}
+
 impl<'a> Replay<'a> {
     pub fn open(path: &Path, chosen: Option<&'a Config>) -> Result<Replay<'a>> {
         let reader =
@@ -35,13 +44,13 @@ impl<'a> Replay<'a> {
         })
     }
 
-    pub fn next(&mut self) -> Result<Option<(Box<Snapshot>, Plan)>> {
+    pub fn next(&mut self) -> Result<Option<Round>> {
         while let Some(entry) = self.reader.next().with_context(|| printable(&self.path))? {
             match entry {
                 Entry::Start(history) => {
                     (self.controller, self.config) = (crate::resources::controller(*history), None);
                 }
-                Entry::Snapshot(snapshot, source) => {
+                Entry::Snapshot(snapshot, Extras { config: source, decisions: taken }) => {
                     let config = match (source, self.config.take()) {
                         (Some(source), _) => Config::recorded(&source, self.chosen)
                             .with_context(|| format!("the config in {}", printable(&self.path)))?
@@ -52,7 +61,7 @@ impl<'a> Replay<'a> {
                         }
                     };
                     let plan = self.controller.decide(&snapshot, self.config.insert(config));
-                    return Ok(Some((snapshot, plan)));
+                    return Ok(Some(Round { snapshot, plan, taken }));
                 }
             }
         }
@@ -89,10 +98,10 @@ mod tests {
         for (at_unix_ms, source) in (1..).zip(sources) {
             let memory = Some(Memory { total: 16 * GIB, available: 8 * GIB });
             let snapshot = Snapshot { at_unix_ms, memory, ..Snapshot::default() };
-            recorder.write(&snapshot, &Default::default(), source)?;
+            recorder.write(&snapshot, &Default::default(), source, &[])?;
         }
         let (mut replay, mut reserves) = (Replay::open(file.path(), None)?, Vec::new());
-        while let Some((_, plan)) = replay.next()? {
+        while let Some(Round { plan, .. }) = replay.next()? {
             reserves.extend(plan.memory.map(|budget| budget.reserve / GIB));
         }
         assert_eq!(reserves, [1, 1, 2, 4]);

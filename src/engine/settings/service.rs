@@ -48,22 +48,25 @@ impl TryFrom<WrittenService> for ServiceConfig {
         if [runq_p99, io_p99].iter().flatten().any(|target| target.seconds() == 0.0) {
             return Err("a target must be more than zero".into());
         }
-        let signal = signal.map(checked).transpose()?;
+        let signal = signal.map(AppSignal::checked).transpose()?;
         Ok(ServiceConfig { selector, runq_p99, io_p99, signal, smt_exclusive })
     }
 }
 
-fn checked(signal: AppSignal) -> Result<AppSignal, String> {
-    let url = signal.url.trim().to_owned();
-    let is_http = |uri: ureq::http::Uri| uri.scheme_str() == Some("http") && uri.host().is_some();
-    if !url.parse().is_ok_and(is_http) {
-        return Err(format!("{url:?} is not an http:// address; the agent has no TLS"));
+impl AppSignal {
+    pub fn checked(self) -> Result<AppSignal, String> {
+        let url = self.url.trim().to_owned();
+        let is_http =
+            |uri: ureq::http::Uri| uri.scheme_str() == Some("http") && uri.host().is_some();
+        if !url.parse().is_ok_and(is_http) {
+            return Err(format!("{url:?} is not an http:// address; giveway has no TLS"));
+        }
+        if self.quantile.is_some_and(|quantile| !(quantile > 0.0 && quantile < 1.0)) {
+            return Err("a signal's `quantile` must be between 0 and 1, such as 0.99".into());
+        }
+        if !(self.target.is_finite() && self.target > 0.0) {
+            return Err("a signal's `target` must be more than zero".into());
+        }
+        Ok(AppSignal { url, ..self })
     }
-    if signal.quantile.is_some_and(|quantile| !(quantile > 0.0 && quantile < 1.0)) {
-        return Err("a signal's `quantile` must be between 0 and 1, such as 0.99".into());
-    }
-    if !(signal.target.is_finite() && signal.target > 0.0) {
-        return Err("a signal's `target` must be more than zero".into());
-    }
-    Ok(AppSignal { url, ..signal })
 }

@@ -17,7 +17,7 @@ use rustix::thread::CapabilitySet;
 
 use super::checkpoint::{Checkpoint, Manifest};
 use super::launch::{FAILED, Launch, Step};
-use super::{Shepherd, count_in, namespace};
+use super::{Shepherd, namespace};
 use crate::jobs::spool::{Ending, Stop, create_private_dir};
 use crate::kernel::identity::Identity;
 use crate::kernel::process;
@@ -260,7 +260,7 @@ impl Shepherd<'_> {
                 self.begin_to_stop(request);
                 return Ok(None);
             }
-            let used = Duration::from_micros(count_in(&self.scope, "cpu.stat", "usage_usec"));
+            let used = Duration::from_micros(self.scope.count("cpu.stat", "usage_usec"));
             ensure!(used < allowed, "CRIU has not finished in {} s of CPU time", allowed.as_secs());
         }
         match self.children.ending() {

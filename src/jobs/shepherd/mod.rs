@@ -175,14 +175,6 @@ impl Shepherd<'_> {
     /// Of all the user's jobs, because the job's own cgroup goes with its last process.
     fn oom_kills(&self) -> u64 {
         let slice = self.scope.path().parent().map(Dir::new);
-        slice.map_or(0, |slice| count_in(&slice, "memory.events", "oom_kill"))
+        slice.map_or(0, |slice| slice.count("memory.events", "oom_kill"))
     }
-}
-
-/// It is 0 while there is no such cgroup.
-fn count_in(cgroup: &Dir, file: &str, key: &str) -> u64 {
-    let text = cgroup.read(file).ok().flatten().unwrap_or_default();
-    text.lines()
-        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
-        .unwrap_or(0)
 }

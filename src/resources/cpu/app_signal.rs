@@ -56,12 +56,7 @@ fn start(signal: AppSignal) -> Arc<Mutex<Reading>> {
     let slot = Arc::new(Mutex::new(Err("it has yet to be fetched".to_owned())));
     let weak = Arc::downgrade(&slot);
     let fetch_until_dropped = move || {
-        // The address in the config is the only one that is ever asked.
-        let settings = ureq::Agent::config_builder()
-            .timeout_global(Some(TIMEOUT))
-            .proxy(None)
-            .max_redirects(0);
-        let (client, mut buckets) = (settings.build().new_agent(), Buckets::new());
+        let (client, mut buckets) = (client(), Buckets::new());
         while let Some(slot) = weak.upgrade() {
             let reading =
                 fetch(&client, &signal.url).and_then(|page| evaluate(&page, &signal, &mut buckets));
@@ -76,7 +71,13 @@ fn start(signal: AppSignal) -> Arc<Mutex<Reading>> {
     }
 }
 
-fn fetch(client: &ureq::Agent, url: &str) -> Result<String> {
+/// The address that it is given is the only one that it ever asks.
+pub fn client() -> ureq::Agent {
+    let settings = ureq::Agent::config_builder().timeout_global(Some(TIMEOUT));
+    settings.proxy(None).max_redirects(0).build().new_agent()
+}
+
+pub fn fetch(client: &ureq::Agent, url: &str) -> Result<String> {
     let mut response =
         client.get(url).header("Accept", "text/plain").call().context("cannot fetch it")?;
     ensure!(response.status().is_success(), "its server answered {}", response.status());

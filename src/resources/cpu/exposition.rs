@@ -44,7 +44,7 @@ pub fn evaluate(page: &str, signal: &AppSignal, last: &mut Buckets) -> Result<Op
 }
 
 /// Interpolates within a bucket. `None` if there are no samples, or the server has restarted.
-fn quantile_of(cumulative: &[(f64, f64)], quantile: f64) -> Option<f64> {
+pub fn quantile_of(cumulative: &[(f64, f64)], quantile: f64) -> Option<f64> {
     let rank = cumulative.last().map(|&(_, all)| all * quantile).filter(|&rank| rank > 0.0)?;
     let index = cumulative.iter().position(|&(_, count)| count >= rank)?;
     let (from, before) = index.checked_sub(1).map_or((0.0, 0.0), |below| cumulative[below]);

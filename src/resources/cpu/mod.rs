@@ -1,10 +1,10 @@
 //! CPU time. The BPF scheduler makes batch give way at once, and `cpu.idle` holds it back whenever the
 //! scheduler is not loaded. Neither needs a plan: both follow the classes.
 
-mod app_signal;
+pub mod app_signal;
 mod collect;
 pub mod config;
-mod exposition;
+pub mod exposition;
 mod fallback;
 pub mod metrics;
 pub mod policy;

@@ -2,6 +2,7 @@
 //! instruction, or its own series. It proposes nothing, because throttles are the engine's.
 
 use giveway_api::{Culprit, Evidence, Signal, Vitals};
+use serde::{Deserialize, Serialize};
 
 use crate::engine::baseline::Baseline;
 use crate::engine::settings::ServiceConfig;
@@ -21,14 +22,14 @@ const READING_LIFETIME_MS: u64 = 5_000;
 /// In blame for a service's own series, one IO in flight weighs as much as this many thousandths of a CPU.
 const IO_MILLIS: f64 = 100.0;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct SignalState {
     baseline: Baseline,
     bad_seconds: u32,
     read_at: u64,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct ServiceState {
     signals: [SignalState; SIGNALS.len()],
     /// Its load, while every signal was within its threshold.
@@ -43,7 +44,7 @@ struct Reading {
     is_suspicious: bool,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct CpuPolicy {
     services: IdMap<ServiceState>,
 }

@@ -5,6 +5,7 @@
 //! service's own work therefore favour neither.
 
 use giveway_api::{Action, Evidence, Signal};
+use serde::{Deserialize, Serialize};
 
 use super::config::SchedulerConfig;
 use super::policy::cpi_of;
@@ -22,12 +23,12 @@ const OTHER_PAIRS_TO_SHARE: usize = 2;
 const REST_MS: u64 = 10 * 60 * 1000;
 const RESERVED: &str = "batch is kept off its cores' other threads";
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct SmtPolicy {
     services: IdMap<ServiceState>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct ServiceState {
     is_protected: bool,
     next_trial_at: u64,
@@ -35,7 +36,7 @@ struct ServiceState {
     seen_at: u64,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Trial {
     /// Whether the service has its cores to itself in the present second.
     is_exclusive: bool,

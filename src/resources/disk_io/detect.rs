@@ -1,6 +1,7 @@
 //! One disk: which services are past a threshold on it, and whether batch could be why.
 
 use giveway_api::{Evidence, Signal, Vitals};
+use serde::{Deserialize, Serialize};
 
 use crate::engine::BAD_SECONDS;
 use crate::engine::baseline::Baseline;
@@ -25,7 +26,7 @@ const QUEUED_SHARE_SUSPECT: f64 = 0.75;
 const PAUSE_MS: u64 = 5_000;
 
 /// A service on the disk.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct ServiceState {
     baseline: Baseline,
     used_at: u64,
@@ -36,7 +37,7 @@ struct ServiceState {
     last_threshold: Option<f64>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct DiskDetector {
     states: IdMap<ServiceState>,
     /// A service that has neither a target nor a baseline, and looks to be waiting behind batch.

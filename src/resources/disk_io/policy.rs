@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use giveway_api::{ALL_BATCH, Action, Evidence, Signal, Vitals};
+use serde::{Deserialize, Serialize};
 
 use super::detect::{DiskDetector, batch_ios, queued_share};
 use crate::engine::{Context, Harm, Policy, Proposal, Reason};
@@ -32,6 +33,7 @@ const UNUSED_MS: u64 = 30_000;
 /// limit that was of no use is tried again.
 const FORGET_MS: u64 = 600_000;
 
+#[derive(Serialize, Deserialize)]
 struct CostLimit {
     /// In units a second.
     saturated: f64,
@@ -70,7 +72,7 @@ impl CostLimit {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct DiskState {
     detector: DiskDetector,
     is_prioritized: bool,
@@ -87,7 +89,7 @@ struct DiskState {
     failure: Option<String>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct DiskPolicy {
     disks: BTreeMap<String, DiskState>,
     /// The last harm, and when it was.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use giveway_api::FileSystemUse;
+use serde::{Deserialize, Serialize};
 
 use super::config::StorageConfig;
 use super::shortage::SpaceTracker;
@@ -11,11 +12,18 @@ use crate::model::snapshot::{FileSystem, Scratch};
 use crate::model::{Space, SpaceKind};
 use crate::wire;
 
-#[derive(Default)]
+/// For so long after a restart, what the last agent decided stands in for readings that have yet to come.
+const INHERITED_FREEZE_MS: u64 = 600_000;
+const INHERITED_QUOTA_MS: u64 = 5_000;
+
+#[derive(Default, Serialize, Deserialize)]
 pub struct SpacePolicy {
     /// By mount, and then bytes or inodes.
     trackers: BTreeMap<(String, SpaceKind), SpaceTracker>,
     quotas: BTreeMap<String, Space>,
+    /// How long this agent has run.
+    #[serde(skip)]
+    age_ms: u64,
 }
 
 impl Policy for SpacePolicy {
@@ -51,6 +59,14 @@ impl Policy for SpacePolicy {
                 available_inodes: system.available.inodes,
             }));
         }
+        if self.age_ms < INHERITED_FREEZE_MS {
+            self.trackers.extend(trackers.into_iter().filter(|(_, it)| it.hold(context, &mut out)));
+        }
+        if self.age_ms < INHERITED_QUOTA_MS && self.quotas.is_empty() && !config.scratch.is_empty()
+        {
+            self.quotas = old_quotas;
+        }
+        self.age_ms += context.snapshot.interval_ms;
         if !self.trackers.values().any(SpaceTracker::is_short) {
             out.withdraw.push((Cause::Space, None));
         }

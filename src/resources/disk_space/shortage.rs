@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use giveway_api::{Action, Evidence, Signal};
+use serde::{Deserialize, Serialize};
 
 use crate::engine::{Cause, Context, Proposal, Request, rank};
 use crate::model::snapshot::{FileSystem, Job};
@@ -28,23 +29,28 @@ struct JobGrowth {
     growth: u64,
 }
 
-#[derive(Default)]
+/// The probe's counts start afresh with each agent, so none of them is handed over.
+#[derive(Default, Serialize, Deserialize)]
 pub struct SpaceTracker {
+    #[serde(skip)]
     jobs: IdMap<JobGrowth>,
     /// What was available at the last snapshot, and how much batch could then take before a freeze.
+    #[serde(skip)]
     last: Option<(u64, u64)>,
     shortage: Option<Shortage>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Shortage {
     /// What each job had added when this began, or when it was last thawed.
+    #[serde(skip)]
     before: IdMap<u64>,
     frozen: BTreeMap<Id, FrozenJob>,
     /// The last job that was asked to leave, and what was available then.
     asked: Option<(Id, u64)>,
 }
 
+#[derive(Serialize, Deserialize)]
 struct FrozenJob {
     grew_at: u64,
     /// The most that it has added between two snapshots.
@@ -70,6 +76,24 @@ struct ShortageRound<'a> {
 impl SpaceTracker {
     pub fn is_short(&self) -> bool {
         self.shortage.is_some()
+    }
+
+    /// A new agent reads a file system only once batch has written to it. The jobs that the last agent froze
+    /// stay so until then, with the short thaws that let them. Returns false if there are none.
+    pub fn hold(&self, context: &Context, out: &mut Proposal) -> bool {
+        let inherited = self.shortage.iter().filter(|_| self.last.is_none());
+        let jobs = Vec::from_iter(
+            inherited.flat_map(|it| it.frozen.keys()).filter_map(|&id| context.job(id)),
+        );
+        for job in &jobs {
+            out.freeze.push((job.id, Freeze::Pause));
+            out.reasons.add_restraint(
+                Action::Freeze,
+                &job.path,
+                "frozen, as it was filling a file system",
+            );
+        }
+        !jobs.is_empty()
     }
 
     /// Returns the evidence, if there is no room for more batch.

@@ -6,7 +6,7 @@ pub mod config;
 mod enforce;
 pub mod metrics;
 pub mod policy;
-mod resctrl;
+pub mod resctrl;
 #[cfg(test)]
 mod tests;
 

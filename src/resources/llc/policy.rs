@@ -2,6 +2,7 @@
 //! That costs batch less than a throttle, so the engine steps in only when it is not enough.
 
 use giveway_api::{ALL_BATCH, Action, CacheUse, Evidence, Signal};
+use serde::{Deserialize, Serialize};
 
 use super::config::CacheConfig;
 use crate::engine::{Context, Harm, Policy, Proposal, Reason};
@@ -12,7 +13,7 @@ const PERCENTS: [u64; 4] = [100, 50, 25, 10];
 /// Of `calm`, before each step back. A cache takes its time to fill.
 const CALM_PERIODS: u64 = 3;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct CachePolicy {
     level: usize,
     changed_at: u64,

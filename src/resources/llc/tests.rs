@@ -13,6 +13,7 @@ use crate::model::snapshot::Cache;
 use crate::wire;
 
 /// Stands in for the CPU's policy, which finds this harm.
+#[derive(serde::Serialize, serde::Deserialize)]
 struct AlwaysHarmed(CachePolicy);
 
 impl Policy for AlwaysHarmed {

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use giveway_api::Action;
+use serde::{Deserialize, Serialize};
 
 use super::policy::evidence;
 use crate::engine::{Context, Proposal};
@@ -22,7 +23,7 @@ const CACHE_HEADROOMS: u64 = 2;
 /// All jobs together may claim at most one part in this of what can be lent.
 const CLAIMS_PARTS: u64 = 8;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Caps {
     pub max: BTreeMap<Id, u64>,
     /// The pools that have come up against their caps.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use giveway_api::{Action, Evidence, Signal, Vitals};
+use serde::{Deserialize, Serialize};
 
 use super::caps::{Caps, MIB};
 use super::stalls::Stalls;
@@ -23,7 +24,7 @@ const EMERGENCY_PRESSURE: f32 = 0.2;
 const THRASHING_PRESSURE: f32 = 0.5;
 const THRASHING_MS: u64 = 10_000;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct MemoryPolicy {
     caps: Caps,
     stalls: Stalls,

@@ -1,6 +1,7 @@
 //! Services that stall in direct reclaim because batch takes the free memory.
 
 use giveway_api::{Evidence, Signal, Vitals};
+use serde::{Deserialize, Serialize};
 
 use crate::engine::BAD_SECONDS;
 use crate::engine::baseline::Baseline;
@@ -15,7 +16,7 @@ const DEMAND_BYTES_MIN: f64 = 1e6;
 /// Harm that taking batch's cache has not ended in this many seconds is left to the engine.
 const RECLAIM_SECONDS: u32 = 6;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Stalls {
     /// Each service's baseline, and its bad seconds in a row.
     services: IdMap<(Baseline, u32)>,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use giveway_api::{ALL_BATCH, Action, Evidence, LinkUse, Signal};
+use serde::{Deserialize, Serialize};
 
 use super::config::{CapConfig, NetworkConfig};
 use crate::engine::{Context, Harm, Policy, Proposal, rank};
@@ -16,7 +17,7 @@ const LINGER_MS: u64 = 10_000;
 /// Of what the ceiling leaves, a quiet link keeps one part in this free.
 const QUIET_PARTS: u64 = 4;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct NetworkPolicy {
     /// Until when batch is said to yield, by link and direction.
     yielding: BTreeMap<(String, TrafficDirection), u64>,

@@ -1,6 +1,7 @@
 //! Moves batch's memory off a NUMA node that is short, and keeps batch off services' own CPUs.
 
 use giveway_api::{ALL_BATCH, Action, Evidence, NodeUse, Signal};
+use serde::{Deserialize, Serialize};
 
 use super::config::NumaConfig;
 use crate::engine::{Context, Harm, Policy, Proposal, rank};
@@ -16,7 +17,7 @@ const PAUSE_MS: u64 = 5_000;
 /// Before the same job is moved again. It may be bound to the node, or keep filling it.
 const JOB_COOLDOWN_MS: u64 = 60_000;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct NumaPolicy {
     moved_at: IdMap<u64>,
     cpus_for_batch: Option<String>,

@@ -1,13 +1,15 @@
-//! Adds up a recording, a snapshot at a time, in bounded memory.
+//! Adds up a recording or the history, a snapshot at a time, in bounded memory.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use giveway_api::Decision;
 
+use super::past::Others;
 use super::timeline::{Distribution, Measure, Timeline};
-use crate::agent::store::replay::Replay;
+use crate::agent::store::replay::{Replay, Round};
 use crate::config::Config;
 use crate::model::{Id, IdMap, Plan, Snapshot};
 use crate::text::{printable, unicode};
@@ -73,18 +75,30 @@ pub struct Digest {
     pub has_jobs: bool,
     pub actions: BTreeMap<&'static str, u64>,
     pub decisions: VecDeque<Decision>,
+    pub is_replayed: bool,
+    pub others: Others,
     pub missing: BTreeMap<String, String>,
     pub remarks: Vec<String>,
 }
 
 impl Digest {
-    pub fn of(path: &Path, config: Option<&Config>) -> Result<Digest> {
+    /// With a `config`, the decisions are those that it would have led to.
+    pub fn of(path: &Path, config: Option<&Config>, range: &RangeInclusive<i64>) -> Result<Digest> {
         let mut replay = Replay::open(path, config)?;
-        let mut digest = Digest { file: unicode(path), ..Digest::default() };
-        while let Some((snapshot, plan)) = replay.next()? {
-            digest.add(&snapshot, plan);
+        let (mut digest, mut has_any) =
+            (Digest { file: unicode(path), ..Digest::default() }, false);
+        while let Some(Round { snapshot, mut plan, taken }) = replay.next()? {
+            has_any = true;
+            if range.contains(&snapshot.at_unix_ms) {
+                match taken.filter(|_| config.is_none()) {
+                    Some(taken) => plan.reasons.decisions = taken,
+                    None => digest.is_replayed = true,
+                }
+                digest.add(&snapshot, plan);
+            }
         }
-        ensure!(digest.span_ms.is_some(), "{} has no snapshot yet", printable(path));
+        let when = if has_any { "of that time" } else { "yet" };
+        ensure!(digest.span_ms.is_some(), "{} has no snapshot {when}", printable(path));
         digest.remarks.extend(replay.remarks());
         let older = path.with_added_extension("1");
         digest.remarks.extend(
@@ -93,7 +107,7 @@ impl Digest {
         Ok(digest)
     }
 
-    fn add(&mut self, snapshot: &Snapshot, plan: Plan) {
+    pub fn add(&mut self, snapshot: &Snapshot, plan: Plan) {
         let (at, seconds) = (snapshot.at_unix_ms, snapshot.seconds());
         self.span_ms = Some(self.span_ms.map_or([at, at], |[from, to]| [from.min(at), to.max(at)]));
         self.seconds += seconds;

@@ -2,62 +2,68 @@
 
 mod digest;
 mod page;
-mod plot;
+mod past;
 mod summary;
 mod timeline;
 
-use std::fs::{self, File};
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Args;
 use giveway_api::VERSION;
 use giveway_common::terminal::{print, print_json};
 
 use crate::config::Config;
-use crate::kernel::files;
 use crate::text::printable;
+use crate::ui::html::Page;
+use crate::ui::past::Past;
 use digest::Digest;
 use summary::Summary;
 
+const PAGE: Page = Page("report");
+const MINUTE_MS: i64 = 60_000;
+const DAY_MS: i64 = 86_400_000;
+
 #[derive(Args)]
 pub struct Options {
-    /// A file from `giveway run --record`
-    recording: PathBuf,
+    /// A file from `giveway run --record` [default: the last day of the history]
+    #[arg(conflicts_with = "history")]
+    recording: Option<PathBuf>,
     /// A second, to compare with the first
     other: Option<PathBuf>,
     /// The page to write. It replaces an earlier report, and no other file
     #[arg(short, long, value_name = "FILE", default_value = "giveway-report.html")]
     out: PathBuf,
-    /// The config under which lending and decisions are worked out [default: the one that was recorded]
-    #[arg(long, value_name = "FILE")]
+    /// Show what this config would have lent and decided, in place of what the agent did
+    #[arg(long, value_name = "FILE", requires = "recording")]
     config: Option<PathBuf>,
     /// Write no page, and print its figures as JSON
     #[arg(long, conflicts_with = "out")]
     json: bool,
+    #[command(flatten)]
+    past: Past,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let config = options.config.as_deref().map(|path| Config::load(Some(path))).transpose()?;
-    let out = printable(&options.out);
-    ensure!(options.json || may_replace(&options.out), "{out} exists, and is not a report");
-    let paths = [&options.recording].into_iter().chain(&options.other);
-    let summaries = paths
-        .map(|path| Digest::of(path, config.as_ref()).map(Summary::of))
-        .collect::<Result<Vec<_>>>()?;
+    if !options.json {
+        PAGE.check_target(&options.out)?;
+    }
+    let when = &options.past;
+    let range = when.at.map_or_else(|| when.range(), |at| Ok(at..=at + MINUTE_MS))?;
+    let paths = options.recording.iter().chain(&options.other);
+    let mut digests =
+        paths.map(|it| Digest::of(it, config.as_ref(), &range)).collect::<Result<Vec<_>>>()?;
+    if digests.is_empty() {
+        let history = when.open()?;
+        let last_day =
+            || when.last_frame(&history).map(|last| last.host.at_unix_ms - DAY_MS..=i64::MAX);
+        digests.push(past::digest(&history, if when.has_time() { range } else { last_day()? })?);
+    }
+    let summaries = Vec::from_iter(digests.into_iter().map(Summary::of));
     if options.json {
         return print_json(&serde_json::json!({ "version": VERSION, "recordings": summaries }));
     }
-    files::replace(&options.out, page::render(&summaries).as_bytes())?;
-    print(&format!("Wrote {out}"))
-}
-
-fn may_replace(path: &Path) -> bool {
-    let Ok(meta) = fs::symlink_metadata(path) else { return true };
-    let mut start = Vec::new();
-    let mut read = || File::open(path)?.take(256).read_to_end(&mut start);
-    meta.is_file()
-        && read().is_ok()
-        && (start.is_empty() || page::is_start_of_one(&String::from_utf8_lossy(&start)))
+    PAGE.write(&options.out, &page::render(&summaries))?;
+    print(&format!("Wrote {}", printable(&options.out)))
 }

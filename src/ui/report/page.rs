@@ -1,15 +1,14 @@
-//! The page. maud escapes every name, and its policy would block a script all the same.
+//! The page of a report.
 
 use jiff::tz::TimeZone;
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, html};
 
-use super::plot::{Line, Scale, plots};
 use super::summary::{Service, Summary};
 use super::timeline::Measure;
 use crate::agent::format::{self, local_time};
 use crate::text::{bytes, duration, percent, printable};
+use crate::ui::plot::{Line, Scale, plots};
 
-const GENERATOR: &str = "giveway report";
 const SERVICES_LISTED: usize = 20;
 const SERVICES_PLOTTED: usize = 5;
 const LETTERS: [&str; 2] = ["A", "B"];
@@ -24,47 +23,42 @@ fn or_dash(value: Option<f64>, show: Show) -> String {
     value.map_or_else(|| "-".to_owned(), show)
 }
 
-pub fn is_start_of_one(text: &str) -> bool {
-    text.starts_with(DOCTYPE.0)
-        && text.contains(&format!(r#"<meta name="generator" content="{GENERATOR}">"#))
+pub fn render(all: &[Summary]) -> Markup {
+    html! {
+        (beside(all, origin))
+        h2 { "How much could this host lend?" }
+        (beside(all, lending))
+        (resources(all))
+        h2 { "Who hurts whom?" }
+        (beside(all, neighbours))
+        p.method {
+            "A service's waits behind batch are measured, and shared among jobs by their CPU time in each sample. "
+            "A job's part of the disk is its part of the time that all IO spent there, while the service used it."
+        }
+        h2 { "Services" }
+        (services(all))
+        @if all.iter().any(|summary| !summary.busiest.is_empty()) {
+            h2 { "The busiest cgroups that are neither services nor batch" }
+            (beside(all, busiest))
+        }
+        h2 { "Decisions" }
+        (beside(all, decisions))
+    }
 }
 
-pub fn render(all: &[Summary]) -> String {
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="generator" content=(GENERATOR);
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "giveway report" }
-                style { (PreEscaped(include_str!("style.css"))) }
-            }
-            body {
-                h1 { "giveway report" }
-                (beside(all, origin))
-                h2 { "How much could this host lend?" }
-                (beside(all, lending))
-                (resources(all))
-                h2 { "Who hurts whom?" }
-                (beside(all, neighbours))
-                p.method {
-                    "A service's waits behind batch are measured, and shared among jobs by their CPU time in each second. "
-                    "A job's part of the disk is its part of the time that all IO spent there, while the service used it."
-                }
-                h2 { "Services" }
-                (services(all))
-                h2 { "Decisions" }
-                p.method {
-                    "These come from replaying the recording under the report's config. After an observe run they are what "
-                    "giveway would have tried, on jobs that did not feel it."
-                }
-                (beside(all, decisions))
-            }
-        }
-    };
-    page.into_string()
+fn spans(all: &[Summary]) -> Vec<[f64; 2]> {
+    all.iter().map(|summary| summary.timeline.span()).collect()
+}
+
+fn busiest(summary: &Summary) -> Markup {
+    html! { table {
+        tr { th { "Cgroup" } th { "CPUs" } th { "Peak memory" } th { "Disk IO" } th { "CPU wait" } }
+        @for other in &summary.busiest { tr {
+            td { (printable(other.name.as_ref().unwrap_or(&other.cgroup))) }
+            td { (format!("{:.2}", other.cpu_seconds / summary.seconds)) }
+            td { (bytes(other.peak_memory_bytes)) } td { (bytes(other.io_bytes)) } td { (duration(other.cpu_wait_ns)) }
+        } }
+    } }
 }
 
 fn beside(all: &[Summary], part: fn(&Summary) -> Markup) -> Markup {
@@ -101,7 +95,6 @@ fn lending(Summary { cpus, memory_bytes, admitting_share, .. }: &Summary) -> Mar
 }
 
 fn resources(all: &[Summary]) -> Markup {
-    let timelines = Vec::from_iter(all.iter().map(|summary| &summary.timeline));
     let lines = |kind| {
         let measures = [
             ("capacity", Measure::Capacity(kind)),
@@ -112,16 +105,16 @@ fn resources(all: &[Summary]) -> Markup {
         measures.map(|(name, measure)| Line {
             name: name.into(),
             class: name.into(),
-            measures: vec![Some(measure); all.len()],
+            stretches: all.iter().map(|summary| summary.timeline.line(measure)).collect(),
         })
     };
     html! {
         p.method {
-            "Spare is what the predicted demand and the reserve leave. giveway lends half of that when it has no history, "
-            "and all of it with a day's. What is lent falls at once, and grows slowly."
+            "Spare is what the predicted demand and the reserve leave. giveway lends half of that when it has just started, "
+            "and all of it once it has learned a day's demand. What is lent falls at once, and grows slowly."
         }
-        (plots("CPUs", &timelines, &lines(0), Scale::Linear, |count| format!("{count:.1}")))
-        (plots("Memory", &timelines, &lines(1), Scale::Linear, BYTES))
+        (plots("CPUs", &spans(all), &lines(0), Scale::Linear, |count| format!("{count:.1}")))
+        (plots("Memory", &spans(all), &lines(1), Scale::Linear, BYTES))
     }
 }
 
@@ -165,7 +158,6 @@ fn services(all: &[Summary]) -> Markup {
     {
         names.extend((!names.contains(&&service.cgroup)).then_some(&service.cgroup));
     }
-    let timelines = Vec::from_iter(all.iter().map(|summary| &summary.timeline));
     let plot = |title, measure: fn(usize) -> Measure, figure: Figure| {
         let worst = |name: &str| {
             all.iter().filter_map(|summary| figure(summary.service(name)?)).fold(0.0, f64::max)
@@ -175,13 +167,14 @@ fn services(all: &[Summary]) -> Markup {
         let line = |(rank, name): (usize, &String)| Line {
             name: name.clone(),
             class: format!("s{rank}"),
-            measures: all
+            stretches: all
                 .iter()
-                .map(|summary| Some(measure(summary.service(name)?.number)))
+                .map(|it| it.service(name).map(|own| it.timeline.line(measure(own.number))))
+                .map(Option::unwrap_or_default)
                 .collect(),
         };
         let lines = Vec::from_iter(names.into_iter().take(SERVICES_PLOTTED).enumerate().map(line));
-        plots(title, &timelines, &lines, Scale::Logarithmic, TIME)
+        plots(title, &spans(all), &lines, Scale::Logarithmic, TIME)
     };
     html! {
         @if names.is_empty() { p { "None was labelled." } } @else {
@@ -196,7 +189,7 @@ fn services(all: &[Summary]) -> Markup {
                 } } }
             }
             p.method {
-                "Each p99 is of one second. The table has their mean and their worst, and the plots their means. "
+                "Each p99 is of one second in a recording, and of ten in the history. The table has their mean and their worst, and the plots their means. "
                 "It lists the " (SERVICES_LISTED) " services that waited longest behind batch; " code { "--json" } " has all."
             }
             (plot("Run-queue delay, p99", Measure::RunqP99, FIGURES[1].1))
@@ -226,6 +219,13 @@ fn decisions(summary: &Summary) -> Markup {
     );
     let (newest, older) = summary.decisions.split_at(summary.decisions.len().min(SHOWN));
     html! {
+        p.method {
+            @if summary.decisions_are_replayed {
+                "These come from a replay, so they are what giveway would have tried, on jobs that did not feel it."
+            } @else {
+                "These are what the agent decided at the time, under the config that it had then."
+            }
+        }
         p { @if counts.is_empty() { "None." } @else { "In all: " (counts.join(", ")) "." } }
         (list(newest))
         @if !older.is_empty() { details { summary { "The " (older.len()) " before those" } (list(older)) } }

@@ -6,6 +6,7 @@ use giveway_api::Decision;
 use serde::Serialize;
 
 use super::digest::{Digest, Resource};
+use super::past::Other;
 use super::timeline::{Distribution, Timeline};
 
 const NEIGHBOURS_NAMED: usize = 20;
@@ -27,6 +28,10 @@ pub struct Summary {
     pub actions: BTreeMap<&'static str, u64>,
     /// The last 200, newest first.
     pub decisions: Vec<Decision>,
+    /// They are not what the agent did, but what it would do with these measurements.
+    pub decisions_are_replayed: bool,
+    /// Those that are neither services nor batch. Only the history has them.
+    pub busiest: Vec<Other>,
     pub missing: BTreeMap<String, String>,
     pub remarks: Vec<String>,
     #[serde(skip)]
@@ -135,6 +140,8 @@ impl Summary {
             neighbours,
             actions: digest.actions,
             decisions: digest.decisions.into(),
+            decisions_are_replayed: digest.is_replayed,
+            busiest: digest.others.busiest(),
             missing: digest.missing,
             remarks: digest.remarks,
             has_jobs: digest.has_jobs,

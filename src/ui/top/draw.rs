@@ -19,6 +19,7 @@ const SIZE_MIN: (u16, u16) = (72, 16);
 const TALL: u16 = 34;
 const PANE_ROWS: u16 = 9;
 const HINT: &str = "q quit  / filter  a all  Enter histogram  sort: c r b i t n s  ? keys";
+const HINT_OF_PAST: &str = "q quit  Left Right 10 s  [ ] 5 min  < > 1 h  / filter  ? keys";
 const KEYS: &str = "\
 Up, Down, j, k, PgUp, PgDn, Home, End   choose a cgroup
 Enter, h   its histogram: waits for a CPU, then for disks. Esc goes back
@@ -42,7 +43,8 @@ pub fn draw(frame: &mut Frame, state: &mut State) {
     if area.width < SIZE_MIN.0 || area.height < SIZE_MIN.1 {
         return frame.render_widget(Line::from("Needs 72x16; q quits"), area);
     }
-    let is_tall = area.height >= TALL;
+    let is_past = state.reading.at_unix_ms.is_some();
+    let is_tall = area.height >= TALL && !is_past;
     let upper_rows = if is_tall || state.pane != Pane::Decisions { PANE_ROWS } else { 0 };
     let lower_rows = if is_tall || upper_rows == 0 { area.height / 4 } else { 0 };
     let [head, body, upper, lower, foot] =
@@ -54,6 +56,7 @@ pub fn draw(frame: &mut Frame, state: &mut State) {
     frame.render_stateful_widget(table(state, &rows, area.width), body, &mut scroll);
     match (state.pane, rows.get(place)) {
         (Pane::Keys, _) => frame.render_widget(Paragraph::new(KEYS).block(pane("Keys")), upper),
+        _ if is_past => frame.render_widget(pane("The history keeps no histograms"), upper),
         (Pane::Disk, Some(&row)) => {
             histogram(frame, upper, row, "Disk IO", |cgroup| &cgroup.io.all)
         }
@@ -65,6 +68,7 @@ pub fn draw(frame: &mut Frame, state: &mut State) {
     frame.render_widget(decisions(state, lower.height), lower);
     let hint = match (state.is_typing, printable(&state.filter).as_str()) {
         (true, filter) => format!("Filter: {filter}_"),
+        (false, "") if is_past => HINT_OF_PAST.to_owned(),
         (false, "") => HINT.to_owned(),
         (false, filter) => format!("Filter: {filter} ({} cgroups; Esc clears it)", rows.len()),
     };
@@ -95,7 +99,10 @@ fn summary(state: &State) -> Vec<Line<'static>> {
         count => format!("   Problems: {count} (giveway explain)"),
     };
     let second = [Span::raw("CPUs used:")].into_iter().chain(used).chain([problems.red()]);
-    vec![first, Line::from_iter(second), format::admission(&status.controller).into()]
+    let time =
+        state.reading.at_unix_ms.map(|at| format::local_time(at, "At %F %T   ").cyan().bold());
+    let third = time.into_iter().chain([format::admission(&status.controller).into()]);
+    vec![first, Line::from_iter(second), Line::from_iter(third)]
 }
 
 fn table<'a>(state: &State, rows: &[Row], width: u16) -> Table<'a> {
@@ -193,6 +200,7 @@ fn decisions(state: &State, height: u16) -> Paragraph<'static> {
         ))
     };
     let title = match (steps.is_empty(), state.reading.status.controller.dry_run) {
+        (true, _) if state.reading.at_unix_ms.is_some() => "No decisions in the 15 minutes before",
         (true, _) => "No decisions so far",
         (_, true) => "Decisions, newest first. In this dry run none is carried out",
         _ => "Decisions, newest first",
@@ -237,7 +245,7 @@ mod tests {
             web,
         ];
         let decisions = vec![wire!(Decision { detail: "frozen\x1b]0;x".into() })];
-        Reading { status: wire!(Status { cgroups: cgroups }), decisions }
+        Reading { status: wire!(Status { cgroups: cgroups }), decisions, at_unix_ms: None }
     }
 
     fn screen(state: &mut State, keys: &str, (width, height): (u16, u16)) -> Vec<String> {

@@ -1,6 +1,7 @@
-//! `giveway top`. It only asks the agent, so it needs no root.
+//! `giveway top`. It only asks the agent or reads the history, so it needs no root.
 
 mod draw;
+mod past;
 mod rows;
 mod state;
 
@@ -16,6 +17,8 @@ use giveway_common::amount::Time;
 use ratatui::crossterm::event::{self, Event, KeyEventKind};
 
 use crate::kernel::signals;
+use crate::ui::past::Past;
+use past::Cursor;
 use rows::Reading;
 use state::State;
 
@@ -26,6 +29,8 @@ pub struct Options {
     /// The time between refreshes, from 500ms
     #[arg(long, default_value = "2s", value_name = "TIME")]
     interval: Time,
+    #[command(flatten)]
+    past: Past,
 }
 
 enum Message {
@@ -41,13 +46,19 @@ pub fn run(options: &Options) -> Result<()> {
         io::stdout().is_terminal(),
         "top needs a terminal; `giveway status` prints the same figures"
     );
-    let mut state = State::new(read()?);
+    let (mut cursor, reading) = match options.past.is_asked() {
+        true => Cursor::open(&options.past).map(|(cursor, reading)| (Some(cursor), reading))?,
+        false => (None, read()?),
+    };
+    let mut state = State::new(reading);
     let (stop, (sender, messages)) = (signals::listen()?, mpsc::channel());
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
-    keep_sending(&sender, move || {
-        thread::sleep(interval);
-        Message::Reading(read().into())
-    });
+    if cursor.is_none() {
+        keep_sending(&sender, move || {
+            thread::sleep(interval);
+            Message::Reading(read().into())
+        });
+    }
     keep_sending(&sender, || event::read().map_or(Message::End, Message::Terminal));
     keep_sending(&sender, move || stop.recv().map_or(Message::End, |()| Message::End));
     let outcome = loop {
@@ -56,10 +67,13 @@ pub fn run(options: &Options) -> Result<()> {
         }
         match messages.recv().unwrap_or(Message::End) {
             Message::Reading(reading) => state.update(*reading),
-            Message::Terminal(Event::Key(key))
-                if key.kind == KeyEventKind::Press && !state.press(key) =>
-            {
-                break Ok(());
+            Message::Terminal(Event::Key(key)) if key.kind == KeyEventKind::Press => {
+                match cursor.as_mut().filter(|_| !state.is_typing).and_then(|it| it.press(key.code))
+                {
+                    Some(reading) => state.reading = reading,
+                    None if state.press(key) => {}
+                    None => break Ok(()),
+                }
             }
             Message::Terminal(_) => {}
             Message::End => break Ok(()),
@@ -73,7 +87,11 @@ pub fn run(options: &Options) -> Result<()> {
 
 fn read() -> Result<Reading, ClientError> {
     let client = Client::default();
-    Ok(Reading { status: client.status_with_histograms()?, decisions: client.explain()?.decisions })
+    Ok(Reading {
+        status: client.status_with_histograms()?,
+        decisions: client.explain()?.decisions,
+        at_unix_ms: None,
+    })
 }
 
 fn keep_sending(sender: &Sender<Message>, mut next: impl FnMut() -> Message + Send + 'static) {

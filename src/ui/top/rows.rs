@@ -11,6 +11,8 @@ use crate::text::{bytes, duration, percent};
 pub struct Reading {
     pub status: Status,
     pub decisions: Vec<Decision>,
+    /// Its time, if it comes from the history.
+    pub at_unix_ms: Option<i64>,
 }
 
 /// A cgroup now, and at the start of the window if it was there.

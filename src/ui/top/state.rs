@@ -49,6 +49,8 @@ pub struct State {
 impl State {
     pub fn new(reading: Reading) -> State {
         let mut state = State {
+            // The history has only cgroups that are worth a look.
+            shows_all: reading.at_unix_ms.is_some(),
             reading,
             error: None,
             marks: Default::default(),
@@ -57,7 +59,6 @@ impl State {
             pane: Pane::Decisions,
             filter: String::new(),
             is_typing: false,
-            shows_all: false,
             chosen: None,
             table: TableState::default(),
         };

@@ -33,7 +33,7 @@ pub struct Options {
     /// Only waits for this
     #[arg(long, ignore_case = true)]
     only: Option<Resource>,
-    /// Only waits in this cgroup and below it, whatever their class
+    /// Only waits in this cgroup, unit or container and below it, whatever their class
     #[arg(long)]
     cgroup: Option<OsString>,
     /// Batch's own waits too

@@ -1,7 +1,5 @@
 //! Each cgroup's path and class, and whether its waits are wanted.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use giveway_api::Class;
 
@@ -11,12 +9,12 @@ use crate::config::Config;
 use crate::kernel::Mount;
 use crate::model::{Id, IdMap, IdSet};
 use crate::text::unicode;
-use crate::workloads::{Watcher, classify};
+use crate::workloads::{Named, Watcher, classify};
 
 pub struct Names {
     watcher: Watcher,
     config: Config,
-    only_below: Option<PathBuf>,
+    only_below: Option<Named>,
     wants_batch: bool,
     /// Now and before the last change, since a wait is read a moment after it ends.
     known: [IdMap<(CgroupInfo, bool)>; 2],
@@ -25,8 +23,7 @@ pub struct Names {
 impl Names {
     pub fn start(options: &Options) -> Result<Names> {
         let (config, mount) = (Config::load(options.config.as_deref())?, Mount::find()?);
-        let only = options.cgroup.as_deref().map(|cgroup| mount.resolve(cgroup)).transpose()?;
-        let only_below = only.map(|dir| mount.path_of(&dir));
+        let only_below = options.cgroup.as_deref().map(|it| Named::find(&mount, it)).transpose()?;
         let mut names = Names {
             watcher: Watcher::start(mount)?,
             config,
@@ -50,10 +47,10 @@ impl Names {
         for node in tree.iter() {
             let class = classes.of(node.id).class;
             let is_wanted = match &self.only_below {
-                Some(top) => node.path.starts_with(top),
+                Some(top) => tree.ancestry(node.id).any(|it| top.is(self.watcher.mount(), it)),
                 None => self.wants_batch || class != Class::Batch,
             };
-            let name = tree.ancestry(node.id).find_map(|node| node.name.clone());
+            let name = tree.ancestry(node.id).find_map(|node| node.title().cloned());
             now.insert(
                 node.id,
                 (

@@ -1,8 +1,10 @@
 //! What an operator installs and looks at, outside the checkout, in a guest that runs systemd.
 
 pub mod checkpoints;
+mod handover;
 mod jobs;
 mod manual;
+mod names;
 mod package;
 mod prometheus;
 pub mod queue;
@@ -23,7 +25,7 @@ const NGINX: &str = "/system.slice/nginx.service";
 const HOSTILE: &[u8] = b"a\"'<b>\x1b[2J\xff\\";
 
 /// A shell that has the package's giveway, and not the checkout's.
-fn shell(script: &str) -> Result<Command> {
+pub fn shell(script: &str) -> Result<Command> {
     let installs = std::env::var(INSTALLS_VARIABLE)?;
     let mut shell = Command::new("bash");
     shell
@@ -39,7 +41,7 @@ pub fn sh(script: &str) -> Result<String> {
     output_of(&mut shell(script)?)
 }
 
-fn boot() -> Result<()> {
+pub fn boot() -> Result<()> {
     no_agent();
     if !Path::new("/run/operator").exists() {
         output_of(Command::new("sh").args(["-c", include_str!("boot.sh")]))?;
@@ -61,8 +63,13 @@ fn upgrade() -> Result<()> {
     .map(drop)
 }
 
-fn status() -> Result<Status> {
+pub fn status() -> Result<Status> {
     Ok(Client::default().with_timeout(std::time::Duration::from_secs(120)).status()?)
+}
+
+fn class_of(path: &str) -> Result<Option<Class>> {
+    Client::default().sync()?;
+    Ok(status()?.cgroup(path).map(|cgroup| cgroup.class))
 }
 
 /// A service with a hostile name. Its process has one too.

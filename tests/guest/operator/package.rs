@@ -2,11 +2,6 @@
 
 use super::*;
 
-fn class_of(path: &str) -> Result<Option<Class>> {
-    Client::default().sync()?;
-    Ok(status()?.cgroup(path).map(|cgroup| cgroup.class))
-}
-
 /// Under a program, a batch job gives way to a service.
 fn see_the_main_job(giveway: &str) -> Result<()> {
     let spin = |class| {
@@ -79,7 +74,7 @@ fn the_hardened_service_protects_and_a_units_label_outlasts_its_cgroup() -> Resu
     assert_contains(&format!("{:?}", refusals[0]), &format!("line {line}: unknown field `migrat`"));
     assert!(refusals[1].is_err() && status()?.agent.pid == now.agent.pid);
     assert_contains(&sh("zcat /usr/share/man/man1/giveway-trace.1.gz")?, "perfetto");
-    let complete = "source /usr/share/bash-completion/completions/giveway; COMP_WORDS=(giveway tr) COMP_CWORD=1; _giveway giveway tr giveway; echo $COMPREPLY";
+    let complete = "source /usr/share/bash-completion/completions/giveway; COMP_WORDS=(giveway tra) COMP_CWORD=1; _giveway giveway tra giveway; echo $COMPREPLY";
     assert_eq!(sh(complete)?, "trace\n");
     Ok(())
 }

@@ -37,6 +37,18 @@ fn top_follows_its_keys_and_gives_the_terminal_back() -> Result<()> {
     assert_contains(&await_screen("q", "icanon")?, "ended 0");
     assert_contains(&sh("tmux capture-pane -p; tmux kill-session")?, " icanon");
     assert_contains(&refusal("giveway top"), "top needs a terminal");
+    wait_until("a frame", || {
+        Ok(sh("giveway report --since -20s --json").is_ok_and(|it| it.contains("<b>")))
+    })?;
+    sh(&format!(
+        "tmux -u new -d -x 80 -y 24 '{AS_NOBODY} giveway top --until now' >/dev/null 2>&1"
+    ))?;
+    let time =
+        |screen: &str| screen.lines().nth(2).unwrap_or_default().get(..22).map(str::to_owned);
+    let last = await_screen("s", SHOWN)?;
+    sh("tmux send-keys '<'")?;
+    wait_until("an earlier frame", || Ok(time(&sh("tmux capture-pane -p")?) < time(&last)))?;
+    sh("tmux kill-session")?;
     let histograms = sh("giveway status --histograms /sys/fs/cgroup/a*")?;
     assert_contains(&histograms, &format!("cgroup = {SHOWN}, run queue\n     usecs "));
     Ok(())

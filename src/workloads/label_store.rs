@@ -1,4 +1,4 @@
-//! The labels of systemd's services and slices, whose cgroups are made anew at each start.
+//! The labels of systemd's services and slices and of containers, whose cgroups are made anew at each start.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,6 +12,7 @@ use giveway_common::syntax;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
+use super::engines::is_container_name;
 use crate::kernel::Dir;
 use crate::model::unit_of;
 use crate::text::printable;
@@ -43,32 +44,45 @@ struct Stored {
     label: Label,
 }
 
-/// A file that is named after the unit.
+/// A file that is named after the unit or the container.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Unit(PathBuf);
+pub struct LabelFile(PathBuf);
 
-impl Unit {
+impl LabelFile {
     /// `None` unless it is a service or a slice. `systemd-run` gives its names out again.
-    pub fn of(cgroup: &Path) -> Option<Unit> {
+    pub fn of(cgroup: &Path) -> Option<LabelFile> {
         let is_lasting = |name: &&str| {
             (name.ends_with(".service") || name.ends_with(".slice")) && !name.starts_with("run-")
         };
-        unit_of(cgroup)?.to_str().filter(is_lasting).map(|name| Unit(Path::new(DIR).join(name)))
+        unit_of(cgroup)?
+            .to_str()
+            .filter(is_lasting)
+            .map(|name| LabelFile(Path::new(DIR).join(name)))
+    }
+
+    /// `None` unless an engine could give a container that name.
+    pub fn of_container(name: &str) -> Option<LabelFile> {
+        is_container_name(name).then(|| LabelFile(Path::new(DIR).join(format!("{name}.container"))))
     }
 
     /// Every unit that has a label. One that cannot be read counts as none, with a warning.
-    pub fn all() -> BTreeMap<Unit, Label> {
+    pub fn all() -> BTreeMap<LabelFile, Label> {
         let units =
-            fs::read_dir(DIR).into_iter().flatten().flatten().map(|entry| Unit(entry.path()));
-        let read = |unit: &Unit| unit.label().inspect_err(|error| warn!("{error:#}")).ok()?;
-        let is_whole =
-            |unit: &Unit| unit.0.extension().is_some_and(|end| end == "service" || end == "slice");
+            fs::read_dir(DIR).into_iter().flatten().flatten().map(|entry| LabelFile(entry.path()));
+        let read = |unit: &LabelFile| unit.label().inspect_err(|error| warn!("{error:#}")).ok()?;
+        let is_whole = |unit: &LabelFile| {
+            unit.0.extension().is_some_and(|end| end == "service" || end == "slice")
+        };
         units.filter(is_whole).filter_map(|unit| read(&unit).map(|label| (unit, label))).collect()
     }
 
     /// When a label was last written or removed.
     pub fn changed_at() -> Option<SystemTime> {
         fs::metadata(DIR).and_then(|dir| dir.modified()).ok()
+    }
+
+    pub fn exists(&self) -> bool {
+        self.0.exists()
     }
 
     pub fn is_service(&self) -> bool {
@@ -105,7 +119,7 @@ mod tests {
 
     #[test]
     fn only_systemds_own_lasting_units_are_kept() {
-        let is_kept = |path: &str| Unit::of(path.as_ref()).is_some();
+        let is_kept = |path: &str| LabelFile::of(path.as_ref()).is_some();
         assert!(["/a.slice/b.slice/db@1.service", "/batch.slice"].into_iter().all(is_kept));
         let others = [
             "/",
@@ -122,7 +136,7 @@ mod tests {
         let with_priority = r#"{"version":1,"class":"batch","priority":-3}"#;
         let samples = [include_str!("../../tests/released/unit-label.json"), with_priority];
         let dir = tempfile::tempdir()?;
-        let [old, new] = ["old", "more/new"].map(|name| Unit(dir.path().join(name)));
+        let [old, new] = ["old", "more/new"].map(|name| LabelFile(dir.path().join(name)));
         for sample in samples {
             fs::write(&old.0, sample)?;
             new.keep(old.label()?)?;

@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
+use super::{Cgroup, Process, wait_until};
 use crate::command::output_of;
 use crate::load::Latencies;
-use crate::rig::{Cgroup, Process, wait_until};
 
 const NOBODY: u32 = 65534;
 
@@ -70,6 +70,7 @@ impl<'a> Postgres<'a> {
         Ok(Postgres { server, programs })
     }
 
+    /// Starts a run with these options.
     pub fn pgbench(&self, options: &str, seed: u32) -> Result<Pgbench> {
         let logs = nobodys_dir()?;
         let line = format!("pgbench -n -c 8 --random-seed={seed} --log {options} postgres");

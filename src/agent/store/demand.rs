@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::engine::History;
+use crate::engine::DemandHistory;
 use crate::text::printable;
 
 const FORMAT_VERSION: u32 = 1;
@@ -22,25 +22,25 @@ struct Stored<T> {
 }
 
 /// A file that cannot be used is set aside, so that the next save does not destroy it.
-pub fn load(dir: &Path) -> History {
+pub fn load(dir: &Path) -> DemandHistory {
     let path = dir.join(NAME);
     let file = match File::open(&path) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            return History::default();
+            return DemandHistory::default();
         }
         other => other,
     };
     file.map_err(Into::into).and_then(read).unwrap_or_else(|error| {
         let fate = crate::kernel::files::set_aside(&path);
         warn!(
-            "starting with no history, because {} is of no use: {error:#}; {fate}",
+            "starting with no daily pattern, because {} is of no use: {error:#}; {fate}",
             printable(&path)
         );
-        History::default()
+        DemandHistory::default()
     })
 }
 
-fn read(file: File) -> Result<History> {
+fn read(file: File) -> Result<DemandHistory> {
     let mut json = Vec::new();
     file.take(BYTES_MAX).read_to_end(&mut json)?;
     let Stored::<serde_json::Value> { version, history } =
@@ -49,7 +49,7 @@ fn read(file: File) -> Result<History> {
     serde_json::from_value(history).context("it is damaged")
 }
 
-pub fn save(dir: &Path, history: &History) -> Result<()> {
+pub fn save(dir: &Path, history: &DemandHistory) -> Result<()> {
     crate::kernel::files::replace(
         &dir.join(NAME),
         &serde_json::to_vec(&Stored { version: FORMAT_VERSION, history })?,
@@ -83,7 +83,7 @@ mod tests {
         {
             let dir = tempfile::tempdir().unwrap();
             fs::write(dir.path().join(NAME), text).unwrap();
-            assert_eq!(load(dir.path()), History::default());
+            assert_eq!(load(dir.path()), DemandHistory::default());
             let left = fs::read_dir(&dir).unwrap().next().unwrap().unwrap().path();
             assert_eq!(
                 (left.extension().unwrap().to_str(), &*fs::read_to_string(&left).unwrap()),

@@ -2,7 +2,6 @@
 
 use maud::{Markup, html};
 
-use super::timeline::{Measure, Timeline};
 use crate::agent::format::local_time;
 use crate::text::printable;
 
@@ -18,11 +17,14 @@ struct Margins {
     bottom: f64,
 }
 
+/// Runs of points with no gap, each a time in milliseconds since 1970 and a value.
+pub type Stretches = Vec<Vec<(f64, f64)>>;
+
 pub struct Line {
     pub name: String,
     pub class: String,
-    /// In each recording that has it.
-    pub measures: Vec<Option<Measure>>,
+    /// In each plot.
+    pub stretches: Vec<Stretches>,
 }
 
 #[derive(Clone, Copy)]
@@ -37,9 +39,9 @@ impl Scale {
     /// They are evenly spaced on the page.
     fn ticks(self, least: f64, most: f64) -> Vec<f64> {
         match self {
-            Scale::Linear => {
-                (0..=4).map(|quarter| most.max(1.0) * f64::from(quarter) / 4.0).collect()
-            }
+            Scale::Linear => (0..=4)
+                .map(|quarter| if most > 0.0 { most } else { 1.0 } * f64::from(quarter) / 4.0)
+                .collect(),
             Scale::Logarithmic => {
                 let first = least.max(1e3).log10().floor() as i32;
                 (first..=(most.max(1e3).log10().ceil() as i32).max(first + 1))
@@ -56,36 +58,28 @@ impl Scale {
     }
 }
 
-/// One plot for each recording, all on one scale. Nothing, if none has a point.
+/// One plot for each span of time, all on one scale. Nothing, if none has a point.
 pub fn plots(
     title: &str,
-    timelines: &[&Timeline],
+    spans: &[[f64; 2]],
     lines: &[Line],
     scale: Scale,
     show: fn(f64) -> String,
 ) -> Markup {
-    let stretches = |index: usize, line: &Line| {
-        line.measures[index].map(|measure| timelines[index].line(measure)).unwrap_or_default()
-    };
-    let values = |line| {
-        (0..timelines.len())
-            .flat_map(move |index| stretches(index, line).concat())
-            .map(|(_, value)| value)
-    };
+    let values = |line: &Line| line.stretches.concat().concat().into_iter().map(|(_, value)| value);
     let lines = Vec::from_iter(lines.iter().filter(|line| values(line).next().is_some()));
     let all = || lines.iter().flat_map(|line| values(line));
     let Some((least, most)) = all().reduce(f64::min).zip(all().reduce(f64::max)) else {
         return html! {};
     };
     let (ticks, width, Margins { left, right, top, bottom }) =
-        (scale.ticks(least, most), 1040.0 / timelines.len() as f64, MARGINS);
+        (scale.ticks(least, most), 1040.0 / spans.len() as f64, MARGINS);
     let y =
         |value| (HEIGHT - bottom - scale.place(value, &ticks) * (HEIGHT - top - bottom)).round();
     html! {
         h3 { (title) }
         ul.legend { @for line in &lines { li { i class=(line.class) {} (printable(&line.name)) } } }
-        div.beside { @for (index, timeline) in timelines.iter().enumerate() {
-            @let [from, to] = timeline.span();
+        div.beside { @for (index, &[from, to]) in spans.iter().enumerate() {
             @let x = |time: f64| left + (time - from) / (to - from).max(1.0) * (width - left - right);
             svg viewBox={ "0 0 " (width) " " (HEIGHT) } role="img" aria-label=(title) {
                 @for &tick in &ticks {
@@ -100,7 +94,7 @@ pub fn plots(
                     }
                 }
                 @for line in &lines {
-                    path class={ "line " (line.class) } d=(path(&stretches(index, line), |(time, value)| (x(time), y(value)))) {
+                    path class={ "line " (line.class) } d=(path(&line.stretches[index], |(time, value)| (x(time), y(value)))) {
                         title { (printable(&line.name)) }
                     }
                 }
