@@ -3,8 +3,9 @@
 use super::*;
 
 /// Those about one host, in the order of a first visit.
-const PAGES: [&str; 11] = [
+const PAGES: [&str; 12] = [
     "tutorial",
+    "how-to/prove",
     "how-to/label-workloads",
     "how-to/submit-jobs",
     "how-to/configure",
