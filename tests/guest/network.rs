@@ -76,8 +76,11 @@ fn a_retransmit_is_counted_for_the_cgroup_whose_socket_sends_it() -> Result<()> 
     Route::default().ask(&other, 0.1, 0)?;
     let _call = caller.start("bash -c 'exec 3<>/dev/tcp/10.1.0.99/7001'")?;
     let retransmits = |cgroup| status_of(&agent, cgroup).map(|status| status.network.retransmits);
-    wait_until("two retransmits", || Ok(retransmits(&caller)? >= 2))?;
-    assert_eq!(retransmits(&other)?, 0);
+    wait_until("a retransmit", || Ok(retransmits(&caller)? >= 1))?;
+    // TCP may have sent a segment of the other's twice, as a probe for loss. Its sockets are closed by now.
+    let (own, others) = (retransmits(&caller)?, retransmits(&other)?);
+    wait_until("two more", || Ok(retransmits(&caller)? >= own + 2))?;
+    assert_eq!(retransmits(&other)?, others);
     Ok(())
 }
 
