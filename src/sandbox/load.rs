@@ -60,7 +60,7 @@ pub struct Outcome {
     pub p50_ns: u64,
     pub p99_ns: u64,
     /// What the kernel's own accounting says of this process's IO, and of its first thread's waits for a CPU.
-    pub io_bytes: u64,
+    pub io_bytes: Option<u64>,
     pub waited_ns: Option<u64>,
     /// `None` if there are no hardware counters.
     pub counts: Option<Counts>,
@@ -78,7 +78,7 @@ pub fn run(json: &str) -> Result<()> {
     let (cgroup, Load { kind, cpus, time }): (PathBuf, Load) = serde_json::from_str(json)?;
     let own = Process::myself()?;
     let waited_ns = || own.schedstat().ok().map(|it| it.run_delay);
-    let io_bytes = || own.io().map_or(0, |it| it.read_bytes + it.write_bytes);
+    let io_bytes = || own.io().ok().map(|it| it.read_bytes + it.write_bytes);
     Dir::new(cgroup).write("cgroup.procs", "0")?;
     let before = (waited_ns(), io_bytes());
     pin(cpus.first())?;
@@ -104,8 +104,9 @@ pub fn run(json: &str) -> Result<()> {
             ios(end, |block, index| file.write_all_at(block, index * BLOCK_BYTES as u64))?
         }
     };
-    let waited_ns = waited_ns().zip(before.0).map(|(now, before)| now - before);
-    print_json(&Outcome { waited_ns, io_bytes: io_bytes() - before.1, ..outcome })
+    let [waited_ns, io_bytes] =
+        [(waited_ns(), before.0), (io_bytes(), before.1)].map(|(now, before)| Some(now? - before?));
+    print_json(&Outcome { waited_ns, io_bytes, ..outcome })
 }
 
 fn pin(cpu: Option<&usize>) -> Result<()> {

@@ -82,6 +82,10 @@ fn compare(rig: &Rig, kind: Kind, file: File, direction: Direction, what: &str) 
     let outcome =
         Process::load(&dir, &Load { kind, cpus: Vec::new(), time: TIME_MAX }, Some(file))?
             .outcome()?;
+    let Some(counted) = outcome.io_bytes else {
+        let remedy = "boot a kernel built with CONFIG_TASK_IO_ACCOUNTING=y";
+        return Ok(Line::not_available("the kernel does not count a process's IO", remedy));
+    };
     let devices = rig.probed(&dir)?.io.devices.into_iter().filter(|it| it.direction == direction);
     let each = Vec::from_iter(devices.map(|it| it.bytes));
     if direction == Direction::Write && each.len() != 1 {
@@ -89,7 +93,7 @@ fn compare(rig: &Rig, kind: Kind, file: File, direction: Direction, what: &str) 
         return Ok(Line::not_available(finding, "name a folder on a single disk, if there is one"));
     }
     let probed = each.into_iter().sum();
-    let line = agreement(what, probed, outcome.io_bytes, |bytes| format!("{} KiB", bytes >> 10));
+    let line = agreement(what, probed, counted, |bytes| format!("{} KiB", bytes >> 10));
     let finding = format!("{}; the p99 was {}", line.finding, duration(outcome.p99_ns));
     Ok(Line { finding, ..line }.with("p99_ns", outcome.p99_ns as f64))
 }

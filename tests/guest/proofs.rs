@@ -10,9 +10,12 @@ fn the_selftest_passes_and_names_what_a_guest_lacks() -> Result<()> {
     no_agent();
     let (before, selftest) = (footprint()?, Selftest::run("")?);
     assert_eq!(selftest.names("failed"), [""; 0]);
+    // The lab's own 6.12 has no accounting of a process's IO.
+    let disk_read = (!std::fs::exists("/proc/self/io")?).then_some("disk_read");
+    let lacking = ["disk_write", "counters", "resctrl", "smt", "idle_states", "clock_scaling"];
     assert_eq!(
         selftest.names("not_available"),
-        ["disk_write", "counters", "resctrl", "smt", "idle_states", "clock_scaling"]
+        Vec::from_iter(disk_read.into_iter().chain(lacking))
     );
     assert_eq!(footprint()?, before);
     Ok(())

@@ -51,10 +51,11 @@ fn beside_an_agent_it_checks_the_probes_and_names_no_host_or_user() -> Result<()
     let _disk = Scratch::mount("mkfs.ext4 -qF", "defaults")?;
     run("hostname secret-host").and(run("mkdir /mnt/secret-user"))?;
     let selftest = Selftest::run("--scratch /mnt/secret-user")?;
-    for name in ["agent", "weights", "limits", "cpu_probe", "disk_read", "disk_write", "scheduler"]
-    {
+    for name in ["agent", "weights", "limits", "cpu_probe", "scheduler"] {
         assert!(selftest.names("passed").contains(&name), "{name}");
     }
+    let of_disks = if Path::new("/proc/self/io").exists() { "passed" } else { "not_available" };
+    assert!(["disk_read", "disk_write"].iter().all(|name| selftest.names(of_disks).contains(name)));
     assert!(!selftest.0.to_string().contains("secret"));
     assert_eq!(
         (run("ls -A /mnt/secret-user")?, agent.status()?.scheduler.ejections),
