@@ -75,9 +75,7 @@ impl Historian {
         if let Some(cpu) = &snapshot.cpu {
             interval.online_milli_ms += cpu.online * snapshot.interval_ms;
         }
-        interval.batch_milli_ms +=
-            snapshot.jobs.iter().filter_map(|job| job.usage.cpu_millis).sum::<u64>()
-                * snapshot.interval_ms;
+        interval.batch_milli_ms += snapshot.batch_millis() * snapshot.interval_ms;
         interval.ms += snapshot.interval_ms;
         interval.decisions.extend(decisions);
         interval.decisions.truncate(DECISIONS_KEPT);

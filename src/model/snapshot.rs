@@ -312,6 +312,11 @@ impl MemoryUsage {
 }
 
 impl Snapshot {
+    /// The CPU use of all jobs together, in thousandths.
+    pub fn batch_millis(&self) -> u64 {
+        self.jobs.iter().filter_map(|job| job.usage.cpu_millis).fold(0, u64::saturating_add)
+    }
+
     pub fn seconds(&self) -> f64 {
         self.interval_ms.max(1) as f64 / 1e3
     }

@@ -150,9 +150,6 @@ impl Report {
                 show,
             )
         };
-        let batch_cpus = |seconds: &[Second]| {
-            Some(seconds.iter().map(|it| it.batch_cpus).sum::<f64>() / seconds.len() as f64)
-        };
         html! {
             p.answer { (self.answer()) }
             @for finding in &self.findings { p { (finding) } }
@@ -164,7 +161,7 @@ impl Report {
                 };
                 (plot(&capital(&measure.title), if measure.is_delay { Scale::Logarithmic } else { Scale::Linear }, show(measure), &value))
             }
-            (plot("The CPUs that batch used", Scale::Linear, three_figures, &batch_cpus))
+            (plot("The CPUs that batch used", Scale::Linear, three_figures, &verdict::batch_cpus))
         }
     }
 }

@@ -104,8 +104,12 @@ pub fn effects(trial: &Trial) -> Vec<Effect> {
     trial.measures.iter().zip(all).map(effect).collect()
 }
 
+pub fn batch_cpus(seconds: &[Second]) -> Option<f64> {
+    mean(seconds.iter().map(|it| it.batch_cpus))
+}
+
 pub fn cpus_gained(trial: &Trial) -> Option<Interval> {
-    let used = |period: &[Second]| mean(period.iter().map(|it| it.batch_cpus)).unwrap_or(0.0);
+    let used = |period| batch_cpus(period).unwrap_or(0.0);
     interval(&Vec::from_iter(trial.pairs().map(|[without, with]| used(with) - used(without))), RISK)
 }
 

@@ -151,10 +151,12 @@ impl Room {
 
     /// Each waiting job's id, with the reason if it must go on waiting. They are in the order of their turns.
     pub fn schedule(&self, waiting: &[Entry], running: &[Entry]) -> Vec<(u64, Option<String>)> {
-        let mut claims = Claims::none(self);
+        let (mut claims, mut each) = (Claims::none(self), Vec::new());
         let mut by_user: BTreeMap<u32, (u64, Vec<&Entry>)> = BTreeMap::new();
         for job in running {
-            by_user.entry(job.user).or_default().0 += claims.add(&self.claim(job, true));
+            let claim = self.claim(job, true);
+            by_user.entry(job.user).or_default().0 += claims.add(&claim);
+            each.push(claim);
         }
         waiting.iter().for_each(|job| by_user.entry(job.user).or_default().1.push(job));
         by_user
@@ -175,7 +177,7 @@ impl Room {
             let claim = self.claim(job, false);
             let obstacle = self.refusal.clone().or_else(|| self.obstacle(job, &claim, &claims));
             if obstacle.is_some() && job.age_ms >= OVERTAKING_MS {
-                reservation = reservation.or_else(|| self.reserve(job, claim, &claims));
+                reservation = reservation.or_else(|| self.reserve(job, claim, &each));
             }
             // CPU time can be shared, so any that is left will do, and each user can have an equal part.
             let lacks_cpu = claims.cpu_millis >= spare_millis && *used >= spare_millis / users;
@@ -185,6 +187,7 @@ impl Room {
             }
             if reason.is_none() {
                 *used += claims.add(&claim);
+                each.push(claim);
             }
             verdicts.push((job.id, reason));
         }
@@ -195,11 +198,11 @@ impl Room {
         &self,
         job: &'a Entry,
         claim: Claim,
-        claims: &Claims,
+        others: &[Claim],
     ) -> Option<Reservation<'a>> {
         let mut beside = Claims::none(self);
         self.obstacle(job, &claim, &beside).is_none().then_some(())?;
-        let mut others = claims.each.clone();
+        let mut others = others.to_vec();
         others.sort_by_key(|other| Reverse(other.left_ms.unwrap_or(u64::MAX)));
         let awaited =
             others.iter().find(|other| !self.fit_beside(job, &claim, &mut beside, other))?;
@@ -208,7 +211,7 @@ impl Room {
 
     /// Adds another claim to those beside a job, unless that leaves the job no room.
     fn fit_beside(&self, job: &Entry, claim: &Claim, beside: &mut Claims, other: &Claim) -> bool {
-        let mut more = Claims { each: Vec::new(), ..beside.clone() };
+        let mut more = beside.clone();
         more.add(other);
         self.obstacle(job, claim, &more).is_none().then(|| *beside = more).is_some()
     }
@@ -262,7 +265,6 @@ impl Reservation<'_> {
 /// What the jobs that run take together.
 #[derive(Clone, Default)]
 struct Claims {
-    each: Vec<Claim>,
     cpu_millis: u64,
     /// By slot.
     memory_bytes: Vec<u64>,
@@ -278,7 +280,6 @@ impl Claims {
     fn add(&mut self, claim: &Claim) -> u64 {
         let slots = claim.left_ms.map_or(usize::MAX, |left_ms| 1 + slots_in(left_ms));
         self.memory_bytes.iter_mut().take(slots).for_each(|bytes| *bytes += claim.memory_bytes);
-        self.each.push(*claim);
         self.cpu_millis += claim.cpu_millis;
         self.dumped_bytes += claim.dumped_bytes;
         claim.cpu_millis + 1

@@ -143,11 +143,7 @@ impl Digest {
     }
 
     fn add_resources(&mut self, snapshot: &Snapshot, plan: &Plan) -> Vec<(Measure, f64)> {
-        let batch_millis = snapshot
-            .jobs
-            .iter()
-            .filter_map(|job| job.usage.cpu_millis)
-            .fold(0, u64::saturating_add);
+        let batch_millis = snapshot.batch_millis();
         let budgets =
             [(&plan.cpu, batch_millis, 1e3), (&plan.memory, snapshot.held_by_batch(), 1.0)];
         let mut values = Vec::new();

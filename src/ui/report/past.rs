@@ -146,8 +146,7 @@ fn snapshot_of(Frame { host, rows }: &Frame) -> Snapshot {
             disk.online_busy_ns = busy_ns;
         }
     }
-    let living: u64 =
-        snapshot.jobs.iter().filter_map(|job| job.usage.cpu_millis).fold(0, u64::saturating_add);
+    let living = snapshot.batch_millis();
     // Less than this is rounding.
     let ended =
         Some(host.batch_millis.saturating_sub(living)).filter(|&millis| millis > living / 50 + 10);
