@@ -1,7 +1,7 @@
 //! Ways to make and read objects.
 
 pub use anyhow::{Context, Result};
-pub use giveway_lab::cluster::{NAMESPACE, Plane};
+pub use giveway_lab::cluster::{NAMESPACE, NODE_NAME, Plane};
 pub use giveway_lab::rig::{wait_for, wait_until};
 pub use giveway_lab::suite::is_long;
 pub use serde_json::{Value, json};
@@ -84,6 +84,35 @@ pub trait Reading {
             format!("events -A --field-selector involvedObject.name={about},reason={reason}");
         wait_for(&format!("{reason} on {about}"), || {
             Ok(self.plane().get(&query)?["items"][0]["message"].as_str().map(str::to_owned))
+        })
+    }
+
+    /// A busy kubelet may hear of a pod before it hears of the capacity that the scheduler has just seen,
+    /// and then fails the pod. This replaces such a pod, as its Job would.
+    fn until_running(&self, name: &str) -> Result<()> {
+        let (plane, mut state) = (self.plane(), Value::Null);
+        let wait = format!("wait --for condition=Ready --timeout 5s pod/{name}");
+        let outcome = wait_until(&format!("{name} to run"), || {
+            if plane.kubectl(&wait).is_ok() {
+                return Ok(true);
+            }
+            let Ok(mut pod) = plane.get(&format!("pod {name}")) else { return Ok(false) };
+            state = pod["status"].take();
+            if state["reason"]
+                .as_str()
+                .is_some_and(|it| it.starts_with("OutOfkubernetes.io/batch-"))
+            {
+                println!("The kubelet has refused {name}: {}", state["message"]);
+                pod["metadata"] = json!({ "name": name, "labels": pod["metadata"]["labels"] });
+                pod["spec"]["nodeName"].take();
+                plane.kubectl(&format!("delete pod {name}"))?;
+                let pod = [pod];
+                wait_until("its replacement to be admitted", || Ok(plane.create(&pod).is_ok()))?;
+            }
+            Ok(false)
+        });
+        outcome.with_context(|| {
+            format!("the pod has {state}, and the node {:?}", self.offer(NODE_NAME))
         })
     }
 

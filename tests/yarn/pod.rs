@@ -69,8 +69,7 @@ fn kubernetes_and_yarn_both_place_work_on_one_node() -> Result<()> {
         let is_sized = || Ok(yarn.size(NODE_NAME).is_some_and(|mib| mib != 1024));
         wait_until("the NodeManager to be sized", is_sized)?;
         let job = yarn.run_command(256, "sleep 100000")?;
-        let wait = "wait --for condition=Ready --timeout 10s pod/etl";
-        wait_until("the pod to run", || Ok(plane.kubectl(wait).is_ok()))?;
+        plane.until_running("etl")?;
         let named = |name: &str| {
             let is_it = |cgroup: &giveway_api::Cgroup| {
                 cgroup.name.as_ref().is_some_and(|own| own.starts_with(name))

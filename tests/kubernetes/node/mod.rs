@@ -8,7 +8,7 @@ mod pods;
 use std::cell::RefCell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use giveway_lab::cluster::{Background, NODE_NAME, Node};
+use giveway_lab::cluster::{Background, Node};
 use giveway_lab::suite::{DRIVER_VARIABLE, KERNEL_VARIABLE};
 
 use crate::support::*;
@@ -136,11 +136,6 @@ impl Cluster {
         reports.iter().for_each(|report| {
             println!("{}", report.as_ref().map_or_else(|e| format!("{e:#}"), String::clone))
         });
-    }
-
-    fn until_running(&self, pod: &str) -> Result<()> {
-        let wait = format!("wait --for condition=Ready --timeout 10s pod/{pod}");
-        wait_until(&format!("{pod} to run"), || Ok(self.plane.kubectl(&wait).is_ok()))
     }
 
     fn first_words(&self, pod: &str, container: &str) -> Result<String> {
