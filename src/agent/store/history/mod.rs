@@ -113,14 +113,14 @@ struct Header {
 
 /// A frame on the disk. Columns compress far better than rows.
 #[derive(Serialize, Deserialize)]
-struct Line<'a> {
+struct Line<'a, Column> {
     host: Host,
     /// Those that are new in this segment, or have changed.
     identities: Vec<Identity>,
     /// Each row's id, less that of the row before.
     id_steps: Vec<Id>,
     #[serde(borrow)]
-    figures: BTreeMap<&'a str, Vec<u64>>,
+    figures: BTreeMap<&'a str, Column>,
 }
 
 fn segment_path(dir: &Path, start_unix_ms: i64) -> PathBuf {

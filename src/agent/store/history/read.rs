@@ -143,7 +143,7 @@ fn next_member(rest: &mut &[u8]) -> Result<Option<Vec<u8>>> {
     }
 }
 
-fn frame_of(line: Line, known: &mut IdMap<Arc<Identity>>) -> Option<Frame> {
+fn frame_of(line: Line<Vec<f64>>, known: &mut IdMap<Arc<Identity>>) -> Option<Frame> {
     known.extend(line.identities.into_iter().map(|it| (it.id, Arc::new(it))));
     let (mut rows, mut id) = (Vec::new(), 0u64);
     for step in line.id_steps {
@@ -152,7 +152,7 @@ fn frame_of(line: Line, known: &mut IdMap<Arc<Identity>>) -> Option<Frame> {
     }
     for &figure in Figure::VARIANTS {
         let column = line.figures.get(<&str>::from(figure)).into_iter().flatten();
-        rows.iter_mut().zip(column).for_each(|(row, &value)| row[figure] = value);
+        rows.iter_mut().zip(column).for_each(|(row, &value)| row[figure] = value.round() as u64);
     }
     Some(Frame { host: line.host, rows })
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use serde_json::value::RawValue;
 use strum::VariantArray;
 
 use super::{FORMAT_VERSION, Figure, Frame, Header, Identity, Line, SEGMENT_MS};
@@ -25,6 +26,8 @@ const SEGMENT_PARTS: u64 = 8;
 /// `FREE_BYTES_MAX` if that is less.
 const FREE_PARTS: u64 = 20;
 const FREE_BYTES_MAX: u64 = 4 << 30;
+/// Higher levels of gzip take several times as long on columns of digits, and save little.
+const LEVEL: u32 = 4;
 
 #[derive(Default)]
 pub struct Writer {
@@ -126,14 +129,14 @@ impl Segment {
         let column = |&figure: &Figure| {
             let is_use = matches!(figure, Figure::CpuMillis | Figure::MemoryBytes);
             let digits = if is_use { 3 } else { 2 };
-            (figure.into(), rows.iter().map(|row| rounded(row[figure], digits)).collect())
+            Ok((figure.into(), rounded(rows.iter().map(|row| row[figure]), digits)?))
         };
         self.last_unix_ms = host.at_unix_ms;
         let line = Line {
             host,
             identities,
             id_steps: rows.iter().map(|row| row.cgroup.id).map(step).collect(),
-            figures: Figure::VARIANTS.iter().map(column).collect(),
+            figures: Figure::VARIANTS.iter().map(column).collect::<Result<_>>()?,
         };
         let mut bytes = Vec::new();
         if self.bytes == 0 {
@@ -149,14 +152,25 @@ impl Segment {
 fn member(value: &impl serde::Serialize) -> Result<Vec<u8>> {
     let mut json = serde_json::to_vec(value)?;
     json.push(b'\n');
-    // Higher levels take several times as long on columns of digits, and save little.
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::new(3));
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::new(LEVEL));
     encoder.write_all(&json)?;
     Ok(encoder.finish()?)
 }
 
-/// To so many significant digits. The rest would be noise, which does not compress.
-fn rounded(value: u64, digits: u32) -> u64 {
-    let unit = 10u64.pow((value.max(1).ilog10() + 1).saturating_sub(digits));
-    value.saturating_add(unit / 2) / unit * unit
+/// A list of JSON numbers with so many significant digits, such as `47e5`. The other digits would be
+/// noise, which does not compress.
+fn rounded(values: impl Iterator<Item = u64>, digits: u32) -> Result<Box<RawValue>> {
+    let (mut json, mut number) = (String::from("["), itoa::Buffer::new());
+    for value in values {
+        let exponent = (value.max(1).ilog10() + 1).saturating_sub(digits);
+        let unit = 10u64.pow(exponent);
+        json.extend((json.len() > 1).then_some(','));
+        json.push_str(number.format(value.saturating_add(unit / 2) / unit));
+        match exponent {
+            0 => {}
+            1 => json.push('0'),
+            _ => json.extend(["e", number.format(exponent)]),
+        }
+    }
+    Ok(RawValue::from_string(json + "]")?)
 }
