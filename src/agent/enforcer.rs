@@ -35,7 +35,7 @@ pub struct Enforcer {
     pub match_cgroups: MatchCgroups,
     /// The steps of the last plan that did not work.
     pub failures: Vec<Failure>,
-    journal: Journal,
+    pub(super) journal: Journal,
     /// The batch cgroups that should have the `ACCOUNTING` controllers, and why any has not.
     accounted: BTreeMap<Id, Option<String>>,
 }

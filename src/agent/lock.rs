@@ -3,11 +3,12 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use giveway_api::SOCKET_PATH;
+use nix::unistd::Pid;
 
 /// Whoever has just taken the lock gets this long to erase the name of the last holder.
 const NAME_TIMEOUT: Duration = Duration::from_secs(1);
@@ -19,6 +20,13 @@ pub struct InstanceLock {
 }
 
 impl InstanceLock {
+    /// The process of the running agent.
+    pub fn holder() -> Result<Pid> {
+        let is_held = File::open(path()).is_ok_and(|file| file.try_lock_shared().is_err());
+        let pid = fs::read_to_string(path()).ok().and_then(|text| text.trim().parse().ok());
+        pid.filter(|&pid| is_held && pid > 0).map(Pid::from_raw).context("the agent is not running")
+    }
+
     pub fn take() -> Result<InstanceLock> {
         let mut lock = InstanceLock::take_for_cleanup(None)?;
         writeln!(lock.file, "{}", std::process::id())?;
@@ -28,7 +36,7 @@ impl InstanceLock {
     /// An agent that starts meanwhile waits for its turn, because the file names no process. An agent
     /// that is `dying` holds the lock until the kernel has unloaded its programs, which can take seconds.
     pub fn take_for_cleanup(dying: Option<u32>) -> Result<InstanceLock> {
-        let path = Path::new(SOCKET_PATH).with_file_name("giveway.lock");
+        let path = path();
         let file = open(&path).with_context(|| format!("cannot create {}", path.display()))?;
         let start = Instant::now();
         while let Err(error) = file.try_lock() {
@@ -48,6 +56,10 @@ impl InstanceLock {
         file.set_len(0)?;
         Ok(InstanceLock { file })
     }
+}
+
+fn path() -> PathBuf {
+    Path::new(SOCKET_PATH).with_file_name("giveway.lock")
 }
 
 fn open(path: &Path) -> std::io::Result<File> {

@@ -18,6 +18,7 @@ mod snapshot;
 mod start;
 mod stop;
 pub mod store;
+pub mod switch;
 mod totals;
 
 use std::collections::{BTreeSet, HashMap};
@@ -313,7 +314,10 @@ impl Agent {
     }
 
     fn supervise_scheduler(&mut self) {
-        self.enforcer.resources.cpu.scheduler.supervise(&self.labels, self.watcher.mount());
+        let view = view(&self.watcher, &self.classes);
+        self.enforcer.switch_scheduler(view, &mut self.guard, |scheduler, before_switch| {
+            scheduler.supervise(&self.labels, view.mount, before_switch)
+        });
     }
 
     fn apply_changes(&mut self) -> bool {

@@ -34,6 +34,14 @@ impl Agent {
             match self.leave_handover() {
                 Ok(()) => {
                     tell_systemd(NotifyState::Stopping);
+                    let view = view(&self.watcher, &self.classes);
+                    self.enforcer.switch_scheduler(
+                        view,
+                        &mut self.guard,
+                        |scheduler, before_switch| {
+                            scheduler.unload("it is stopping", before_switch)
+                        },
+                    );
                     self.control.stop();
                     info!("stopped, with everything left in force for the next agent");
                     return Ok(());

@@ -166,6 +166,9 @@ enum Command {
         #[arg(long, value_name = "PID")]
         watch: Option<u32>,
     },
+    /// End the agent, and leave services protected for the next. The package's upgrade runs this
+    #[command(hide = true)]
+    HandOver,
     /// Be the parent of a submitted job. The agent runs this itself
     #[command(hide = true)]
     Shepherd { spool: PathBuf, id: u64 },
@@ -225,6 +228,7 @@ pub fn main() -> ExitCode {
             status::run(json, all, histograms, cgroup.as_deref())
         }
         Command::Guard { watch } => agent::guard::run(watch),
+        Command::HandOver => agent::switch::hand_over(),
         Command::Top(options) => top::run(&options),
         Command::Trace(options) => {
             start_logging(io::stderr);

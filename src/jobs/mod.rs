@@ -142,9 +142,24 @@ impl Jobs {
         std::mem::replace(&mut self.written, wanted) != self.written
     }
 
-    fn write(&mut self, view: View, journal: &mut Journal) {
-        let frozen = self.written.frozen.iter().filter(|&&id| view.may_restrain(id));
-        self.failures = journal.reconcile(view, FREEZE, frozen.map(|&id| (id, Target::AtLeast(1))));
+    /// Freezes these cgroups beside those of the plan, until the next `write`. The cgroups around this
+    /// process are left out, or nobody would be left to thaw them.
+    pub fn freeze_also(
+        &self,
+        view: View,
+        journal: &mut Journal,
+        more: &BTreeSet<Id>,
+    ) -> Vec<Failure> {
+        let own = more.first().and_then(|_| view.mount.own_cgroup()?.id().ok());
+        let is_around = |id| own.is_some_and(|own| view.tree.ancestry(own).any(|it| it.id == id));
+        let planned = self.written.frozen.iter().filter(|&&id| view.may_restrain(id));
+        let frozen = planned.chain(more.iter().filter(|&&id| !is_around(id)));
+        journal.reconcile(view, FREEZE, frozen.map(|&id| (id, Target::AtLeast(1))))
+    }
+
+    /// Puts the plan's freezes and limits in force, and no others.
+    pub fn write(&mut self, view: View, journal: &mut Journal) {
+        self.failures = self.freeze_also(view, journal, &BTreeSet::new());
         let is_throttled = |id| view.may_restrain(id) && !self.awaited.contains(&id);
         let throttled = self.plan.cpu_max.iter().filter(|&(&id, _)| is_throttled(id));
         let targets = throttled.map(|(&id, &millis)| (id, Target::CpuMillis(millis)));

@@ -11,7 +11,7 @@ use crate::kernel::controllers::{CgroupController, Controllers};
 use crate::kernel::{Dir, Journal, View, round_robin, undo};
 use crate::model::{Id, IdMap};
 
-const RECORD: &str = "cpu.idle";
+pub const RECORD: &str = "cpu.idle";
 
 /// giveway set `cpu.idle`, which erased this weight.
 #[derive(Serialize, Deserialize)]

@@ -30,8 +30,9 @@ use crate::kernel::{Debugfs, Journal, Probes, View};
 use crate::model::{Failure, Id, Plan, Snapshot, Step};
 use config::SchedulerConfig;
 use fallback::IdleFallback;
+pub use fallback::RECORD as IDLE_RECORD;
 use preemption::Preemption;
-use supervisor::Supervisor;
+pub use supervisor::Supervisor;
 
 /// How many cgroups' `cpu.idle` is read back each second, in case a write to one was missed.
 const RESYNC_COUNT: usize = 4;

@@ -45,7 +45,12 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    pub fn attach(config: SchedulerConfig, labels: &LabelMap) -> Result<Loaded> {
+    /// Calls `before_switch` once the slow part, which is the kernel's check of the programs, is over.
+    pub fn attach(
+        config: SchedulerConfig,
+        labels: &LabelMap,
+        before_switch: &mut dyn FnMut(),
+    ) -> Result<Loaded> {
         // Opening notes the hotplug count, so the topology must be read after it.
         let mut open =
             scx_ops_open!(SchedSkelBuilder::default(), bpf::object_slot(), giveway, None)?;
@@ -81,6 +86,7 @@ impl Loaded {
 
         let mut skel = scx_ops_load!(open, giveway, uei)?;
         set_label_generation(&mut skel, labels.generation());
+        before_switch();
         let link = scx_ops_attach!(skel, giveway)?;
         Ok(Loaded { _link: link, skel, throttling_until: 0, throttled_periods: IdMap::default() })
     }

@@ -57,8 +57,9 @@ impl Supervisor {
         }
     }
 
-    /// Notices that the scheduler has gone, and loads it when that is due.
-    pub fn supervise(&mut self, labels: &LabelMap, mount: &Mount) {
+    /// Notices that the scheduler has gone, and loads it when that is due. It calls `before_switch`
+    /// each time it is about to make the kernel change schedulers.
+    pub fn supervise(&mut self, labels: &LabelMap, mount: &Mount, before_switch: &mut dyn FnMut()) {
         if let State::Running { loaded, since, .. } = &self.state
             && let Some(exit) = loaded.exit()
         {
@@ -67,10 +68,18 @@ impl Supervisor {
         }
         if matches!(self.state, State::Running { config, .. } if config.smt_exclusive != self.config.smt_exclusive)
         {
-            self.replace_state(due_now("its config changed"));
+            self.unload("its config changed", before_switch);
         }
         if matches!(self.state, State::Fallback { retry_at, .. } if retry_at <= Instant::now()) {
-            self.try_to_load(labels, mount);
+            self.try_to_load(labels, mount, before_switch);
+        }
+    }
+
+    /// The next `supervise` loads it again.
+    pub fn unload(&mut self, reason: &str, before_switch: &mut dyn FnMut()) {
+        if self.loaded().is_some() {
+            before_switch();
+            self.replace_state(due_now(reason));
         }
     }
 
@@ -91,10 +100,10 @@ impl Supervisor {
         }
     }
 
-    fn try_to_load(&mut self, labels: &LabelMap, mount: &Mount) {
+    fn try_to_load(&mut self, labels: &LabelMap, mount: &Mount, before_switch: &mut dyn FnMut()) {
         let (error, pause) = match check_obstacles(mount) {
             Err(error) => (error, RECHECK),
-            Ok(()) => match Loaded::attach(self.config, labels) {
+            Ok(()) => match Loaded::attach(self.config, labels, before_switch) {
                 Ok(loaded) => {
                     info!("the scheduler is loaded");
                     self.state = State::Running {
