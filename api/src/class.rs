@@ -16,6 +16,10 @@ pub const PRIORITY_ATTRIBUTE: &str = "trusted.giveway.priority";
 /// eviction's deadline it is frozen, and not killed, unless memory is short.
 pub const SPARE_ATTRIBUTE: &str = "trusted.giveway.spare";
 
+/// A batch job that has this attribute, with any value, is being stopped by its orchestrator. It is
+/// thawed, and helped to CPU time, so that it can end cleanly.
+pub const STOPPING_ATTRIBUTE: &str = "trusted.giveway.stopping";
+
 /// The attribute that holds the number, in decimal, of the signal that asks a batch job to leave.
 pub const SIGNAL_ATTRIBUTE: &str = "trusted.giveway.signal";
 

@@ -17,7 +17,7 @@ mod status;
 
 pub use class::{
     CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SIGNAL_ATTRIBUTE, SPARE_ATTRIBUTE,
-    UnknownClass,
+    STOPPING_ATTRIBUTE, UnknownClass,
 };
 pub use client::{Client, ClientError};
 pub use control::{

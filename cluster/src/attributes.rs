@@ -5,7 +5,9 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use giveway_api::{CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SPARE_ATTRIBUTE};
+use giveway_api::{
+    CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SPARE_ATTRIBUTE, STOPPING_ATTRIBUTE,
+};
 
 /// Marks a class that the link set, and may therefore remove.
 const OWNED_ATTRIBUTE: &str = "trusted.giveway.link.class";
@@ -54,4 +56,9 @@ pub fn label(dir: &Path, name: &str, class: Option<Class>, priority: i32) -> Res
 /// disruption budget or failing a job.
 pub fn set_spared(dir: &Path, is_spared: bool) -> Result<()> {
     set_attribute(dir, SPARE_ATTRIBUTE, is_spared.then_some("1"))
+}
+
+/// Has the agent thaw a job, and give it the CPU time to end cleanly.
+pub fn set_stopping(dir: &Path, is_stopping: bool) -> Result<()> {
+    set_attribute(dir, STOPPING_ATTRIBUTE, is_stopping.then_some("1"))
 }

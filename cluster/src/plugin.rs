@@ -11,6 +11,9 @@ pub trait NodePlugin: Send + Sync {
     /// Receives the reason why no new batch work may start on this node, or `None` if it may.
     fn block_admission(&self, _reason: Option<&str>) {}
 
+    /// In a dry run, a plugin gives workloads their classes, and limits or refuses none.
+    fn set_dry_run(&self, _is_dry_run: bool) {}
+
     /// Returns the faults that the reporter should show in its status.
     fn problems(&self) -> Vec<String> {
         Vec::new()

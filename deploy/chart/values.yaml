@@ -57,6 +57,11 @@ reporter:
     requests: {cpu: 200m, memory: 128Mi}
     limits: {memory: 1Gi}
 
+# It converts the pods of the profile `batch`, and keeps batch pods within their quotas. It is always off
+# while agent.args has --observe or --dry-run. docs/reference/webhook.md explains it.
+webhook:
+  enabled: true
+
 # docs/reference/yarn.md explains these.
 yarn:
   # The reporter's flags, such as [--yarn-site=/etc/hadoop/conf/yarn-site.xml].

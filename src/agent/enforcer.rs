@@ -154,7 +154,7 @@ impl Enforcer {
     pub fn collect(&mut self, snapshot: &mut Snapshot) {
         self.jobs.collect(snapshot);
         let stopping = self.units.stopping();
-        snapshot.jobs.iter_mut().for_each(|job| job.is_stopping = stopping.contains(&job.id));
+        snapshot.jobs.iter_mut().for_each(|job| job.is_stopping |= stopping.contains(&job.id));
     }
 
     /// Begins and ends the short thaws of frozen jobs.

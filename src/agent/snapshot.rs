@@ -14,7 +14,7 @@ use crate::model::{Id, Snapshot};
 use crate::resources::Resources;
 use crate::text::unicode;
 use crate::wire;
-use crate::workloads::{Contents, MemoryStats, UsageMeter, WorkloadIndex};
+use crate::workloads::{Contents, MemoryStats, UsageMeter, WorkloadIndex, bound_by_shared_limit};
 
 pub struct Sampler {
     stats: Result<CgroupStats>,
@@ -78,6 +78,7 @@ impl Sampler {
 
         let stats = self.stats.as_ref().ok().filter(|_| is_walked);
         let workloads = &index(view, stats);
+        snapshot.memory.iter_mut().for_each(|host| bound_by_shared_limit(view, workloads, host));
         let meter = stats
             .map(|stats| UsageMeter::new(view, stats, workloads, &mut self.memory, self.interval));
         add_workloads(view, workloads, stats, meter.as_ref(), &mut snapshot);
@@ -153,6 +154,7 @@ fn add_workloads(
             priority: view.classes.priority(node.id).unwrap_or(0),
             work_ms: entry.total_cpu_ns() / 1_000_000,
             is_spared: node.is_spared,
+            is_stopping: node.is_stopping,
             is_managed: node.is_spared || node.name.is_some(),
             usage: usage(node.id),
             ..Job::default()

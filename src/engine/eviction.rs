@@ -155,6 +155,8 @@ impl Evictions {
             let may_freeze = request.may_freeze(job.is_spared);
             if request.stage == Stage::Frozen && !may_freeze {
                 (request.stage, request.deadline) = (Stage::New, now + grace_ms);
+            } else if request.stage == Stage::Frozen && job.is_stopping {
+                request.stage = Stage::Requested;
             } else if request.stage == Stage::Frozen
                 && matches!(request.cause, Cause::Harm | Cause::Thrashing)
                 && now >= request.deadline + FROZEN_MS
@@ -183,6 +185,7 @@ impl Evictions {
                     return false;
                 }
                 Stage::Frozen => {}
+                Stage::Requested if may_freeze && job.is_stopping => {}
                 _ if left_ms == 0 && may_freeze => {
                     plan.reasons.add_decision(Action::Freeze, path, FROZEN_DETAIL, evidence);
                     (request.stage, request.was_frozen) = (Stage::Frozen, true);
@@ -219,7 +222,10 @@ impl Evictions {
                 // An orchestrator has its own way to ask.
                 plan.jobs.warn.extend((!job.is_managed).then_some(id));
                 let fate = if may_freeze { "frozen" } else { "killed" };
-                let detail = format!("to be {fate} in {} s", left_ms.div_ceil(1000));
+                let detail = match may_freeze && job.is_stopping {
+                    true => "being stopped by its orchestrator".to_owned(),
+                    false => format!("to be {fate} in {} s", left_ms.div_ceil(1000)),
+                };
                 plan.reasons.add_restraint(Action::RequestEviction, &job.path, detail);
             }
             plan.evictions.push(wire!(Eviction {

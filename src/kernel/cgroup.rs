@@ -12,6 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use giveway_api::{
     CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SIGNAL_ATTRIBUTE, SPARE_ATTRIBUTE,
+    STOPPING_ATTRIBUTE,
 };
 use nix::errno::Errno;
 
@@ -179,6 +180,10 @@ impl Dir {
 
     pub fn is_spared(&self) -> bool {
         self.attribute(SPARE_ATTRIBUTE).is_ok_and(|value| value.is_some())
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.attribute(STOPPING_ATTRIBUTE).is_ok_and(|value| value.is_some())
     }
 
     pub fn set_priority(&self, priority: Option<i32>) -> Result<()> {

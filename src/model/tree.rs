@@ -23,6 +23,8 @@ pub struct Node {
     pub name: Option<String>,
     /// Whether that wants to remove it itself.
     pub is_spared: bool,
+    /// Its orchestrator is stopping it.
+    pub is_stopping: bool,
     /// The name of podman's or Docker's container that it is.
     pub container: Option<String>,
 }
@@ -131,6 +133,10 @@ impl Tree {
 
     pub fn set_orchestration(&mut self, id: Id, name: Option<String>, is_spared: bool) {
         self.nodes.entry(id).and_modify(|node| (node.name, node.is_spared) = (name, is_spared));
+    }
+
+    pub fn set_stopping(&mut self, id: Id, is_stopping: bool) {
+        self.nodes.entry(id).and_modify(|node| node.is_stopping = is_stopping);
     }
 
     /// Returns whether that was a change.

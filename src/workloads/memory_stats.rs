@@ -51,7 +51,7 @@ impl MemoryStats {
     }
 }
 
-fn parse(stat: &str, current: u64) -> MemoryUsage {
+pub fn parse(stat: &str, current: u64) -> MemoryUsage {
     let of = |name: &str| {
         let value = stat.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
         value.and_then(|value| value.parse::<u64>().ok()).unwrap_or(0)

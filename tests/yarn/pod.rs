@@ -36,7 +36,7 @@ fn node_manager(plane: &Plane, yarn: &Hadoop) -> Result<Value> {
 
 #[test]
 fn kubernetes_and_yarn_both_place_work_on_one_node() -> Result<()> {
-    let (yarn, plane) = (hadoop("")?, Plane::start_whole()?);
+    let (yarn, plane) = (hadoop("")?, Plane::start_whole(true)?);
     let _daemons = yarn.start_busy()?;
     let mut node =
         Node::start(&plane, &std::env::var(giveway_lab::suite::KERNEL_VARIABLE)?, "systemd")?;
@@ -62,10 +62,9 @@ fn kubernetes_and_yarn_both_place_work_on_one_node() -> Result<()> {
         ))
     };
     let test = || {
-        plane.create(&[
-            node_manager(&plane, &yarn)?,
-            pod("etl", json!({}), "exec busybox sleep 1000000", batch_resources(200, 200)),
-        ])?;
+        let etl = pod("etl", json!({}), "exec busybox sleep 1000000", batch_resources(200, 200));
+        wait_until("the webhook", || Ok(plane.try_out(&etl).is_ok()))?;
+        plane.create(&[node_manager(&plane, &yarn)?, etl])?;
         let is_sized = || Ok(yarn.size(NODE_NAME).is_some_and(|mib| mib != 1024));
         wait_until("the NodeManager to be sized", is_sized)?;
         let job = yarn.run_command(256, "sleep 100000")?;

@@ -8,6 +8,7 @@ use kube::Client;
 use tracing::{info, warn};
 
 use crate::kubernetes::controller::{KubernetesController, LeaderElector};
+use crate::kubernetes::namespaces::NamespaceLimits;
 use crate::reporter::Reporter;
 use crate::scheduler::{Environment, Scheduler};
 use crate::yarn::api::YarnClient;
@@ -17,6 +18,7 @@ pub async fn run_election(
     lease: &mut LeaderElector,
     client: &Client,
     yarn: Option<&Arc<YarnClient>>,
+    limits: Option<&NamespaceLimits>,
     reporter: &Reporter,
 ) {
     let env = &reporter.env;
@@ -38,7 +40,7 @@ pub async fn run_election(
             lead(reporter, Some(Arc::clone(&kubernetes)), yarn).await;
         };
         let renewal = keep_lease(lease, yarn.is_some(), env);
-        tokio::select! { () = renewal => {}, () = kubernetes.run() => {}, () = leading => {} }
+        tokio::select! { () = renewal => {}, () = kubernetes.run(limits) => {}, () = leading => {} }
         reporter.step_down();
         info!("standing by, as the Lease could not be renewed");
     }

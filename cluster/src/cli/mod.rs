@@ -7,15 +7,18 @@ mod reporter;
 mod status;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
+use giveway_api::SOCKET_PATH;
 use giveway_common::manuals::Manuals;
 use giveway_common::terminal;
 use giveway_common::text::printable;
 use tokio::runtime::Builder;
 
 use crate::client::ClientOptions;
+use crate::kubernetes;
 
 /// Offers the capacity that giveway's nodes lend to a cluster's scheduler.
 #[derive(Parser)]
@@ -36,6 +39,18 @@ enum Command {
         #[arg(long)]
         all: bool,
     },
+    /// Withdraw all batch capacity, and evict the pods that use it. `helm uninstall` runs this
+    Uninstall {
+        /// The reporter's Deployment, which is stopped first
+        #[arg(long, value_name = "NAME", default_value = "giveway-reporter")]
+        deployment: String,
+        /// After this long, give up and start the reporter again
+        #[arg(long, value_name = "SECONDS", default_value_t = 240)]
+        timeout: u32,
+    },
+    /// Keep services protected while the agent's pod is replaced. Its preStop hook runs this
+    #[command(hide = true)]
+    HandOver { daemon_set: String },
     #[command(flatten)]
     Manuals(Manuals),
 }
@@ -72,6 +87,19 @@ fn run(command: Command) -> Result<()> {
             Command::Reporter(options) => reporter::run(options).await,
             Command::Status { client_options, json, all } => {
                 status::run(client_options, json, all).await
+            }
+            Command::Uninstall { deployment, timeout } => {
+                let timeout = Duration::from_secs(timeout.into());
+                kubernetes::controller::uninstall(
+                    kubernetes::connect().await?,
+                    &deployment,
+                    timeout,
+                )
+                .await
+            }
+            Command::HandOver { daemon_set } => {
+                let (client, socket) = (kubernetes::connect().await?, SOCKET_PATH.as_ref());
+                kubernetes::hand_over::hand_over(client, &daemon_set, socket).await
             }
             Command::Manuals(manuals) => manuals.write(Command::command()),
         }

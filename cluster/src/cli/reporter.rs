@@ -11,7 +11,9 @@ use super::{host_name, leader, stop_signal};
 use crate::config::{FileSource, LiveConfig};
 use crate::kubernetes::config_map::ConfigMapSource;
 use crate::kubernetes::controller::{LeaderElector, ServiceAccountTokens};
-use crate::reporter::{Reporter, tls};
+use crate::kubernetes::namespaces::NamespaceLimits;
+use crate::kubernetes::webhook::{self, Certificates};
+use crate::reporter::{self, Reporter, tls};
 use crate::{kubernetes, yarn};
 
 #[derive(Args)]
@@ -39,6 +41,15 @@ pub struct ReporterOptions {
     /// The links' service account, in the reporter's own namespace
     #[arg(long, value_name = "NAME", default_value = "giveway-link")]
     link_account: String,
+    /// Serve this MutatingWebhookConfiguration, behind a Service of the same name
+    #[arg(long, value_name = "NAME", requires = "kubernetes")]
+    webhook: Option<String>,
+    /// Where the webhook listens. Most firewalls let an API server reach the kubelet's port
+    #[arg(long, value_name = "ADDRESS", default_value = "0.0.0.0:10250")]
+    webhook_listen: SocketAddr,
+    /// The PriorityClass that the webhook gives to batch pods
+    #[arg(long, value_name = "NAME", default_value = "giveway-batch")]
+    priority_class: String,
     #[command(flatten)]
     pub yarn: yarn::api::YarnOptions,
 }
@@ -70,8 +81,16 @@ pub async fn run(options: ReporterOptions) -> Result<()> {
         let leading = leader::lead(&reporter, None, yarn.as_ref());
         return tokio::select! { () = leading => Ok(()), stop = stop_signal() => stop };
     };
+    let limits = options.webhook.is_some().then(|| NamespaceLimits::watch(&client));
+    if let Some((name, limits)) = options.webhook.zip(limits.clone()) {
+        let certificates =
+            Certificates::rotate(client.clone(), name, reporter.webhook_fault.clone());
+        let router = webhook::router(limits, options.priority_class);
+        reporter::serve_webhook(options.webhook_listen, certificates, router)?;
+    }
     let mut lease = LeaderElector::new(client.clone(), options.lease, identity);
-    let election = leader::run_election(&mut lease, &client, yarn.as_ref(), &reporter);
+    let election =
+        leader::run_election(&mut lease, &client, yarn.as_ref(), limits.as_ref(), &reporter);
     tokio::select! { () = election => {}, stop = stop_signal() => stop? }
     reporter.step_down();
     lease.release().await;

@@ -8,7 +8,7 @@ use super::BATCH_CPU;
 use super::pod::{Pod, mirror_uid};
 use crate::config::KubernetesConfig;
 
-const OWN_MARKER: &str = "giveway/class";
+pub const OWN_MARKER: &str = "giveway/class";
 /// The class markers of Koordinator, Katalyst, Volcano and Caelus. The first that is set decides.
 const MARKERS: [(&str, &[(&str, Class)]); 4] = [
     (

@@ -1,11 +1,15 @@
-//! The Kubernetes integration. `host` runs in the link, and `controller` runs in the reporter. Both
-//! classify pods with `class`.
+//! The Kubernetes integration. `host` runs in the link, and `controller` and `webhook` run in the
+//! reporter. All classify pods with `class`.
 
 mod class;
 pub mod config_map;
 pub mod controller;
+pub mod hand_over;
 pub mod host;
+pub mod namespaces;
 mod pod;
+mod quantity;
+pub mod webhook;
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -19,6 +23,8 @@ use serde::de::DeserializeOwned;
 
 const BATCH_CPU: &str = "kubernetes.io/batch-cpu";
 const BATCH_MEMORY: &str = "kubernetes.io/batch-memory";
+/// The name of a scheduling gate, and of the annotation that stays when the gate is lifted.
+const QUOTA_GATE: &str = "giveway/quota";
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A watch that has been silent for longer is started again, in case its connection is dead.
 const WATCH_SECONDS: u32 = 60;
@@ -60,12 +66,15 @@ fn status_code(error: &anyhow::Error) -> Option<u16> {
 }
 
 /// Passes each watch event to `on_event`, and retries forever.
-async fn watch<K>(api: Api<K>, fields: &str, fault: &FaultLatch, mut on_event: impl FnMut(Event<K>))
-where
+async fn watch<K>(
+    api: Api<K>,
+    config: watcher::Config,
+    fault: &FaultLatch,
+    mut on_event: impl FnMut(Event<K>),
+) where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    let config = watcher::Config::default().fields(fields).timeout(WATCH_SECONDS);
-    let mut events = watcher::watcher(api, config).boxed();
+    let mut events = watcher::watcher(api, config.timeout(WATCH_SECONDS)).boxed();
     let mut has_failed = false;
     loop {
         // A resumed watch is silent until something changes, so silence clears the fault.

@@ -1,18 +1,15 @@
 //! The fields of a pod that giveway reads, and the sums over its containers.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::api::core::v1;
 use kube::core::{ApiResource, Object};
 use kube::{Api, Client};
-use kube_quantity::ParsedQuantity;
 use serde::Deserialize;
 
-use super::{BATCH_CPU, BATCH_MEMORY};
+use super::QUOTA_GATE;
+use super::quantity::{Quantities, batch_amount, ordinary_amount};
 use crate::scheduler::Amount;
 
 pub type Pod = Object<PodSpec, PodStatus>;
-pub type Quantities = BTreeMap<String, String>;
 
 /// The annotation on a mirror pod that holds the UID by which the kubelet knows the static pod.
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -26,6 +23,9 @@ pub const NON_TERMINATED: &str = "status.phase!=Succeeded,status.phase!=Failed";
 pub struct PodSpec {
     pub node_name: String,
     pub priority: i32,
+    pub priority_class_name: String,
+    pub active_deadline_seconds: Option<i64>,
+    scheduling_gates: Vec<SchedulingGate>,
     containers: Vec<Container>,
     init_containers: Vec<Container>,
     overhead: Quantities,
@@ -41,9 +41,14 @@ pub struct Container {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-struct ResourceRequirements {
-    requests: Quantities,
-    limits: Quantities,
+pub struct ResourceRequirements {
+    pub requests: Quantities,
+    pub limits: Quantities,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct SchedulingGate {
+    name: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -72,32 +77,6 @@ pub fn mirror_uid(pod: &Pod) -> Option<&str> {
     pod.metadata.annotations.as_ref()?.get(MIRROR).map(String::as_str)
 }
 
-/// Parses a quantity and rounds it up, as Kubernetes does. One that is too large becomes
-/// `u64::MAX`.
-fn quantity(of: &Quantities, name: &str, scale: f64) -> Option<u64> {
-    let parsed = ParsedQuantity::try_from(of.get(name)?.as_str()).ok();
-    // The small step undoes the error of writing 0.07 in binary.
-    Some(
-        parsed
-            .and_then(|q| q.to_bytes_f64())
-            .map_or(u64::MAX, |n| (n * scale - 1e-6).ceil() as u64),
-    )
-}
-
-pub fn batch_amount(of: &Quantities) -> Option<Amount> {
-    let [cpu, memory] = [BATCH_CPU, BATCH_MEMORY].map(|name| quantity(of, name, 1.0));
-    cpu.or(memory)
-        .map(|_| Amount { cpu_millis: cpu.unwrap_or(0), memory_bytes: memory.unwrap_or(0) })
-}
-
-/// Reads the ordinary `cpu` and `memory` resources. A missing one counts as 0.
-fn native_amount(of: &Quantities) -> Amount {
-    Amount {
-        cpu_millis: quantity(of, "cpu", 1e3).unwrap_or(0),
-        memory_bytes: quantity(of, "memory", 1.0).unwrap_or(0),
-    }
-}
-
 impl Container {
     pub fn requests(&self) -> Amount {
         batch_amount(&self.resources.requests).unwrap_or_default()
@@ -108,7 +87,7 @@ impl Container {
         let lower = |batch: u64, native: u64| {
             [batch, native].into_iter().filter(|&limit| limit > 0).min().unwrap_or(UNLIMITED)
         };
-        self.batch_limits().zip(native_amount(&self.resources.limits), lower)
+        self.batch_limits().zip(ordinary_amount(&self.resources.limits), lower)
     }
 
     pub fn batch_limits(&self) -> Amount {
@@ -133,9 +112,23 @@ impl PodSpec {
             .sum()
     }
 
+    /// What it asks for beyond the ordinary requests, which a quota counts by itself.
+    pub fn quota_charge(&self) -> Amount {
+        let whole = self.peak(|it| it.requests().max(ordinary_amount(&it.resources.requests)));
+        whole.zip(self.peak(|it| ordinary_amount(&it.resources.requests)), u64::saturating_sub)
+    }
+
+    pub fn is_gated(&self) -> bool {
+        !self.scheduling_gates.is_empty()
+    }
+
+    pub fn waits_for_quota(&self) -> bool {
+        self.scheduling_gates.iter().any(|gate| gate.name == QUOTA_GATE)
+    }
+
     /// If any container has no limit, the pod has none.
     pub fn limits(&self) -> Amount {
-        [self.peak(Container::limits), native_amount(&self.overhead)].into_iter().sum()
+        [self.peak(Container::limits), ordinary_amount(&self.overhead)].into_iter().sum()
     }
 
     /// The peak over the pod's life. Each init container runs beside the sidecars declared before
@@ -168,6 +161,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY};
 
     fn container(millis: u64, is_sidecar: bool) -> Value {
         let amounts = json!({ BATCH_CPU: millis.to_string() });
@@ -199,25 +193,5 @@ mod tests {
             json!({ "containers": [both, container(30, false)], "overhead": { "cpu": "0.1" } });
         let limits = serde_json::from_value::<PodSpec>(spec).unwrap().limits();
         assert_eq!(limits, Amount { cpu_millis: 200, memory_bytes: UNLIMITED });
-    }
-
-    #[test]
-    fn quantities_are_read_as_kubernetes_reads_them() {
-        let read = |text: &str| quantity(&[("x".into(), text.into())].into(), "x", 1.0).unwrap();
-        let texts = [
-            "1k",
-            "2000m",
-            "1500m",
-            "1e3",
-            "1536Mi",
-            "123456789012",
-            "0",
-            "1e99",
-            "9000000000000000000000000P",
-        ];
-        assert_eq!(
-            texts.map(read),
-            [1000, 2, 2, 1000, 1536 << 20, 123_456_789_012, 0, u64::MAX, u64::MAX]
-        );
     }
 }

@@ -56,7 +56,10 @@ impl AgentWatcher {
                 }
                 let may_act = state.has_responded && !state.report.dry_run;
                 let reason = state.report.not_admitting_because.as_deref().filter(|_| may_act);
-                plugins.iter().for_each(|plugin| plugin.block_admission(reason));
+                for plugin in &plugins {
+                    plugin.block_admission(reason);
+                    plugin.set_dry_run(state.report.dry_run);
+                }
                 sender.send_replace(state);
                 fault.text().inspect(|_| thread::sleep(RETRY));
             }

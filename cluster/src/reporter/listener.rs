@@ -21,10 +21,19 @@ use tokio::time::{sleep, timeout};
 
 use super::tls::{Acceptor, client_names};
 
-const CONNECTIONS_MAX: u64 = 50_000;
+pub struct ConnectionLimits {
+    open: u64,
+    new_from_each_address: Quota,
+}
+
+pub const OF_LINKS: ConnectionLimits =
+    ConnectionLimits { open: 50_000, new_from_each_address: quota(20, 100) };
+pub const OF_LOOPBACK: ConnectionLimits = ConnectionLimits { open: 64, ..OF_LINKS };
+/// An API server opens a connection for each pod that it is creating at the time.
+pub const OF_API_SERVERS: ConnectionLimits =
+    ConnectionLimits { open: 500, new_from_each_address: quota(1000, 1000) };
 /// File descriptors reserved for calls to the schedulers, however many clients there are.
 const FILES_RESERVED: u64 = 256;
-const NEW_FROM_EACH_ADDRESS: Quota = quota(20, 100);
 /// The timeout for a TLS handshake, and for the headers of each request.
 const TIMEOUT: Duration = Duration::from_secs(15);
 const HEAD_BYTES_MAX: usize = 32 << 10;
@@ -53,14 +62,18 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(4096)
 }
 
-pub async fn serve(listener: TcpListener, tls: Option<Acceptor>, router: Router) {
+pub async fn serve(
+    listener: TcpListener,
+    tls: Option<Acceptor>,
+    limits: ConnectionLimits,
+    router: Router,
+) {
     let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, hard)| {
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
     });
-    let permits =
-        if tls.is_some() { files.saturating_sub(FILES_RESERVED).min(CONNECTIONS_MAX) } else { 64 };
+    let permits = files.saturating_sub(FILES_RESERVED).min(limits.open);
     let permits = Arc::new(Semaphore::new(permits as usize));
-    let rate_limiter = DefaultKeyedRateLimiter::keyed(NEW_FROM_EACH_ADDRESS);
+    let rate_limiter = DefaultKeyedRateLimiter::keyed(limits.new_from_each_address);
     let fault = FaultLatch::new("accept connections");
     for count in 0u64.. {
         let Some((stream, from)) = fault.check(listener.accept().await) else {

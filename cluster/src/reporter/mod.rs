@@ -15,6 +15,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use giveway_common::fault::FaultLatch;
+use rustls::server::ResolvesServerCert;
 use tokio::net::TcpListener;
 use tracing::info;
 
@@ -32,6 +34,7 @@ const RESYNC_PERIOD: Duration = Duration::from_secs(1);
 pub struct Reporter {
     identity: String,
     pub env: Arc<Environment>,
+    pub webhook_fault: FaultLatch,
     /// This is present only while the replica leads.
     fleet: Mutex<Option<Arc<Fleet>>>,
     /// Whether another replica has recently renewed the Lease.
@@ -41,7 +44,14 @@ pub struct Reporter {
 impl Reporter {
     pub fn new(identity: String, config: LiveConfig) -> Reporter {
         let (fleet, has_leader_elsewhere) = Default::default();
-        Reporter { identity, env: Arc::new(Environment::new(config)), fleet, has_leader_elsewhere }
+        let webhook_fault = FaultLatch::new("publish the webhook's certificate");
+        Reporter {
+            identity,
+            env: Arc::new(Environment::new(config)),
+            webhook_fault,
+            fleet,
+            has_leader_elsewhere,
+        }
     }
 
     /// Binds both listeners, and serves them in the background.
@@ -57,8 +67,8 @@ impl Reporter {
         let public = listener::bind(public).with_context(|| cannot(public))?;
         let local = TcpListener::bind(local).await.with_context(|| cannot(local))?;
         info!(identity = self.identity, address = %public.local_addr()?, "the reporter is running");
-        tokio::spawn(listener::serve(public, Some(acceptor), router.clone()));
-        tokio::spawn(listener::serve(local, None, router));
+        tokio::spawn(listener::serve(public, Some(acceptor), listener::OF_LINKS, router.clone()));
+        tokio::spawn(listener::serve(local, None, listener::OF_LOOPBACK, router));
         Ok(())
     }
 
@@ -82,4 +92,16 @@ impl Reporter {
     pub fn set_leader_elsewhere(&self, is_elsewhere: bool) {
         self.has_leader_elsewhere.store(is_elsewhere, Ordering::Relaxed);
     }
+}
+
+/// Binds the webhook's listener, and serves it in the background.
+pub fn serve_webhook(
+    address: SocketAddr,
+    certificates: Arc<dyn ResolvesServerCert>,
+    router: axum::Router,
+) -> Result<()> {
+    let socket = listener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+    let acceptor = tls::Acceptor::resolving(certificates)?;
+    tokio::spawn(listener::serve(socket, Some(acceptor), listener::OF_API_SERVERS, router));
+    Ok(())
 }

@@ -85,7 +85,11 @@ impl Overview {
             degraded: fleet.degraded(),
             evictions_last_minute: env.budget.spent(now),
             evictions_per_minute: config.fleet.evictions_per_minute.0,
-            problems: env.config.fault.text().into_iter().chain(fleet.problems()).collect(),
+            problems: [&env.config.fault, &reporter.webhook_fault]
+                .into_iter()
+                .filter_map(|it| it.text())
+                .chain(fleet.problems())
+                .collect(),
             fleet: Totals::of(&Vec::from_iter(&nodes)),
             pools: pools
                 .iter()

@@ -10,7 +10,7 @@ use giveway_common::fault::FaultLatch;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::server::{NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig, ServerConnection};
 use tokio_rustls::TlsAcceptor;
 
@@ -50,9 +50,22 @@ impl Acceptor {
         Ok(acceptor)
     }
 
+    /// It asks clients for no certificate.
+    pub fn resolving(certificates: Arc<dyn ResolvesServerCert>) -> Result<Acceptor> {
+        let config = ServerConfig::builder_with_provider(provider()?)
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_cert_resolver(certificates);
+        Ok(Acceptor(Arc::new(TlsAcceptor::from(Arc::new(config)).into())))
+    }
+
     pub fn get(&self) -> TlsAcceptor {
         lock(&self.0).clone()
     }
+}
+
+fn provider() -> Result<Arc<CryptoProvider>> {
+    CryptoProvider::get_default().cloned().context("TLS is not set up")
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
@@ -64,7 +77,7 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 
 impl Files {
     fn load(&self) -> Result<TlsAcceptor> {
-        let provider = Arc::clone(CryptoProvider::get_default().context("TLS is not set up")?);
+        let provider = provider()?;
         let verifier = match &self.client_ca {
             Some(path) => {
                 let mut roots = RootCertStore::empty();

@@ -54,3 +54,25 @@ priorityClassName: {{ .Values.nodes.priorityClassName | quote }}
       # With YARN, a link must go on reporting while the API server cannot renew its token.
       - serviceAccountToken: {audience: giveway, expirationSeconds: {{ if .Values.yarn.reporterArgs }}43200{{ else }}600{{ end }}, path: token}
 {{- end }}
+
+{{/* Empty if the webhook is off. A trial must change no pod. */}}
+{{- define "giveway.hasWebhook" -}}
+{{- if and (dig "enabled" true (.Values.webhook | default dict)) (not (has "--observe" .Values.agent.args)) (not (has "--dry-run" .Values.agent.args)) }}true{{ end }}
+{{- end }}
+
+{{/* The pods that need no privilege. OpenShift gives each namespace its own user ids. */}}
+{{- define "giveway.unprivileged" -}}
+serviceAccountName: {{ .Release.Name }}-reporter
+enableServiceLinks: false
+imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+nodeSelector: {{ toJson .Values.reporter.nodeSelector }}
+tolerations: {{ toJson .Values.reporter.tolerations }}
+priorityClassName: {{ .Values.reporter.priorityClassName | quote }}
+securityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+  {{- if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
+  runAsUser: 65532
+  runAsGroup: 65532
+  {{- end }}
+{{- end }}

@@ -24,13 +24,16 @@ spec:
     spec:
       {{- include "giveway.onEachNode" . | nindent 6 }}
       hostPID: true
-      automountServiceAccountToken: false
+      serviceAccountName: {{ .Release.Name }}-agent
       containers:
         - name: agent
           {{- include "giveway.image" . | nindent 10 }}
           command: {{ concat (list "giveway" "run") .Values.agent.args | toJson }}
           env:
             - {name: TZ, value: {{ .Values.agent.timeZone | quote }}}
+          lifecycle:
+            preStop:
+              exec: {command: [giveway-cluster, hand-over, {{ .Release.Name }}-agent]}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           resources: {{ toJson .Values.agent.resources }}
           terminationMessagePolicy: FallbackToLogsOnError

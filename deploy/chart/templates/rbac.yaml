@@ -1,5 +1,5 @@
 {{- $name := .Release.Name }}
-{{- range list "link" "reporter" }}
+{{- range list "agent" "link" "reporter" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -26,6 +26,13 @@ rules:
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   # For `giveway-cluster status` in its own pod.
   - {nonResourceURLs: [/v1/status], verbs: [get]}
+  {{- if include "giveway.hasWebhook" . }}
+  - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list, watch]}
+  # To lift the quota's scheduling gate.
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  # To publish its certificates.
+  - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [{{ $name }}-webhook], verbs: [get, patch]}
+  {{- end }}
 ---
 # For you to bind to whoever may see the fleet.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -43,14 +50,26 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name | quote }}], verbs: [get, update]}
   # RBAC cannot tie `create` to a name.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  # For `giveway-cluster uninstall`.
+  - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [{{ $name }}-reporter], verbs: [get, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "giveway.metadata" (list . "agent") | nindent 2 }}
+rules:
+  # To tell an upgrade from an uninstall.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}-agent], verbs: [get]}
+{{- range list "agent" "reporter" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  {{- include "giveway.metadata" (list . "reporter") | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-reporter}
+  {{- include "giveway.metadata" (list $ .) | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-{{ . }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $name }}-reporter, namespace: {{ .Release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: {{ $name }}-{{ . }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
 {{- range list "link" "reporter" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -30,13 +30,7 @@ spec:
       labels:
         {{- include "giveway.podLabels" (list . "reporter") | nindent 8 }}
     spec:
-      serviceAccountName: {{ .Release.Name }}-reporter
-      enableServiceLinks: false
-      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ toJson .Values.reporter.nodeSelector }}
-      tolerations: {{ toJson .Values.reporter.tolerations }}
-      priorityClassName: {{ .Values.reporter.priorityClassName | quote }}
-      securityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+      {{- include "giveway.unprivileged" . | nindent 6 }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -56,6 +50,10 @@ spec:
             - --link-account={{ .Release.Name }}-link
             - --cert=/run/tls/tls.crt
             - --key=/run/tls/tls.key
+            {{- if include "giveway.hasWebhook" . }}
+            - --webhook={{ .Release.Name }}-webhook
+            - --priority-class={{ .Release.Name }}-batch
+            {{- end }}
             {{- range .Values.yarn.reporterArgs }}
             - {{ quote . }}
             {{- end }}
@@ -65,6 +63,7 @@ spec:
             - {name: KRB5_CONFIG, value: /etc/hadoop/conf/krb5.conf}
           ports:
             - {name: https, containerPort: 9724}
+            - {name: webhook, containerPort: 10250}
           # No route is open to a probe. A standby is ready too: it sends its clients on.
           readinessProbe: {tcpSocket: {port: https}, periodSeconds: 5}
           securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

@@ -16,8 +16,8 @@ pub fn measure(nodes: u32) -> Result<()> {
         inside.args(["bench", "--fleet", &nodes.to_string()]).env(SWARM_VARIABLE, swarm);
         return succeed(inside);
     }
-    let plane = Plane::start()?;
-    plane.install_chart(&json!({}))?;
+    let plane = Plane::start(false)?;
+    plane.install_chart(&json!({ "webhook": { "enabled": false } }))?;
     plane.kubectl("create serviceaccount default")?;
     let reporter = Reporter::of_chart(&plane, 0, "")?;
     let (url, pid) = (&reporter.url, reporter.daemon.process.pid());

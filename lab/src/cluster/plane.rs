@@ -27,8 +27,9 @@ pub struct Plane {
 }
 
 impl Plane {
-    /// Starts etcd and the API server.
-    pub fn start() -> Result<Plane> {
+    /// Starts etcd and the API server. If it `has_node`, it calls a webhook at the address of a pod, and
+    /// otherwise at that of the Service, which a test can give to this machine.
+    pub fn start(has_node: bool) -> Result<Plane> {
         start_network()?;
         let dir = tempfile::Builder::new().prefix("giveway-cluster").tempdir()?;
         let authority = Authority::new(dir.path(), "ca")?;
@@ -54,7 +55,7 @@ impl Plane {
              --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
              --service-account-key-file signing.key --service-account-signing-key-file signing.key \
              --service-account-issuer https://kubernetes.default.svc --service-cluster-ip-range {SERVICES} \
-             --kubelet-preferred-address-types InternalIP"
+             --kubelet-preferred-address-types InternalIP --enable-aggregator-routing={has_node}"
         );
         let apiserver = Daemon::start(dir.path(), "apiserver", &apiserver)?;
         let mut plane = Plane { apiserver, authority, others: vec![etcd], dir };
@@ -63,8 +64,8 @@ impl Plane {
     }
 
     /// Starts the scheduler and the controller manager too.
-    pub fn start_whole() -> Result<Plane> {
-        let mut plane = Plane::start()?;
+    pub fn start_whole(has_node: bool) -> Result<Plane> {
+        let mut plane = Plane::start(has_node)?;
         let common = "--kubeconfig admin.conf --leader-elect=false --secure-port 0";
         let manager = format!(
             "kube-controller-manager {common} --root-ca-file ca.crt --service-account-private-key-file signing.key \
@@ -116,6 +117,15 @@ impl Plane {
     pub fn create(&self, objects: &[Value]) -> Result<()> {
         let file = self.save(&json!({ "apiVersion": "v1", "kind": "List", "items": objects }))?;
         output_of(self.admin("kubectl create --validate=false -f").arg(file.path())).map(drop)
+    }
+
+    /// What admission would make of an object. Nothing is created.
+    pub fn try_out(&self, object: &Value) -> Result<Value> {
+        let (file, mut create) = (
+            self.save(object)?,
+            self.admin("kubectl create --validate=false --dry-run=server -o json -f"),
+        );
+        Ok(serde_json::from_str(&output_of(create.arg(file.path()))?)?)
     }
 
     /// Installs the chart, or upgrades it to just these values.

@@ -295,6 +295,25 @@ fn a_spared_job_is_frozen_at_its_deadline_and_gets_its_grace_once_it_is_evicted(
 }
 
 #[test]
+fn a_spared_job_that_its_orchestrator_is_stopping_is_neither_frozen_nor_killed() {
+    let mut trial = Trial::new(WITH_SIGNAL);
+    let host = |is_stopping| {
+        move |host: &mut Snapshot, plan: &Plan| {
+            harmed_by(BIG)(host, plan);
+            (host.jobs[0].is_spared, host.jobs[0].is_stopping) = (true, is_stopping);
+        }
+    };
+    until(&mut trial, Action::RequestEviction, host(false));
+    let mut is_frozen =
+        |seconds, is_stopping| trial.run(seconds, host(is_stopping)).jobs.freeze.contains_key(&BIG);
+    assert_eq!(
+        [is_frozen(31, false), is_frozen(1, true), is_frozen(200, true)],
+        [true, false, false]
+    );
+    assert_eq!(trial.plot()[6..], ["freeze /big"]);
+}
+
+#[test]
 fn a_shortage_of_memory_kills_a_job_that_is_spared_and_held() {
     let mut trial =
         Trial::new("[windows]\ntime_zone = 'UTC'\nopen = ['12:00-13:00']\nwhen_closed = 'evict'");

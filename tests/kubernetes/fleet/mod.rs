@@ -1,7 +1,9 @@
 //! The reporter against the control plane, under the chart's RBAC. The nodes have no kubelets.
 
+mod chart;
 mod control;
 mod security;
+mod webhook;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -38,7 +40,7 @@ impl Fixture {
     fn new(config: Value) -> Result<Fixture> {
         let mut plane = PLANE.lock().unwrap_or_else(PoisonError::into_inner);
         if plane.is_none() {
-            *plane = Some(Plane::start_whole()?);
+            *plane = Some(Plane::start_whole(false)?);
         }
         let ca =
             plane.iter().map(|plane| plane.dir().join("ca.crt").display().to_string()).collect();
@@ -54,12 +56,17 @@ impl Fixture {
         Ok(fixture)
     }
 
+    fn configure(&self, config: Value) -> Result<()> {
+        self.install(json!({ "config": config, "webhook": { "enabled": false } }))
+    }
+
     /// The chart's pods are kept off the nodes, where nothing would run them.
-    fn configure(&self, mut config: Value) -> Result<()> {
-        config["fleet"]["growth_interval"] = "1s".into();
-        let nowhere = json!({ "nodeSelector": { "nowhere": "true" } });
-        self.plane()
-            .install_chart(&json!({ "config": config, "nodes": nowhere, "reporter": nowhere }))
+    fn install(&self, mut values: Value) -> Result<()> {
+        values["config"]["fleet"]["growth_interval"] = "1s".into();
+        for part in ["nodes", "reporter"] {
+            values[part]["nodeSelector"] = json!({ "nowhere": "true" });
+        }
+        self.plane().install_chart(&values)
     }
 
     fn file(&self, name: &str) -> String {

@@ -96,7 +96,7 @@ fn values() -> Value {
 
 impl Cluster {
     fn start() -> Result<Cluster> {
-        let plane = Plane::start_whole()?;
+        let plane = Plane::start_whole(true)?;
         let node = Node::start(
             &plane,
             &std::env::var(KERNEL_VARIABLE)?,

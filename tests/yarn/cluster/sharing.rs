@@ -7,7 +7,7 @@ fn config() -> Value {
     let nowhere = json!({ "nodeSelector": { "nowhere": "true" } });
     let config =
         json!({ "fleet": { "growth_interval": "1s" }, "yarn": { "memory_per_vcore": "1000MiB" } });
-    json!({ "config": config, "nodes": nowhere, "reporter": nowhere })
+    json!({ "config": config, "nodes": nowhere, "reporter": nowhere, "webhook": { "enabled": false } })
 }
 
 fn add_node(plane: &Plane) -> Result<()> {
@@ -18,7 +18,7 @@ fn add_node(plane: &Plane) -> Result<()> {
 #[test]
 fn capacity_moves_from_one_to_the_other_and_either_can_be_down() -> Result<()> {
     on_yarn(&hadoop("")?, |yarn| {
-        let mut plane = Plane::start_whole()?;
+        let mut plane = Plane::start_whole(false)?;
         let [mut manager, _own] = yarn.start_busy()?;
         let _web = yarn.start_node_manager("web", &[])?;
         yarn.until_size("web", 1024)?;

@@ -16,7 +16,7 @@ use crate::scheduler::{Amount, Context, Demand, DesiredState, NodeView, WorkQueu
 
 /// Events beyond this number are dropped, oldest first. The Node's condition still shows its state.
 const EVENTS_MAX: usize = 500;
-pub const EVICTED: &str = "GivewayEvicted";
+const EVICTED: &str = "GivewayEvicted";
 const RETRY_MIN: Duration = Duration::from_millis(200);
 const RETRY_MAX: Duration = Duration::from_millis(3200);
 
@@ -37,6 +37,16 @@ pub struct PendingEvent {
     pub is_warning: bool,
     pub reason: String,
     pub message: String,
+}
+
+impl PendingEvent {
+    pub fn about_pod(pod: ObjectRef, reason: &str, message: String) -> PendingEvent {
+        PendingEvent { kind: "Pod", object: pod, is_warning: true, reason: reason.into(), message }
+    }
+
+    pub fn eviction(pod: ObjectRef, message: String) -> PendingEvent {
+        PendingEvent::about_pod(pod, EVICTED, message)
+    }
 }
 
 pub enum WorkItem {
@@ -179,7 +189,7 @@ impl NodeCache {
         };
         let (id, node) = (ObjectRef::from(&pod), &pod.spec.node_name);
         let Classification { class, warning } = Classification::of(&pod, &ctx.config.kubernetes);
-        if exists && node.is_empty() && pod.spec.uses_batch_resources() {
+        if exists && node.is_empty() && !pod.spec.is_gated() && pod.spec.uses_batch_resources() {
             self.pending_pods.insert(id.uid.clone());
         } else if self.pending_pods.remove(&id.uid) {
             self.last_pending_at = Some(ctx.now);
@@ -198,13 +208,7 @@ impl NodeCache {
         // Warnings found in a list are skipped, so a new leader does not repeat the last one's.
         match warning.filter(|_| exists) {
             Some(message) if self.warned_pods.insert(id.uid.clone()) && self.has_listed_pods => {
-                self.queue_event(PendingEvent {
-                    kind: "Pod",
-                    object: id,
-                    is_warning: true,
-                    reason: "GivewayClass".into(),
-                    message,
-                });
+                self.queue_event(PendingEvent::about_pod(id, "GivewayClass", message));
             }
             Some(_) => {}
             None => drop(self.warned_pods.remove(&id.uid)),

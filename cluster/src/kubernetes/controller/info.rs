@@ -8,7 +8,8 @@ use kube::core::{ApiResource, Object};
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 
-use crate::kubernetes::pod::{Pod, Quantities, batch_amount, mirror_uid};
+use crate::kubernetes::pod::{Pod, mirror_uid};
+use crate::kubernetes::quantity::{Quantities, batch_amount};
 use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY};
 use crate::scheduler::Amount;
 
@@ -25,6 +26,7 @@ pub struct IgnoredSpec {}
 #[serde(default)]
 pub struct NodeStatus {
     capacity: Quantities,
+    allocatable: Quantities,
     conditions: Vec<Condition>,
 }
 
@@ -56,7 +58,9 @@ pub struct NodeInfo {
 
 impl From<Node> for NodeInfo {
     fn from(Node { metadata, status, .. }: Node) -> NodeInfo {
-        let status = status.unwrap_or_default();
+        let mut status = status.unwrap_or_default();
+        // The scheduler goes by allocatable, where the kubelet leaves a resource that capacity has lost.
+        status.allocatable.append(&mut status.capacity);
         // Only capacity is checked. The kubelet copies it to allocatable, which is not a conflict.
         let other_managers = metadata.managed_fields.into_iter().flatten().filter_map(|entry| {
             let owned = &entry.fields_v1.as_ref()?.0["f:status"]["f:capacity"];
@@ -70,7 +74,7 @@ impl From<Node> for NodeInfo {
             uid: metadata.uid.unwrap_or_default(),
             resource_version: metadata.resource_version.unwrap_or_default(),
             labels: metadata.labels.unwrap_or_default().into(),
-            advertised: batch_amount(&status.capacity),
+            advertised: batch_amount(&status.allocatable),
             condition: status.conditions.into_iter().find(|condition| condition.kind == CONDITION),
         }
     }

@@ -5,26 +5,34 @@
 //! the `writer` applies the most urgent actions at a limited rate.
 
 mod cache;
+mod eviction;
 mod info;
 mod lease;
 mod plan;
+mod quota;
+mod quota_writer;
 #[cfg(test)]
 pub mod simulated;
 mod tokens;
+mod uninstall;
 mod writer;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use giveway_common::fault::FaultLatch;
 use kube::Client;
+use kube::runtime::watcher::Config;
 use tokio::sync::Notify;
 
 use cache::NodeCache;
 pub use lease::LeaderElector;
-
+use quota::Claims;
 pub use tokens::ServiceAccountTokens;
+pub use uninstall::uninstall;
 
+use super::namespaces::NamespaceLimits;
 use super::{pod, watch};
 use crate::config::SchedulerKind;
 use crate::lock;
@@ -34,11 +42,13 @@ pub struct KubernetesController {
     client: Client,
     env: Arc<Environment>,
     cache: Mutex<NodeCache>,
+    claims: Mutex<Claims>,
     throttle: Throttle,
     has_synced: Notify,
     node_watch_fault: FaultLatch,
     pod_watch_fault: FaultLatch,
     write_fault: FaultLatch,
+    quota_fault: FaultLatch,
 }
 
 impl KubernetesController {
@@ -47,20 +57,26 @@ impl KubernetesController {
             client,
             env,
             cache: Mutex::default(),
+            claims: Mutex::default(),
             throttle: Throttle::default(),
             has_synced: Notify::new(),
             node_watch_fault: FaultLatch::new("watch the nodes"),
             pod_watch_fault: FaultLatch::new("watch the pods"),
             write_fault: FaultLatch::new("write to Kubernetes"),
+            quota_fault: FaultLatch::new("let a pod into its quota"),
         }
     }
 
-    /// Runs until it is dropped, which stops every watch and write.
-    pub async fn run(&self) {
-        let nodes =
-            watch(info::all_nodes(self.client.clone()), "", &self.node_watch_fault, |event| {
+    /// Runs until it is dropped, which stops every watch and write. Without the webhook, there are no `limits`.
+    pub async fn run(&self, limits: Option<&NamespaceLimits>) {
+        let nodes = watch(
+            info::all_nodes(self.client.clone()),
+            Config::default(),
+            &self.node_watch_fault,
+            |event| {
                 self.with_cache(|cache, ctx| cache.on_node_event(event, ctx));
-            });
+            },
+        );
 
         let pods = async {
             // Only batch pods are cached, so a change to the QoS mapping needs a relist.
@@ -73,16 +89,20 @@ impl KubernetesController {
                 };
                 let watching = watch(
                     pod::all(self.client.clone()),
-                    pod::NON_TERMINATED,
+                    Config::default().fields(pod::NON_TERMINATED),
                     &self.pod_watch_fault,
                     |event| {
+                        if limits.is_some() {
+                            lock(&self.claims).on_pod_event(&event);
+                        }
                         self.with_cache(|cache, ctx| cache.on_pod_event(event, ctx));
                     },
                 );
                 tokio::select! { () = watching => {}, () = unchanged => {} }
             }
         };
-        tokio::join!(nodes, pods, self.write());
+        let quotas = OptionFuture::from(limits.map(|limits| self.enforce_quotas(limits)));
+        tokio::join!(nodes, pods, quotas, self.write());
     }
 
     /// Waits until all nodes and pods have been listed. Before that, allocations are unknown.
@@ -124,7 +144,7 @@ impl Scheduler for KubernetesController {
     }
 
     fn problems(&self) -> Vec<String> {
-        [&self.node_watch_fault, &self.pod_watch_fault, &self.write_fault]
+        [&self.node_watch_fault, &self.pod_watch_fault, &self.write_fault, &self.quota_fault]
             .into_iter()
             .filter_map(FaultLatch::text)
             .collect()

@@ -2,17 +2,18 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use k8s_openapi::api::core::v1;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
-use serde_json::{Value, json};
+use serde_json::json;
 use tracing::{debug, info};
 
 use super::KubernetesController;
-use super::cache::{ActionOutcome, EVICTED, PendingEvent, WorkItem};
+use super::cache::{ActionOutcome, PendingEvent, WorkItem};
+use super::eviction::{evict, is_outdated, is_refused_by_budget};
 use super::info::{Condition, FIELD_MANAGER, NodeInfo, ObjectRef, all_nodes};
 use super::plan::Action;
 use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY, status_code, with_timeout};
@@ -20,9 +21,6 @@ use crate::lock;
 use crate::scheduler::{Amount, Reason};
 
 const WRITERS: usize = 16;
-const CONFLICT: u16 = 409;
-const NOT_FOUND: u16 = 404;
-const TOO_MANY_REQUESTS: u16 = 429;
 
 impl KubernetesController {
     pub(super) async fn write(&self) {
@@ -59,9 +57,7 @@ impl KubernetesController {
             Action::UpdateStatus { amount, condition } => {
                 let (count, outcome) =
                     match self.update_status(node, info, amount, condition.as_ref()).await {
-                        Err(error) if matches!(status_code(&error), Some(CONFLICT | NOT_FOUND)) => {
-                            ("conflict", None)
-                        }
+                        Err(error) if is_outdated(&error) => ("conflict", None),
                         outcome => {
                             (if outcome.is_ok() { "done" } else { "failed" }, fault.check(outcome))
                         }
@@ -74,42 +70,48 @@ impl KubernetesController {
                 finish(outcome.map_or(ActionOutcome::Failed, ActionOutcome::StatusUpdated));
             }
             Action::Evict { pod, why } => {
-                let (uid, outcome) = (pod.uid.clone(), self.evict(&pod).await);
-                let event = |reason: &str, message| PendingEvent {
-                    kind: "Pod",
-                    object: pod,
-                    is_warning: true,
-                    reason: reason.into(),
-                    message,
-                };
-                let Err(error) = outcome else {
-                    counters.evictions.add("done");
-                    finish(ActionOutcome::Evicted(uid));
-                    return self
-                        .record_eviction(event(EVICTED, format!("Evicted from {node}: {why}")));
-                };
-                // Without a response the pod may have been evicted anyway, so the budget stays
-                // spent.
-                if status_code(&error).is_some() {
-                    self.env.budget.refund(started);
-                }
-                if matches!(status_code(&error), Some(CONFLICT | NOT_FOUND)) {
-                    counters.evictions.add("gone");
-                    finish(ActionOutcome::NotEvicted(uid));
-                    return;
-                }
-                let message = format!("Not evicted from {node} yet, although {why}. {error:#}");
-                if status_code(&error) == Some(TOO_MANY_REQUESTS) {
-                    counters.evictions.add("refused");
-                } else {
-                    counters.evictions.add("failed");
-                    fault.check(Err::<(), _>(error));
-                }
-                if finish(ActionOutcome::NotEvicted(uid)) {
-                    self.record_eviction(event("GivewayEvictionRefused", message));
+                let uid = pod.uid.clone();
+                match self.try_to_evict(&pod, started).await {
+                    Ok(()) => {
+                        finish(ActionOutcome::Evicted(uid));
+                        self.record_eviction(PendingEvent::eviction(
+                            pod,
+                            format!("Evicted from {node}: {why}"),
+                        ));
+                    }
+                    Err(error) => {
+                        if finish(ActionOutcome::NotEvicted(uid)) && !is_outdated(&error) {
+                            let message =
+                                format!("Not evicted from {node} yet, although {why}. {error:#}");
+                            self.record_eviction(PendingEvent::about_pod(
+                                pod,
+                                "GivewayEvictionRefused",
+                                message,
+                            ));
+                        }
+                    }
                 }
             }
         }
+    }
+
+    /// Counts the outcome. The caller has spent from the cap on evictions at `spent_at`.
+    pub(super) async fn try_to_evict(&self, pod: &ObjectRef, spent_at: Instant) -> Result<()> {
+        let outcome = evict(&self.client, pod).await;
+        self.env.counters.evictions.add(match &outcome {
+            Ok(()) => "done",
+            Err(error) if is_outdated(error) => "gone",
+            Err(error) if is_refused_by_budget(error) => "refused",
+            Err(error) => {
+                self.write_fault.check(Err::<(), _>(anyhow!("{error:#}")));
+                "failed"
+            }
+        });
+        // Without a response the pod may have been evicted anyway, so the budget stays spent.
+        if outcome.as_ref().is_err_and(|error| status_code(error).is_some()) {
+            self.env.budget.refund(spent_at);
+        }
+        outcome
     }
 
     /// Fails if the Node has changed since it was cached, so no other writer's change is
@@ -145,27 +147,7 @@ impl KubernetesController {
             .into())
     }
 
-    /// Evicts by UID, so that a new pod of the same name is safe. kube's `evict` does not send the
-    /// UID.
-    async fn evict(&self, pod: &ObjectRef) -> Result<()> {
-        let eviction = json!({
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": { "name": pod.name },
-            "deleteOptions": { "preconditions": { "uid": pod.uid } },
-        });
-        let pods = Api::<v1::Pod>::namespaced(self.client.clone(), &pod.namespace);
-        with_timeout(pods.create_subresource::<_, Value>(
-            "eviction",
-            &pod.name,
-            &PostParams::default(),
-            &eviction,
-        ))
-        .await
-        .map(drop)
-    }
-
-    fn record_eviction(&self, event: PendingEvent) {
+    pub(super) fn record_eviction(&self, event: PendingEvent) {
         info!(namespace = event.object.namespace, pod = event.object.name, "{:?}", event.message);
         self.with_cache(|cache, _| cache.queue_event(event));
     }

@@ -1,4 +1,4 @@
-//! Sets a pod's CPU weight and limits. A limit is only ever lowered, because the agent throttles
+//! Sets the CPU weight and the limits of a pod or a container. A limit is only ever lowered, because the agent throttles
 //! through the same files, and that must not be undone.
 
 use std::fs;
@@ -11,22 +11,22 @@ use crate::attributes::{ignore_if_removed, is_batch};
 use crate::kubernetes::pod::UNLIMITED;
 use crate::scheduler::Amount;
 
-pub const PERIOD_US: u64 = 100_000;
+const PERIOD_US: u64 = 100_000;
 /// The kernel's bounds.
 const QUOTA_US: std::ops::RangeInclusive<u64> = 1000..=(1 << 44) - 1;
 /// A memory limit this large counts as no limit, because runtimes and the kernel store it as a
 /// signed number.
-pub const UNLIMITED_BYTES: u64 = 1 << 62;
+const UNLIMITED_BYTES: u64 = 1 << 62;
 /// The kernel rounds a memory limit to pages, of at most this size.
 const PAGE_BYTES_MAX: u64 = 64 << 10;
 
-pub fn quota_us(millis: u64) -> Option<u64> {
+fn quota_us(millis: u64) -> Option<u64> {
     let quota = millis.saturating_mul(PERIOD_US / 1000).max(*QUOTA_US.start());
     QUOTA_US.contains(&quota).then_some(quota)
 }
 
 /// Converts a CPU request to shares, as the kubelet does.
-pub fn shares(millis: u64) -> u64 {
+fn shares(millis: u64) -> u64 {
     (millis.saturating_mul(1024) / 1000).clamp(2, 262_144)
 }
 
@@ -47,7 +47,7 @@ fn adjust(dir: &Path, file: &str, change: impl Fn(&[u64]) -> Option<String>) -> 
 
 /// This works only before the pod is labelled batch. The agent then sets `cpu.idle`, which locks
 /// the weight.
-pub fn set_weight(dir: &Path, request_millis: u64) -> Result<()> {
+fn set_weight(dir: &Path, request_millis: u64) -> Result<()> {
     if is_batch(dir) || fs::read(dir.join("cpu.idle")).is_ok_and(|idle| idle.starts_with(b"1")) {
         return Ok(());
     }
@@ -55,7 +55,8 @@ pub fn set_weight(dir: &Path, request_millis: u64) -> Result<()> {
     adjust(dir, "cpu.weight", |present| (present.first()? < &weight).then(|| weight.to_string()))
 }
 
-pub fn limit(dir: &Path, limits: Amount) -> Result<()> {
+pub fn limit(dir: &Path, requests: Amount, limits: Amount) -> Result<()> {
+    let weight = set_weight(dir, requests.cpu_millis);
     let cpu = adjust(dir, "cpu.max", |present| {
         let (&[quota, period], wanted) = (present.try_into().ok()?, quota_us(limits.cpu_millis)?);
         let is_looser =
@@ -67,7 +68,7 @@ pub fn limit(dir: &Path, limits: Amount) -> Result<()> {
         (wanted < UNLIMITED_BYTES && present.first()?.saturating_sub(wanted) >= PAGE_BYTES_MAX)
             .then(|| wanted.to_string())
     });
-    cpu.and(memory)
+    cpu.and(memory).and(weight)
 }
 
 #[cfg(test)]
@@ -78,7 +79,8 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let files = ["cpu.max", "memory.max"].map(|file| dir.path().join(file));
         files.iter().zip(before).for_each(|(file, text)| fs::write(file, text).unwrap());
-        limit(dir.path(), Amount { cpu_millis, memory_bytes }).unwrap();
+        fs::write(dir.path().join("cpu.weight"), "1").unwrap();
+        limit(dir.path(), Amount::default(), Amount { cpu_millis, memory_bytes }).unwrap();
         files.map(|file| fs::read_to_string(file).unwrap())
     }
 

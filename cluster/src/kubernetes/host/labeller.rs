@@ -2,19 +2,22 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use giveway_api::{Class, Client};
 use giveway_common::fault::FaultLatch;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::runtime::watcher::Event;
 use tracing::warn;
 
 use super::cgroup;
 use super::layout::{self, Layout};
-use super::nri::{LinuxResources, NriHandler, Sandbox};
+use super::nri::{NriContainer, NriHandler, Sandbox};
 use crate::config::{LiveConfig, Pattern};
 use crate::kubernetes::class::Classification;
 use crate::kubernetes::pod::{Pod, mirror_uid};
@@ -28,6 +31,8 @@ const FAST_FOR: Duration = Duration::from_secs(5);
 /// How long to wait for the pod's spec, and again for the agent. The runtime drops a plugin that
 /// takes 2 s.
 const NRI_TIMEOUT: Duration = Duration::from_millis(600);
+/// A terminating pod may run for its own grace period, but for no longer than this.
+const GRACE_SECONDS_MAX: i64 = 600;
 /// The kubelet sets this itself, over whatever the pod's author wrote.
 const SOURCE: &str = "kubernetes.io/config.source";
 
@@ -38,6 +43,7 @@ pub struct Labeller {
     agent: Client,
     /// Why no new batch pod may start, if none may.
     admission_block: Mutex<Option<String>>,
+    is_dry_run: AtomicBool,
     layout: Mutex<Layout>,
     cache: Mutex<PodCache>,
     changed: Condvar,
@@ -49,6 +55,8 @@ struct PodCache {
     /// The pods of a relist that is still in progress.
     listing: Pods,
     is_dirty: bool,
+    /// A spec has been waited for in vain, and the watch has brought nothing since.
+    is_lagging: bool,
 }
 
 fn full_name(pod: &Pod) -> String {
@@ -62,6 +70,7 @@ impl Labeller {
             config,
             agent,
             admission_block: Mutex::default(),
+            is_dry_run: AtomicBool::default(),
             layout,
             cache: Mutex::default(),
             changed: Condvar::new(),
@@ -74,6 +83,7 @@ impl Labeller {
             (pod.uid().unwrap_or_default(), Arc::new(pod))
         };
         let cache = &mut *lock(&self.cache);
+        cache.is_lagging &= matches!(event, Event::Init);
         match event {
             Event::Init => cache.listing.clear(),
             Event::InitApply(pod) => cache.listing.extend([entry(pod)]),
@@ -89,6 +99,15 @@ impl Labeller {
         *lock(&self.admission_block) = reason.map(str::to_owned);
     }
 
+    pub fn set_dry_run(&self, is_dry_run: bool) {
+        self.is_dry_run.store(is_dry_run, Ordering::Relaxed);
+    }
+
+    /// In a dry run, the batch resources and their limits may be another system's.
+    fn sets_limits_of(&self, pod: &Pod) -> bool {
+        pod.spec.uses_batch_resources() && !self.is_dry_run.load(Ordering::Relaxed)
+    }
+
     pub fn run(&self, fault: &FaultLatch) -> ! {
         let mut fast_until = Instant::now();
         loop {
@@ -100,7 +119,7 @@ impl Labeller {
                 match dirs.get(mirror_uid(pod).unwrap_or(uid)) {
                     Some(dir) if mirror_uid(pod).is_none() || is_verified_mirror(pod, dir) => {
                         outcome = outcome
-                            .and(self.reconcile_pod(pod, dir).and(limit_containers(pod, dir)));
+                            .and(self.reconcile_pod(pod, dir).and(self.limit_containers(pod, dir)));
                     }
                     None if !has_started(pod) && Instant::now() < fast_until => {
                         period = FAST_PERIOD
@@ -127,14 +146,31 @@ impl Labeller {
             return Ok(());
         }
         let class = Classification::of(pod, &config.kubernetes).class;
-        let mut limited = Ok(());
-        if pod.spec.uses_batch_resources() {
-            let weighted = cgroup::set_weight(dir, pod.spec.requests().cpu_millis);
-            limited = cgroup::limit(dir, pod.spec.limits()).and(weighted);
-        }
-        let is_evictable = mirror_uid(pod).is_none() && pod.metadata.deletion_timestamp.is_none();
-        let spared = attributes::set_spared(dir, class == Some(Class::Batch) && is_evictable);
-        attributes::label(dir, &full_name(pod), class, pod.spec.priority).and(spared).and(limited)
+        let limited = match self.sets_limits_of(pod) {
+            true => cgroup::limit(dir, pod.spec.requests(), pod.spec.limits()),
+            false => Ok(()),
+        };
+        let is_batch = class == Some(Class::Batch) && mirror_uid(pod).is_none();
+        let is_stopping = is_batch && is_in_grace_period(pod, Timestamp::now());
+        let is_spared = is_stopping || is_batch && pod.metadata.deletion_timestamp.is_none();
+        let marked =
+            attributes::set_stopping(dir, is_stopping).and(attributes::set_spared(dir, is_spared));
+        attributes::label(dir, &full_name(pod), class, pod.spec.priority).and(marked).and(limited)
+    }
+
+    fn limit_containers(&self, pod: &Pod, dir: &Path) -> Result<()> {
+        let mut started = pod.status.iter().flat_map(|status| status.container_ids());
+        started.try_for_each(|(name, id)| self.limit_container(pod, dir, name, id))
+    }
+
+    fn limit_container(&self, pod: &Pod, dir: &Path, name: &str, id: &str) -> Result<()> {
+        let mut containers = pod.spec.all_containers().filter(|_| self.sets_limits_of(pod));
+        let found = containers
+            .find(|it| it.name == name)
+            .and_then(|it| Some((it, layout::container(dir, id)?)));
+        found.map_or(Ok(()), |(container, dir)| {
+            cgroup::limit(&dir, container.requests(), container.limits())
+        })
     }
 
     /// Labels a pod that the API has not listed yet. The runtime knows only the labels that the pod
@@ -163,9 +199,16 @@ impl Labeller {
             };
             return lock(&self.cache).pods.values().find(is_mirror).cloned();
         }
-        let is_unknown = |cache: &mut PodCache| !cache.pods.contains_key(&sandbox.uid);
-        let waited = self.changed.wait_timeout_while(lock(&self.cache), NRI_TIMEOUT, is_unknown);
-        waited.unwrap_or_else(PoisonError::into_inner).0.pods.get(&sandbox.uid).cloned()
+        // The runtime calls its plugins for one container at a time, so any wait may delay a service.
+        let marked = Classification::from_markers(&[&sandbox.labels, &sandbox.annotations]).class;
+        let timeout =
+            if marked.is_some_and(|it| it != Class::Batch) { Duration::ZERO } else { NRI_TIMEOUT };
+        let is_due =
+            |cache: &mut PodCache| !cache.is_lagging && !cache.pods.contains_key(&sandbox.uid);
+        let waited = self.changed.wait_timeout_while(lock(&self.cache), timeout, is_due);
+        let (mut cache, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+        cache.is_lagging |= wait.timed_out() && !timeout.is_zero();
+        cache.pods.get(&sandbox.uid).cloned()
     }
 }
 
@@ -185,19 +228,14 @@ fn is_verified_mirror(pod: &Pod, dir: &Path) -> bool {
         .any(|(_, id)| layout::container(dir, id).is_some())
 }
 
-fn limit_containers(pod: &Pod, dir: &Path) -> Result<()> {
-    let started = pod
-        .status
-        .iter()
-        .filter(|_| pod.spec.uses_batch_resources())
-        .flat_map(|status| status.container_ids());
-    let found = started.filter_map(|(name, id)| {
-        Some((
-            pod.spec.all_containers().find(|container| container.name == name)?,
-            layout::container(dir, id)?,
-        ))
-    });
-    found.into_iter().try_for_each(|(container, dir)| cgroup::limit(&dir, container.limits()))
+fn is_in_grace_period(pod: &Pod, now: Timestamp) -> bool {
+    let (meta, now) = (&pod.metadata, now.as_second());
+    let began = |end: &Time| {
+        end.0.as_second().saturating_sub(meta.deletion_grace_period_seconds.unwrap_or(0))
+    };
+    meta.deletion_timestamp
+        .as_ref()
+        .is_some_and(|end| now < began(end).saturating_add(GRACE_SECONDS_MAX))
 }
 
 impl PodLocator for Labeller {
@@ -225,11 +263,7 @@ impl NriHandler for Labeller {
     }
 
     /// Only a batch container is ever refused. The kubelet then retries it.
-    fn create_container(
-        &self,
-        sandbox: &Sandbox,
-        container: &str,
-    ) -> Result<Option<LinuxResources>> {
+    fn create_container(&self, sandbox: &Sandbox) -> Result<()> {
         let (pod, dir) = (self.spec_of(sandbox), self.dir_of(sandbox));
         let reconciled =
             dir.as_deref().context("its cgroup cannot be found").and_then(|dir| match &pod {
@@ -240,8 +274,8 @@ impl NriHandler for Labeller {
             Some(pod) => Classification::of(pod, &self.config.get().kubernetes).class,
             None => dir.as_deref().is_some_and(attributes::is_batch).then_some(Class::Batch),
         };
-        if class != Some(Class::Batch) {
-            return Ok(None);
+        if class != Some(Class::Batch) || self.is_dry_run.load(Ordering::Relaxed) {
+            return Ok(());
         }
         // A static pod must be able to start with no API server.
         if !is_static(sandbox) {
@@ -256,11 +290,47 @@ impl NriHandler for Labeller {
         }
         // If the agent is stalled or down, it reads the label when it recovers.
         let _ = self.agent.sync();
-        let spec = pod.as_ref().map(|pod| &pod.spec).filter(|spec| spec.uses_batch_resources());
-        let found =
-            spec.and_then(|spec| spec.all_containers().find(|found| found.name == container));
-        Ok(found.map(|container| {
-            LinuxResources::of(container.requests().cpu_millis, container.limits())
-        }))
+        Ok(())
+    }
+
+    fn start_container(&self, sandbox: &Sandbox, container: &NriContainer) -> Result<()> {
+        let pod = self.spec_of(sandbox).filter(|pod| self.sets_limits_of(pod));
+        let Some((pod, dir)) = pod.and_then(|pod| Some((pod, self.dir_of(sandbox)?))) else {
+            return Ok(());
+        };
+        self.limit_container(&pod, &dir, &container.name, &container.id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_terminating_pod_has_ten_minutes_at_most() {
+        let began: Timestamp = "2026-01-01T00:00:00Z".parse().unwrap();
+        let metadata = json!({ "deletionTimestamp": "2026-01-02T00:00:00Z", "deletionGracePeriodSeconds": 86_400 });
+        let pod = serde_json::from_value(json!({ "metadata": metadata, "spec": {} })).unwrap();
+        let after = |seconds| is_in_grace_period(&pod, began + Duration::from_secs(seconds));
+        assert_eq!([0, 599, 600].map(after), [true, true, false]);
+    }
+
+    #[tokio::test]
+    async fn a_watch_that_is_down_is_waited_for_once_and_never_by_a_service() {
+        let config = LiveConfig::watch(crate::config::FileSource(None), true).await.unwrap();
+        let labeller = Labeller::new(PathBuf::new(), config, Client::default());
+        let is_lagging = || lock(&labeller.cache).is_lagging;
+        let service = Sandbox {
+            labels: [("giveway/class".into(), "latency".into())].into(),
+            ..Sandbox::default()
+        };
+        assert!(labeller.spec_of(&service).is_none() && !is_lagging());
+        assert!(labeller.spec_of(&Sandbox::default()).is_none() && is_lagging());
+        labeller.on_pod_event(Event::Init);
+        assert!(is_lagging());
+        labeller.on_pod_event(Event::InitDone);
+        assert!(!is_lagging());
     }
 }

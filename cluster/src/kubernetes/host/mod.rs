@@ -1,6 +1,6 @@
 //! The Kubernetes node plugin, which gives each pod's cgroup its class, name and batch limits.
 //!
-//! The runtime calls the plugin through NRI before it creates each container, so these are in force
+//! The runtime calls the plugin through NRI before it starts each container, so these are in force
 //! before the program starts. A watch on the API supplies the pods' specs. It also drives a
 //! reconcile loop, which covers runtimes without NRI and labels that change.
 
@@ -15,6 +15,7 @@ use std::thread;
 
 use anyhow::Result;
 use giveway_common::fault::FaultLatch;
+use kube::runtime::watcher;
 
 pub use labeller::Labeller;
 pub use layout::pod_uid_in;
@@ -30,6 +31,10 @@ struct KubernetesPlugin {
 impl NodePlugin for KubernetesPlugin {
     fn block_admission(&self, reason: Option<&str>) {
         self.labeller.block_admission(reason);
+    }
+
+    fn set_dry_run(&self, is_dry_run: bool) {
+        self.labeller.set_dry_run(is_dry_run);
     }
 
     fn problems(&self) -> Vec<String> {
@@ -51,10 +56,12 @@ pub fn start(
     let plugin = KubernetesPlugin { labeller: Arc::clone(labeller), faults };
     let labeller = Arc::clone(labeller);
 
-    let (fields, watcher) =
-        (format!("spec.nodeName={node},{}", pod::NON_TERMINATED), Arc::clone(&labeller));
+    // Before Kubernetes 1.31, any other list would have etcd read every pod of the cluster.
+    let own_pods = watcher::Config::default().any_semantic();
+    let own_pods = own_pods.fields(&format!("spec.nodeName={node},{}", pod::NON_TERMINATED));
+    let watcher = Arc::clone(&labeller);
     tokio::spawn(async move {
-        watch(pod::all(client), &fields, &watch_fault, |event| watcher.on_pod_event(event)).await
+        watch(pod::all(client), own_pods, &watch_fault, |event| watcher.on_pod_event(event)).await
     });
     let handler = Arc::clone(&labeller);
     thread::Builder::new()

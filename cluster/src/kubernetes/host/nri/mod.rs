@@ -1,5 +1,8 @@
 //! A plugin of the Node Resource Interface, which containerd and CRI-O call before they create a
-//! container. No Rust library for it is published.
+//! container, and again before they start it. No Rust library for it is published.
+//!
+//! It asks the runtime to adjust nothing, because the runtime refuses a container if two plugins set
+//! the same field. The handler writes to the container's cgroup instead, which exists at the second call.
 
 mod messages;
 mod wire;
@@ -13,15 +16,15 @@ use giveway_common::fault::FaultLatch;
 use prost::Message;
 
 use messages::{
-    Adjustment, Configured, CreateContainer, Created, LinuxAdjustment, Register, Request, Response,
-    RpcStatus, Synchronize,
+    Configured, CreateContainer, Register, Request, Response, RpcStatus, StateChange, Synchronize,
 };
-pub use messages::{LinuxResources, Sandbox};
+pub use messages::{NriContainer, Sandbox};
 use wire::{Multiplexer, PLUGIN, RUNTIME, Received};
 
 const RETRY: Duration = Duration::from_millis(500);
-/// The mask of the only event to which the plugin subscribes.
-const CREATE_CONTAINER: i32 = 1 << 3;
+/// The numbers of the events to which the plugin subscribes.
+const CREATE_CONTAINER: i32 = 4;
+const START_CONTAINER: i32 = 6;
 /// gRPC's codes.
 const UNAVAILABLE: i32 = 14;
 const UNIMPLEMENTED: i32 = 12;
@@ -31,11 +34,10 @@ pub trait NriHandler {
     fn synchronize(&self, sandboxes: &[Sandbox]);
 
     /// An error keeps the container from being created.
-    fn create_container(
-        &self,
-        sandbox: &Sandbox,
-        container: &str,
-    ) -> Result<Option<LinuxResources>>;
+    fn create_container(&self, sandbox: &Sandbox) -> Result<()>;
+
+    /// An error keeps the container from starting.
+    fn start_container(&self, sandbox: &Sandbox, container: &NriContainer) -> Result<()>;
 }
 
 pub fn serve(socket: &Path, handler: &impl NriHandler, fault: &FaultLatch) -> ! {
@@ -78,29 +80,32 @@ fn dispatch(request: &Request, handler: &impl NriHandler) -> Result<Response> {
     let failure = |code, message| {
         Ok(Response { status: Some(RpcStatus { code, message }), payload: Vec::new() })
     };
-    let payload = match request.method.as_str() {
-        "Configure" => Configured { events: CREATE_CONTAINER }.encode_to_vec(),
+    let empty = |outcome: Result<()>| outcome.map(|()| Vec::new());
+    let outcome = match request.method.as_str() {
+        "Configure" => {
+            let events = 1 << (CREATE_CONTAINER - 1) | 1 << (START_CONTAINER - 1);
+            Ok(Configured { events }.encode_to_vec())
+        }
         "Synchronize" => {
             let Synchronize { pods, more } = Synchronize::decode(&request.payload[..])?;
             handler.synchronize(&pods);
-            messages::Synchronized { more }.encode_to_vec()
+            Ok(messages::Synchronized { more }.encode_to_vec())
         }
         "CreateContainer" => {
-            let CreateContainer { pod, container } = CreateContainer::decode(&request.payload[..])?;
-            match handler
-                .create_container(&pod.unwrap_or_default(), &container.unwrap_or_default().name)
-            {
-                Ok(resources) => {
-                    let linux =
-                        resources.map(|resources| LinuxAdjustment { resources: Some(resources) });
-                    Created { adjust: linux.map(|linux| Adjustment { linux: Some(linux) }) }
-                        .encode_to_vec()
-                }
-                Err(error) => return failure(UNAVAILABLE, format!("{error:#}")),
-            }
+            let CreateContainer { pod } = CreateContainer::decode(&request.payload[..])?;
+            empty(handler.create_container(&pod.unwrap_or_default()))
         }
-        "Shutdown" | "StateChange" => Vec::new(),
+        "StateChange" => match StateChange::decode(&request.payload[..])? {
+            StateChange { event: START_CONTAINER, pod: Some(pod), container: Some(container) } => {
+                empty(handler.start_container(&pod, &container))
+            }
+            _ => Ok(Vec::new()),
+        },
+        "Shutdown" => Ok(Vec::new()),
         other => return failure(UNIMPLEMENTED, format!("giveway has no method {other}")),
     };
-    Ok(Response { status: Some(RpcStatus::default()), payload })
+    match outcome {
+        Ok(payload) => Ok(Response { status: Some(RpcStatus::default()), payload }),
+        Err(error) => failure(UNAVAILABLE, format!("{error:#}")),
+    }
 }
