@@ -14,7 +14,8 @@ use crate::model::{Id, Snapshot};
 use crate::resources::Resources;
 use crate::text::unicode;
 use crate::wire;
-use crate::workloads::{Contents, MemoryStats, UsageMeter, WorkloadIndex, bound_by_shared_limit};
+use crate::workloads::pod_bounds::{bound_by_shared_limit, shared_cpus};
+use crate::workloads::{Contents, MemoryStats, UsageMeter, WorkloadIndex};
 
 pub struct Sampler {
     stats: Result<CgroupStats>,
@@ -72,30 +73,37 @@ impl Sampler {
         let walk = stats
             .and_then(|stats| stats.walk(config.controller.counters, online_cpus, self.interval));
         let is_walked = snapshot.unless_missing("usage", walk).is_some();
-        let busy_millis = self.add_host(view, online_cpus.len(), &mut snapshot);
+        let idle = self.add_host(view, online_cpus.len(), &mut snapshot);
         // Without batch's part of it, the host's memory says nothing of online demand.
         snapshot.memory.take_if(|_| !is_walked);
 
         let stats = self.stats.as_ref().ok().filter(|_| is_walked);
-        let workloads = &index(view, stats);
+        let own = view.mount.own_cgroup().and_then(|dir| dir.id().ok());
+        let workloads = &index(view, own, stats);
         snapshot.memory.iter_mut().for_each(|host| bound_by_shared_limit(view, workloads, host));
         let meter = stats
             .map(|stats| UsageMeter::new(view, stats, workloads, &mut self.memory, self.interval));
         add_workloads(view, workloads, stats, meter.as_ref(), &mut snapshot);
-        snapshot.cpu = meter.zip(busy_millis).map(|(meter, busy)| {
+        snapshot.cpu = meter.zip(idle).map(|(meter, idle)| {
             let batch: u64 =
                 workloads.pools.iter().filter_map(|pool| meter.cpu_millis(pool.id)).sum();
-            Cpu { capacity: online_cpus.len() as u64 * 1000, online: busy.saturating_sub(batch) }
+            let (capacity, shared) = (online_cpus.len() as u64 * 1000, shared_cpus(view, own));
+            let is_shared =
+                |(cpu, _): &(&usize, f64)| shared.as_ref().is_none_or(|it| it.contains(cpu));
+            let spare: f64 =
+                online_cpus.iter().zip(idle).filter(is_shared).map(|(_, idle)| idle).sum();
+            Cpu { capacity, online: capacity.saturating_sub(spare as u64 + batch) }
         });
         let sources = Sources { config, view, workloads, probes, stats, online_cpus };
         resources.iter_mut().for_each(|resource| resource.collect(&sources, &mut snapshot));
         snapshot
     }
 
-    /// Returns how busy the host's CPUs were, in thousandths of one.
-    fn add_host(&mut self, view: View, cpus: usize, snapshot: &mut Snapshot) -> Option<u64> {
-        let busy = snapshot.unless_missing("cpu", self.host.busy(cpus, self.interval)).flatten();
-        if let Some(millis) = busy.filter(|_| view.mount.is_whole()) {
+    /// Returns how idle each CPU was, in thousandths.
+    fn add_host(&mut self, view: View, cpus: usize, snapshot: &mut Snapshot) -> Option<Vec<f64>> {
+        let idle = snapshot.unless_missing("cpu", self.host.idle(cpus, self.interval)).flatten();
+        if let Some(idle) = idle.as_ref().filter(|_| view.mount.is_whole()) {
+            let millis = (cpus as u64 * 1000).saturating_sub(idle.iter().sum::<f64>() as u64);
             let (_, usage) =
                 self.root_usage.get_or_insert_with(|| (view.tree.root(), Usage::default()));
             usage.cpu_millis = millis;
@@ -104,12 +112,11 @@ impl Sampler {
         snapshot.memory = snapshot.unless_missing("memory", host_stats::memory());
         let pressure = self.host.pressure(self.interval).context("boot with psi=1");
         snapshot.pressure = snapshot.unless_missing("pressure", pressure).flatten();
-        busy
+        idle
     }
 }
 
-fn index<'a>(view: View<'a>, stats: Option<&CgroupStats>) -> WorkloadIndex<'a> {
-    let agent = view.mount.own_cgroup().and_then(|dir| dir.id().ok());
+fn index<'a>(view: View<'a>, agent: Option<Id>, stats: Option<&CgroupStats>) -> WorkloadIndex<'a> {
     WorkloadIndex::of(view.tree, view.classes, agent, |id| {
         match stats.and_then(|stats| stats.of(id)) {
             Some(entry) if entry.is_threaded() => Contents::Threads,

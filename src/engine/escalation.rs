@@ -179,7 +179,14 @@ impl Episode {
         out: &mut Proposal,
     ) -> bool {
         // While one job is on its way out, the harm that it still does is no evidence against others.
-        let is_waiting = self.confirmed.iter().any(|&id| context.evictions.deadline(id).is_some());
+        // That ends at its deadline, even if its orchestrator gives it longer.
+        let is_lingering = |id, deadline| {
+            deadline < context.now && context.job(id).is_some_and(|job| job.is_stopping)
+        };
+        let is_waiting = self
+            .confirmed
+            .iter()
+            .any(|&id| context.evictions.deadline(id).is_some_and(|it| !is_lingering(id, it)));
         if context.now < self.next_step_at
             || context.snapshot.is_brief()
             || is_waiting
@@ -232,8 +239,8 @@ impl Episode {
         let top = free.into_iter().take_while(is_needed).map(|&(id, _)| id);
         // A throttled job may use too little to be ranked, and still be the cause.
         let ids = BTreeSet::from_iter(top.chain(throttles.jobs_for(&harm.key())));
-        let jobs = ids.into_iter().filter(is_free).filter_map(|id| context.job(id));
-        let jobs = Vec::from_iter(jobs.filter(|job| !job.is_stopping));
+        let mut jobs =
+            Vec::from_iter(ids.into_iter().filter(is_free).filter_map(|id| context.job(id)));
 
         let signal = harm.evidence.signal;
         let may_throttle_more = self.throttle_steps < THROTTLE_STEPS && self.suspects.is_empty();
@@ -243,6 +250,7 @@ impl Episode {
                 return true;
             }
         }
+        jobs.retain(|job| !job.is_stopping);
         for job in jobs.iter().filter(|_| may_pause_for(signal)) {
             self.suspects.insert(job.id);
             let detail = "paused, to see whether the harm goes";

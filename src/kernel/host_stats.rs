@@ -11,8 +11,8 @@ use crate::wire;
 
 #[derive(Default)]
 pub struct HostStats {
-    /// Since boot, with the number of CPUs that were online.
-    idle_ms: Option<(u64, usize)>,
+    /// Each online CPU's, since boot.
+    idle_ms: Vec<u64>,
     stalled_us: Option<StallTimes>,
 }
 
@@ -68,13 +68,17 @@ impl StallTimes {
 }
 
 impl HostStats {
-    /// In thousandths of a CPU. From idle time, which the kernel measures; the rest it samples.
-    pub fn busy(&mut self, cpus: usize, interval: Duration) -> Result<Option<u64>> {
-        let total = KernelStats::current()?.total;
-        let idle_ms = total.idle_ms() + total.iowait_ms().unwrap_or(0);
-        let before = self.idle_ms.replace((idle_ms, cpus)).filter(|&(_, were)| were == cpus);
-        let idle = before.map(|(ms, _)| idle_ms.saturating_sub(ms) as f64 / interval.as_secs_f64());
-        Ok(idle.map(|idle| (cpus as u64 * 1000).saturating_sub(idle as u64)))
+    /// Each online CPU's idle time in the interval, in thousandths. The kernel measures that, and only samples
+    /// the rest. It is `None` at first, and when a CPU has come or gone.
+    pub fn idle(&mut self, cpus: usize, interval: Duration) -> Result<Option<Vec<f64>>> {
+        let each = KernelStats::current()?.cpu_time;
+        let now = each.iter().map(|cpu| cpu.idle_ms() + cpu.iowait_ms().unwrap_or(0)).collect();
+        let before = std::mem::replace(&mut self.idle_ms, now);
+        let share = |(now, before): (&u64, &u64)| {
+            now.saturating_sub(*before) as f64 / interval.as_secs_f64()
+        };
+        let is_comparable = before.len() == cpus && each.len() == cpus;
+        Ok(is_comparable.then(|| self.idle_ms.iter().zip(&before).map(share).collect()))
     }
 
     pub fn pressure(&mut self, interval: Duration) -> Result<Option<Pressure>> {

@@ -50,7 +50,11 @@ enum Command {
     },
     /// Keep services protected while the agent's pod is replaced. Its preStop hook runs this
     #[command(hide = true)]
-    HandOver { daemon_set: String },
+    HandOver {
+        daemon_set: String,
+        #[arg(long, env = "GIVEWAY_NODE")]
+        node: String,
+    },
     #[command(flatten)]
     Manuals(Manuals),
 }
@@ -97,9 +101,9 @@ fn run(command: Command) -> Result<()> {
                 )
                 .await
             }
-            Command::HandOver { daemon_set } => {
+            Command::HandOver { daemon_set, node } => {
                 let (client, socket) = (kubernetes::connect().await?, SOCKET_PATH.as_ref());
-                kubernetes::hand_over::hand_over(client, &daemon_set, socket).await
+                kubernetes::hand_over::hand_over(client, &daemon_set, &node, socket).await
             }
             Command::Manuals(manuals) => manuals.write(Command::command()),
         }

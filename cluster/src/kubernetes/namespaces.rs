@@ -38,7 +38,8 @@ pub struct QuotaStatus {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 struct LimitRangeSpec {
-    limits: Vec<Range>,
+    /// The API server writes an empty list as `null`.
+    limits: Option<Vec<Range>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -117,7 +118,7 @@ impl NamespaceLimits {
         let (quotas, ranges, name) = (self.quotas()?, self.ranges.state(), Some(namespace));
         let quotas = quotas.iter().filter(|it| it.metadata.namespace.as_deref() == name);
         let ranges = ranges.iter().filter(|it| it.metadata.namespace.as_deref() == name);
-        let ranges = ranges.flat_map(|it| &it.spec.limits);
+        let ranges = ranges.flat_map(|it| it.spec.limits.iter().flatten());
         Ok(Limits {
             quotas: quotas.map(|it| it.spec.clone()).collect(),
             ranges: ranges.filter(|it| matches!(&*it.kind, "Container" | "Pod")).cloned().collect(),
@@ -133,6 +134,10 @@ impl QuotaSpec {
         let has =
             |prefix| [CPU, MEMORY].iter().any(|it| it.ordinary_with(prefix, &self.hard).is_some());
         prefixes.iter().copied().any(has)
+    }
+
+    pub fn counts_requests(&self) -> bool {
+        self.has_any(&REQUESTS)
     }
 
     /// A scope that says nothing of these two is taken to hold every pod, so that none escapes.
@@ -155,18 +160,23 @@ impl QuotaSpec {
     }
 }
 
-/// What ordinary requests leave of a quota. It is `None` if the quota is not on requests.
-pub fn room_in(quota: &Quota) -> Option<Amount> {
+/// What a quota has for batch pods, given the ordinary requests that they themselves hold of it. It is
+/// `None` until Kubernetes has counted.
+pub fn room_in(quota: &Quota, held_by_batch: Amount) -> Option<Amount> {
     let used = quota.status.clone().unwrap_or_default().used;
-    let [cpu_millis, memory_bytes] = [CPU, MEMORY].map(|resource| {
-        let left = |prefix| {
-            let hard = resource.ordinary_with(prefix, &quota.spec.hard)?;
-            // Until Kubernetes has counted, there is no room.
-            Some(hard.saturating_sub(resource.ordinary_with(prefix, &used).unwrap_or(hard)))
-        };
-        REQUESTS.into_iter().filter_map(left).min().unwrap_or(u64::MAX)
-    });
-    quota.spec.has_any(&REQUESTS).then_some(Amount { cpu_millis, memory_bytes })
+    let left = |resource: Resource, held: u64| {
+        REQUESTS.into_iter().try_fold(u64::MAX, |least, prefix| {
+            let Some(hard) = resource.ordinary_with(prefix, &quota.spec.hard) else {
+                return Some(least);
+            };
+            let by_others = resource.ordinary_with(prefix, &used)?.saturating_sub(held);
+            Some(least.min(hard.saturating_sub(by_others)))
+        })
+    };
+    Some(Amount {
+        cpu_millis: left(CPU, held_by_batch.cpu_millis)?,
+        memory_bytes: left(MEMORY, held_by_batch.memory_bytes)?,
+    })
 }
 
 impl Limits {
@@ -177,7 +187,12 @@ impl Limits {
     }
 
     pub fn counts_requests(&self) -> bool {
-        self.quotas.iter().any(|quota| quota.has_any(&REQUESTS))
+        self.quotas.iter().any(QuotaSpec::counts_requests)
+    }
+
+    /// Whether a pod would leave any quota by a change of its priority class.
+    pub fn is_escaped_by(&self, from: &str, to: &str, has_deadline: bool) -> bool {
+        self.quotas.iter().any(|it| it.covers(from, has_deadline) && !it.covers(to, has_deadline))
     }
 
     /// The default requests, and the default limits.

@@ -112,10 +112,13 @@ impl PodSpec {
             .sum()
     }
 
-    /// What it asks for beyond the ordinary requests, which a quota counts by itself.
+    /// The larger of each container's two kinds of request.
     pub fn quota_charge(&self) -> Amount {
-        let whole = self.peak(|it| it.requests().max(ordinary_amount(&it.resources.requests)));
-        whole.zip(self.peak(|it| ordinary_amount(&it.resources.requests)), u64::saturating_sub)
+        self.peak(|it| it.requests().max(ordinary_amount(&it.resources.requests)))
+    }
+
+    pub fn ordinary_requests(&self) -> Amount {
+        self.peak(|it| ordinary_amount(&it.resources.requests))
     }
 
     pub fn is_gated(&self) -> bool {

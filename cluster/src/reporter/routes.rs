@@ -140,7 +140,7 @@ impl AppState {
             Peer::Remote { names: Some(names), .. } => names,
             Peer::Remote { names: None, .. } => {
                 let (tokens, token) = self.token(headers)?;
-                [tokens.node_of(token).map_err(unauthenticated)?].into()
+                [tokens.node_of(token).await.map_err(unauthenticated)?].into()
             }
         };
         let sender =

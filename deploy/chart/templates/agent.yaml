@@ -30,6 +30,7 @@ spec:
           {{- include "giveway.image" . | nindent 10 }}
           command: {{ concat (list "giveway" "run") .Values.agent.args | toJson }}
           env:
+            - {name: GIVEWAY_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: TZ, value: {{ .Values.agent.timeZone | quote }}}
           lifecycle:
             preStop:

@@ -8,6 +8,13 @@ metadata:
 {{- end }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
+metadata: {name: {{ $name }}-agent}
+rules:
+  # To tell whether its DaemonSet still selects its node.
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
 metadata: {name: {{ $name }}-link}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
@@ -70,7 +77,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-{{ 
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}-{{ . }}, namespace: {{ $.Release.Namespace | quote }}}
 {{- end }}
-{{- range list "link" "reporter" }}
+{{- range list "agent" "link" "reporter" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -42,6 +42,7 @@ fn allocatable_that_has_lost_its_capacity_is_withdrawn_too() -> Result<()> {
 }
 
 #[test]
+#[ignore = "in the long form only"]
 fn an_uninstall_waits_for_budgets_and_leaves_another_systems_nodes_alone() -> Result<()> {
     let mut fixture = Fixture::new(json!({}))?;
     for node in ["own", "theirs"] {

@@ -177,3 +177,38 @@ fn without_kubernetes_a_link_proves_itself_by_certificate() -> Result<()> {
     assert_contains(&page, "the agent is not running");
     Ok(())
 }
+
+#[test]
+fn where_the_signing_keys_cannot_be_read_the_api_server_judges_each_token() -> Result<()> {
+    let mut fixture = Fixture::new(json!({}))?;
+    fixture.add_node("reviewed", json!({}))?;
+    fixture.plane().kubectl(
+        "delete --ignore-not-found clusterrolebinding system:service-account-issuer-discovery",
+    )?;
+    let rules = &mut fixture.plane().get("clusterrole giveway-reporter")?["rules"];
+    rules.as_array_mut().context("no rules")?.retain(|rule| !rule.to_string().contains("jwks"));
+    let patch = json!({ "rules": rules });
+    fixture.plane().kubectl(&format!(
+        "patch clusterrole giveway-reporter --field-manager helm -p '{patch}'"
+    ))?;
+    fixture.reporters[0].daemon.process.stop()?;
+    fixture.reporters[0] = Reporter::of_chart(fixture.plane(), 0, "")?;
+
+    fixture.report("reviewed", lending(1000))?;
+    assert_eq!(fixture.offer_when("reviewed", "Lending")?, 950);
+    assert_contains(&fixture.reporters[0].daemon.log(), "cannot fetch the keys");
+    let bound = "--bound-object-kind Node --bound-object-name reviewed";
+    for token in [
+        format!("giveway-link {bound}"),
+        format!("giveway-reporter --audience giveway {bound}"),
+        "giveway-link --audience giveway".into(),
+    ] {
+        let body = report_request("reviewed", &Value::Null, &lending(1));
+        assert_eq!(
+            fixture.ask("/v1/report", &fixture.token(&token)?, Some(&body))?.0,
+            401,
+            "{token}"
+        );
+    }
+    fixture.plane().kubectl("delete clusterrole giveway-reporter").map(drop)
+}

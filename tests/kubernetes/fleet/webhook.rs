@@ -121,6 +121,7 @@ fn a_namespace_with_a_quota_and_a_limit_range_runs_batch_pods_and_cannot_exceed_
     });
     fixture.plane().create(&[
         object("LimitRange", json!({ "limits": [range] })),
+        json!({ "apiVersion": "v1", "kind": "LimitRange", "metadata": { "name": "empty" }, "spec": { "limits": [] } }),
         object("ResourceQuota", json!({ "hard": { "requests.cpu": "2", "limits.memory": "1Gi" } })),
     ])?;
     let asking = |name: &str, resources| in_namespace("tenant", name, json!({}), resources);
@@ -148,11 +149,10 @@ fn a_namespace_with_a_quota_and_a_limit_range_runs_batch_pods_and_cannot_exceed_
         );
     }
 
-    // Three fit, beside the least requests that the other three hold while they wait.
     let pods = (0..5).map(|index| asking(&format!("pod-{index}"), ordinary("500m", "1")));
     fixture.plane().create(&Vec::from_iter([direct].into_iter().chain(pods)))?;
     assert_contains(&fixture.event("pod-4", "GivewayQuota")?, "ResourceQuota own");
-    assert_eq!(fixture.released("tenant")?, 3);
+    assert_eq!(fixture.released("tenant")?, 4);
     for change in [
         json!({ "spec": { "schedulingGates": null } }),
         json!({ "metadata": { "annotations": null } }),
@@ -164,12 +164,11 @@ fn a_namespace_with_a_quota_and_a_limit_range_runs_batch_pods_and_cannot_exceed_
         assert_contains(&format!("{refusal:#}"), "only giveway may remove");
     }
     fixture.plane().kubectl("delete pod -n tenant direct")?;
-    wait_until("the next pod's turn", || Ok(fixture.released("tenant")? == 3))?;
+    wait_until("the next pod's turn", || Ok(fixture.released("tenant")? == 4))?;
 
     let service =
         in_namespace("tenant", "web", json!({ "giveway/class": "latency" }), ordinary("900m", "1"));
     fixture.plane().create(&[service])?;
     assert_contains(&fixture.event("pod-2", "GivewayEvicted")?, "ResourceQuota own");
-    assert_eq!(fixture.released("tenant")?, 2);
-    Ok(())
+    wait_until("the rest to fit", || Ok(fixture.released("tenant")? == 2))
 }

@@ -10,8 +10,7 @@ const CLOSED: &str = "120";
 
 impl Cluster {
     fn cpu_budget(&self, figure: &str) -> Result<u64> {
-        let explanation: Value = serde_json::from_str(&self.node.sh("giveway explain --json")?)?;
-        explanation["cpu"][figure].as_u64().context("the agent has no CPU budget")
+        self.explanation()?["cpu"][figure].as_u64().context("the agent has no CPU budget")
     }
 
     fn until_it_has_room(&self) -> Result<()> {

@@ -22,10 +22,6 @@ impl Cluster {
         self.node.sh(&format!("for pid in {pids}; do if [ $(cat /proc/$pid/comm) = {program} ]; then kill -9 $pid; exit; fi; done; false")).map(drop)
     }
 
-    fn own_pod(&self, component: &str) -> Result<String> {
-        self.plane.kubectl(&format!("get pod -n {NAMESPACE} -l app.kubernetes.io/component={component} -o jsonpath={{.items[0].metadata.name}}"))
-    }
-
     fn strike(&mut self, fault: Fault) -> Result<()> {
         match fault {
             Fault::Kubelet => self.node.sh("restart kubelet").map(drop),
@@ -97,6 +93,7 @@ impl Cluster {
                         < Some(start.elapsed().as_millis() as u64)
             }))
         })?;
+        self.until_webhook_answers()?;
         self.run_batch("newcomer", REST)?;
         assert_eq!(self.first_words("newcomer", "main")?, "70000 100000 67108864 1");
         println!("After {faults:?}, a new batch pod ran in {:.0} s", start.elapsed().as_secs_f64());

@@ -1,9 +1,13 @@
 //! The chart as shipped, on a real node. The tests share it, and its pods.
 
 mod admission;
+mod bounds;
 mod eviction;
 mod faults;
+mod grace;
 mod pods;
+mod tide;
+mod upgrade;
 
 use std::cell::RefCell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -127,7 +131,23 @@ impl Cluster {
         self.plane.install_chart(&values())?;
         self.node.serve_dns(&self.plane)?;
         self.until_running("etl")?;
-        self.until_running("web")
+        self.until_running("web")?;
+        self.until_webhook_answers()
+    }
+
+    fn until_webhook_answers(&self) -> Result<()> {
+        let probe = pod("probe", json!({}), REST, batch_resources(100, 100));
+        wait_until("the webhook", || {
+            Ok(self.plane.try_out(&probe).is_ok_and(|it| it["spec"]["priority"] == -100))
+        })
+    }
+
+    fn explanation(&self) -> Result<Value> {
+        Ok(serde_json::from_str(&self.node.sh("giveway explain --json")?)?)
+    }
+
+    fn own_pod(&self, component: &str) -> Result<String> {
+        self.plane.kubectl(&format!("get pod -n {NAMESPACE} -l app.kubernetes.io/component={component} -o jsonpath={{.items[0].metadata.name}}"))
     }
 
     fn describe(&self) {

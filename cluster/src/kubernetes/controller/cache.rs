@@ -44,6 +44,10 @@ impl PendingEvent {
         PendingEvent { kind: "Pod", object: pod, is_warning: true, reason: reason.into(), message }
     }
 
+    pub fn refusal(pod: ObjectRef, message: String) -> PendingEvent {
+        PendingEvent::about_pod(pod, "GivewayEvictionRefused", message)
+    }
+
     pub fn eviction(pod: ObjectRef, message: String) -> PendingEvent {
         PendingEvent::about_pod(pod, EVICTED, message)
     }

@@ -18,6 +18,8 @@ use crate::kubernetes::namespaces::{Quota, room_in};
 use crate::kubernetes::pod::Pod;
 use crate::scheduler::Amount;
 
+/// Kubernetes counts a little late, so a quota can seem too small for a moment.
+const EVICTION_DELAY: Duration = Duration::from_secs(10);
 const EVICTION_RETRY: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -34,6 +36,8 @@ pub enum Stage {
 struct Claim {
     pod: ObjectRef,
     charge: Amount,
+    /// The part of that which Kubernetes counts, even while the pod waits.
+    ordinary: Amount,
     stage: Stage,
     rank: (Reverse<i32>, Option<Timestamp>),
     priority_class: String,
@@ -56,6 +60,8 @@ pub enum Step {
 pub struct Claims {
     by_uid: HashMap<String, Claim>,
     listed: HashSet<String>,
+    /// Since when each plan has found no room for a pod that runs.
+    in_excess_since: HashMap<String, Instant>,
 }
 
 impl Claims {
@@ -83,6 +89,7 @@ impl Claims {
         let claim = self.by_uid.entry(id.uid.clone()).or_insert_with(|| Claim {
             pod: id,
             charge: Amount::default(),
+            ordinary: Amount::default(),
             stage: Stage::Gated,
             rank: (Reverse(spec.priority), meta.creation_timestamp.as_ref().map(|time| time.0)),
             priority_class: spec.priority_class_name.clone(),
@@ -92,6 +99,7 @@ impl Claims {
         });
         (claim.charge, claim.has_deadline) =
             (spec.quota_charge(), spec.active_deadline_seconds.is_some());
+        claim.ordinary = spec.ordinary_requests();
         let uid = claim.pod.uid.clone();
         match (&meta.deletion_timestamp, spec.waits_for_quota()) {
             // One that goes from behind its gate has never held anything.
@@ -109,52 +117,63 @@ impl Claims {
         }
     }
 
-    pub fn note_refusal(&mut self, uid: &str, now: Instant) {
-        self.by_uid.entry(uid.to_owned()).and_modify(|claim| claim.refused_at = Some(now));
+    /// Returns whether it is the first.
+    pub fn note_refusal(&mut self, uid: &str, now: Instant) -> bool {
+        self.by_uid.get_mut(uid).is_some_and(|claim| claim.refused_at.replace(now).is_none())
     }
 
     /// Each namespace's steps, in the order in which to take them.
-    pub fn plan(&self, quotas: &[Arc<Quota>], now: Instant) -> Vec<Vec<(ObjectRef, Step)>> {
-        let mut accounts: HashMap<&str, Vec<Account>> = HashMap::new();
-        for quota in quotas {
+    pub fn plan(&mut self, quotas: &[Arc<Quota>], now: Instant) -> Vec<Vec<(ObjectRef, Step)>> {
+        let mut by_namespace: HashMap<&str, Vec<&Quota>> = HashMap::new();
+        for quota in quotas.iter().filter(|quota| quota.spec.counts_requests()) {
             let namespace = quota.metadata.namespace.as_deref().unwrap_or_default();
-            if let Some(room) = room_in(quota) {
-                accounts.entry(namespace).or_default().push(Account {
-                    quota,
-                    room,
-                    held: Amount::default(),
-                });
-            }
+            by_namespace.entry(namespace).or_default().push(quota);
         }
         let mut claims: HashMap<&str, Vec<&Claim>> = HashMap::new();
         for claim in self.by_uid.values() {
-            if claim.stage < Stage::Released || accounts.contains_key(&*claim.pod.namespace) {
+            if claim.stage < Stage::Released || by_namespace.contains_key(&*claim.pod.namespace) {
                 claims.entry(&claim.pod.namespace).or_default().push(claim);
             }
         }
         let plan = |(namespace, mut claims): (&str, Vec<&Claim>)| {
             claims.sort_by_key(|claim| (claim.rank, &claim.pod.name));
-            plan_namespace(&mut accounts.remove(namespace).unwrap_or_default(), &claims, now)
+            let quotas = by_namespace.get(namespace).into_iter().flatten();
+            let accounts: Option<Vec<_>> =
+                quotas.map(|quota| Account::open(quota, &claims)).collect();
+            Some(plan_namespace(&mut accounts?, &claims, now))
         };
-        claims.into_iter().map(plan).collect()
+        let mut plans = Vec::from_iter(claims.into_iter().filter_map(plan));
+        let before = std::mem::take(&mut self.in_excess_since);
+        for steps in &mut plans {
+            steps.retain(|(ObjectRef { uid, .. }, step)| {
+                let Step::Evict(_) = step else { return true };
+                let since = before.get(uid).copied().unwrap_or(now);
+                now >= *self.in_excess_since.entry(uid.clone()).or_insert(since) + EVICTION_DELAY
+            });
+        }
+        plans
+    }
+}
+
+impl Claim {
+    fn is_under(&self, quota: &Quota) -> bool {
+        quota.spec.covers(&self.priority_class, self.has_deadline)
     }
 }
 
 struct Account<'a> {
     quota: &'a Quota,
     room: Amount,
-    held: Amount,
 }
 
-impl Account<'_> {
-    fn covers(&self, claim: &Claim) -> bool {
-        self.quota.spec.covers(&claim.priority_class, claim.has_deadline)
+impl<'a> Account<'a> {
+    fn open(quota: &'a Quota, claims: &[&Claim]) -> Option<Account<'a>> {
+        let held = claims.iter().filter(|claim| claim.is_under(quota)).map(|claim| claim.ordinary);
+        Some(Account { quota, room: room_in(quota, held.sum())? })
     }
 
-    /// Only the resources that the claim asks for can keep it out.
     fn refuses(&self, claim: &Claim) -> bool {
-        let left = self.room.zip(self.held, u64::saturating_sub);
-        self.covers(claim) && !left.covers(claim.charge)
+        claim.is_under(self.quota) && !self.room.covers(claim.charge)
     }
 }
 
@@ -164,8 +183,8 @@ fn plan_namespace(
     now: Instant,
 ) -> Vec<(ObjectRef, Step)> {
     let charge = |accounts: &mut [Account], claim: &Claim| {
-        for account in accounts.iter_mut().filter(|account| account.covers(claim)) {
-            account.held = account.held.zip(claim.charge, u64::saturating_add);
+        for account in accounts.iter_mut().filter(|account| claim.is_under(account.quota)) {
+            account.room = account.room.zip(claim.charge, u64::saturating_sub);
         }
     };
     let full = |accounts: &[Account], claim: &Claim| {
@@ -208,6 +227,8 @@ fn plan_namespace(
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use serde_json::{Value, json};
 
     use super::*;
@@ -227,14 +248,19 @@ mod tests {
         claims.advance(name, stage);
     }
 
-    fn steps(claims: &Claims, mut spec: Value, used: &str) -> Vec<String> {
+    /// Those that are taken when the quota has stood like this for a while.
+    fn steps(claims: &mut Claims, mut spec: Value, used: &str) -> Vec<String> {
         spec["hard"] = json!({ "requests.cpu": "2" });
         let quota = json!({
             "metadata": { "name": "q", "namespace": "etl" },
             "spec": spec,
-            "status": { "used": { "requests.cpu": used } },
+            "status": { "used": BTreeMap::from_iter((!used.is_empty()).then_some(("requests.cpu", used))) },
         });
-        let plan = claims.plan(&[Arc::new(serde_json::from_value(quota).unwrap())], Instant::now());
+        let (quotas, now) = ([Arc::new(serde_json::from_value(quota).unwrap())], Instant::now());
+        claims.in_excess_since.clear();
+        let first = claims.plan(&quotas, now);
+        assert!(first.iter().flatten().all(|(_, step)| !matches!(step, Step::Evict(_))));
+        let plan = claims.plan(&quotas, now + EVICTION_DELAY);
         plan.iter()
             .flatten()
             .map(|(pod, step)| format!("{} {step:?}", pod.name).replace("(\"q\")", ""))
@@ -244,11 +270,11 @@ mod tests {
     #[test]
     fn a_pod_that_does_not_fit_waits_and_holds_up_no_smaller_one() {
         let mut claims = Claims::default();
-        for (name, millis) in [("a", 1100), ("b", 900), ("c", 700), ("d", 200)] {
+        for (name, millis) in [("a", 1100), ("b", 900), ("c", 700), ("d", 250)] {
             add(&mut claims, name, millis, Stage::Gated);
         }
         assert_eq!(
-            steps(&claims, json!({}), "400m"),
+            steps(&mut claims, json!({}), "400m"),
             ["a Release", "b Wait", "c Release", "d Wait"]
         );
     }
@@ -261,7 +287,7 @@ mod tests {
             add(&mut claims, "a", 1100, Stage::Waiting);
             add(&mut claims, "b", 1100, stage);
             add(&mut claims, "b", 1100, Stage::Gated);
-            assert_eq!(steps(&claims, json!({}), "200m"), expected);
+            assert_eq!(steps(&mut claims, json!({}), "200m"), expected);
         }
     }
 
@@ -269,12 +295,20 @@ mod tests {
     fn ordinary_pods_take_the_room_of_the_last_batch_pod_that_can_be_evicted() {
         let mut claims = Claims::default();
         ["a", "b", "c"].iter().for_each(|name| add(&mut claims, name, 600, Stage::Released));
-        assert_eq!(steps(&claims, json!({}), "500m"), [""; 0]);
-        assert_eq!(steps(&claims, json!({}), "900m"), ["c Evict"]);
+        assert_eq!(steps(&mut claims, json!({}), "500m"), [""; 0]);
+        assert_eq!(steps(&mut claims, json!({}), ""), [""; 0], "it has yet to be counted");
+        assert_eq!(steps(&mut claims, json!({}), "900m"), ["c Evict"]);
         claims.note_refusal("c", Instant::now());
-        assert_eq!(steps(&claims, json!({}), "900m"), ["b Evict"]);
+        assert_eq!(steps(&mut claims, json!({}), "900m"), ["b Evict"]);
         claims.advance("b", Stage::Terminating);
-        assert_eq!(steps(&claims, json!({}), "900m"), [""; 0]);
+        assert_eq!(steps(&mut claims, json!({}), "900m"), [""; 0]);
+    }
+
+    #[test]
+    fn pods_that_wait_take_no_room_from_each_other() {
+        let mut claims = Claims::default();
+        (10..30).for_each(|name| add(&mut claims, &name.to_string(), 1000, Stage::Waiting));
+        assert_eq!(steps(&mut claims, json!({}), "2"), ["10 Release", "11 Release"]);
     }
 
     #[test]
@@ -292,7 +326,7 @@ mod tests {
             (json!({ "scopes": ["Terminating"] }), "a Release"),
             (json!({ "scopes": ["NotTerminating", "NotBestEffort"] }), "a Wait"),
         ] {
-            assert_eq!(steps(&claims, spec, "0"), [step]);
+            assert_eq!(steps(&mut claims, spec, "0"), [step]);
         }
     }
 }

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::KubernetesController;
 use super::cache::PendingEvent;
+use super::eviction::is_outdated;
 use super::info::ObjectRef;
 use super::quota::{Stage, Step};
 use crate::kubernetes::namespaces::NamespaceLimits;
@@ -71,7 +72,12 @@ impl KubernetesController {
                             format!("Evicted: {why}"),
                         ));
                     }
-                    Err(_) => lock(&self.claims).note_refusal(&uid, now),
+                    Err(error) => {
+                        if lock(&self.claims).note_refusal(&uid, now) && !is_outdated(&error) {
+                            let message = format!("Not evicted yet, although {why}. {error:#}");
+                            self.record_eviction(PendingEvent::refusal(pod, message));
+                        }
+                    }
                 }
             }
         }

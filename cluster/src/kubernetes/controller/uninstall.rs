@@ -82,6 +82,7 @@ async fn withdraw(client: &Client, deadline: Instant) -> Result<()> {
     // The scheduler may be binding a pod that it has just placed.
     sleep(PERIOD).await;
     evict_all(client, &own, deadline).await?;
+    evict_pending(client, own.len() == nodes.len()).await?;
     // Last, because another attempt finds its nodes by this.
     let conditions = json!({ "conditions": [{ "type": CONDITION, "$patch": "delete" }] });
     patch_all(client, nodes.iter().map(|(name, _)| &**name), conditions).await
@@ -111,6 +112,22 @@ async fn evict_all(client: &Client, nodes: &HashSet<&str>, deadline: Instant) ->
         }
         sleep(PERIOD).await;
     }
+}
+
+/// They could never start. Those with no gate can, if another system offers the batch resources.
+async fn evict_pending(client: &Client, is_only_lender: bool) -> Result<()> {
+    let stranded = |pod: Pod| {
+        let is_stranded =
+            pod.spec.waits_for_quota() || is_only_lender && pod.spec.uses_batch_resources();
+        is_stranded.then(|| ObjectRef::from(&pod))
+    };
+    let pending = ListParams::default().fields("spec.nodeName=,status.phase=Pending");
+    for pod in list(&pod::all(client.clone()), &pending, stranded).await? {
+        evict(client, &pod)
+            .await
+            .or_else(|error| if is_outdated(&error) { Ok(()) } else { Err(error) })?;
+    }
+    Ok(())
 }
 
 fn may_run(pod: &Pod) -> bool {

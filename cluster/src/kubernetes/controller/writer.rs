@@ -83,11 +83,7 @@ impl KubernetesController {
                         if finish(ActionOutcome::NotEvicted(uid)) && !is_outdated(&error) {
                             let message =
                                 format!("Not evicted from {node} yet, although {why}. {error:#}");
-                            self.record_eviction(PendingEvent::about_pod(
-                                pod,
-                                "GivewayEvictionRefused",
-                                message,
-                            ));
+                            self.record_eviction(PendingEvent::refusal(pod, message));
                         }
                     }
                 }

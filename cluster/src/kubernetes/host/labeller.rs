@@ -168,9 +168,11 @@ impl Labeller {
         let found = containers
             .find(|it| it.name == name)
             .and_then(|it| Some((it, layout::container(dir, id)?)));
-        found.map_or(Ok(()), |(container, dir)| {
-            cgroup::limit(&dir, container.requests(), container.limits())
-        })
+        let Some((container, dir)) = found else { return Ok(()) };
+        // Under systemd, crun starts the program one level down, and it can see no limit above that.
+        let inner = Some(dir.join("container")).filter(|inner| inner.join("memory.max").exists());
+        let limit = |dir: PathBuf| cgroup::limit(&dir, container.requests(), container.limits());
+        [dir].into_iter().chain(inner).try_for_each(limit)
     }
 
     /// Labels a pod that the API has not listed yet. The runtime knows only the labels that the pod

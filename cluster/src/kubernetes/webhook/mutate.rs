@@ -1,6 +1,6 @@
 //! What the webhook changes in a new pod. A second pass changes nothing more.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use giveway_api::Class;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -56,7 +56,12 @@ pub fn mutate(
         warnings
             .push("giveway cannot convert spec.resources, so they take ordinary capacity".into());
     }
-    if !spec.contains_key("priorityClassName") || converts && pod.spec.priority >= 0 {
+    let (own_class, has_deadline) =
+        (&pod.spec.priority_class_name, pod.spec.active_deadline_seconds.is_some());
+    let lowers = own_class.is_empty() || converts && pod.spec.priority >= 0;
+    if lowers && limits.is_escaped_by(own_class, priority_class, has_deadline) {
+        warnings.push("this batch pod keeps its priority, because a quota is tied to that".into());
+    } else if lowers {
         spec.insert("priorityClassName".into(), priority_class.into());
         // The API server fills these in again, from the class.
         spec.remove("priority");
@@ -69,6 +74,10 @@ pub fn mutate(
         relax_probes(container);
     }
     if limits.counts_requests() && Pod::deserialize(&*json)?.spec.uses_batch_resources() {
+        ensure!(
+            pod.spec.node_name.is_empty(),
+            "a batch pod must wait for room in its quota, so it cannot have a nodeName"
+        );
         add_quota_gate(json);
     }
     Ok(warnings)

@@ -43,7 +43,10 @@ pub fn rewrite(container: &mut Value, converts: bool, limits: &Limits) -> Result
 
         let changes = [("requests", request, kept_request), ("limits", limit, kept_limit)];
         for ((list, wanted, kept), before) in changes.into_iter().zip(ordinary) {
-            if let Some(amount) = wanted.filter(|&amount| amount > 0 && !is_batch_already) {
+            // A request of 0 is written too, or the API server would make it as large as the limit.
+            if let Some(amount) =
+                wanted.filter(|_| !is_batch_already && request.max(limit) > Some(0))
+            {
                 container["resources"][list][resource.batch_name] =
                     resource.batch_text(amount).into();
             }

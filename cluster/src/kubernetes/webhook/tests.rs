@@ -137,3 +137,24 @@ fn a_container_that_reads_its_own_limit_keeps_it() {
         &mutated(pod, Scope::Namespace, json!({}))["spec"]["containers"][0]["resources"];
     assert_eq!([&resources["requests"]["memory"], &resources["limits"]["memory"]], ["0", "1G"]);
 }
+
+#[test]
+fn a_request_of_zero_stays_zero_beside_a_limit() {
+    let resources = json!({ "requests": { "cpu": "0" }, "limits": { "cpu": "8" } });
+    assert_eq!(
+        resources_under(json!({}), resources, Scope::Namespace),
+        json!({ "requests": { BATCH_CPU: "0" }, "limits": { BATCH_CPU: "8000" } })
+    );
+}
+
+#[test]
+fn a_pod_keeps_the_priority_class_that_its_quota_is_tied_to() {
+    let scope = json!({ "scopeName": "PriorityClass", "operator": "In", "values": ["usual"] });
+    let quota = json!({ "hard": { "cpu": "1" }, "scopeSelector": { "matchExpressions": [scope] } });
+    let mut pod = pod(json!({}), ordinary());
+    pod["spec"]["priorityClassName"] = "usual".into();
+    assert_eq!(
+        mutated(pod, Scope::Namespace, json!({ "quotas": [quota] }))["spec"]["priorityClassName"],
+        "usual"
+    );
+}

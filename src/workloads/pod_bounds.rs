@@ -1,13 +1,21 @@
-//! The `memory.max` that an orchestrator puts around all its workloads, as the kubelet does on `kubepods`.
-//! Inside it, batch can run services out of memory while the host has plenty.
+//! What a kubelet keeps from batch pods, although the host has it to spare.
 
 use super::WorkloadIndex;
 use super::memory_stats::parse;
 use crate::kernel::View;
+use crate::kernel::host_stats::parse_list;
 use crate::model::Id;
 use crate::model::snapshot::Memory;
 
-/// Lowers what is available to what that limit leaves, if all batch is inside it.
+/// The CPUs that no container has to itself. If the agent is in a pod, the kubelet gives it just those.
+pub fn shared_cpus(view: View, agent: Option<Id>) -> Option<Vec<usize>> {
+    let agent = agent.filter(|&id| view.tree.ancestry(id).any(|node| node.name.is_some()))?;
+    let list = view.mount.dir(&view.tree.get(agent)?.path).read("cpuset.cpus.effective").ok()??;
+    Some(parse_list(&list))
+}
+
+/// Lowers what is available to what a `memory.max` around all pods and all batch leaves, such as that
+/// of `kubepods`. Inside it, batch can run services out of memory while the host has plenty.
 pub fn bound_by_shared_limit(view: View, workloads: &WorkloadIndex, host: &mut Memory) {
     let left = |id: Id| {
         let dir = view.mount.dir(&view.tree.get(id)?.path);
