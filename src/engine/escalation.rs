@@ -179,14 +179,7 @@ impl Episode {
         out: &mut Proposal,
     ) -> bool {
         // While one job is on its way out, the harm that it still does is no evidence against others.
-        // That ends at its deadline, even if its orchestrator gives it longer.
-        let is_lingering = |id, deadline| {
-            deadline < context.now && context.job(id).is_some_and(|job| job.is_stopping)
-        };
-        let is_waiting = self
-            .confirmed
-            .iter()
-            .any(|&id| context.evictions.deadline(id).is_some_and(|it| !is_lingering(id, it)));
+        let is_waiting = self.confirmed.iter().any(|&id| context.evictions.deadline(id).is_some());
         if context.now < self.next_step_at
             || context.snapshot.is_brief()
             || is_waiting

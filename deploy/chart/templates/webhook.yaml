@@ -25,7 +25,7 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: Fail
-    timeoutSeconds: 5
+    timeoutSeconds: 10
     # A later webhook may add a sidecar.
     reinvocationPolicy: IfNeeded
     namespaceSelector:

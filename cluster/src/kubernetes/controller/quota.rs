@@ -274,7 +274,7 @@ mod tests {
             add(&mut claims, name, millis, Stage::Gated);
         }
         assert_eq!(
-            steps(&mut claims, json!({}), "400m"),
+            steps(&mut claims, json!({}), "600m"),
             ["a Release", "b Wait", "c Release", "d Wait"]
         );
     }
