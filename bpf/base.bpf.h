@@ -52,6 +52,9 @@
 		__type(value, value_type);                                                         \
 	} name SEC(".maps")
 
+/* How many entries `lookup_or_add` has added, to any map. It tells the agent when to look for new keys. */
+u64 entries_added;
+
 /* Returns the entry, first adding `initial` if there is none. NULL if the map is full. */
 static __always_inline void *lookup_or_add(void *map, const void *key, const void *initial)
 {
@@ -59,7 +62,8 @@ static __always_inline void *lookup_or_add(void *map, const void *key, const voi
 
 	if (likely(value))
 		return value;
-	bpf_map_update_elem(map, key, initial, BPF_NOEXIST);
+	if (!bpf_map_update_elem(map, key, initial, BPF_NOEXIST))
+		__sync_fetch_and_add(&entries_added, 1);
 	return bpf_map_lookup_elem(map, key);
 }
 

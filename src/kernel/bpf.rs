@@ -1,5 +1,6 @@
 //! The generated skeletons and bindings, and typed access to maps.
 
+use std::cell::RefCell;
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 
@@ -93,6 +94,55 @@ pub fn for_each<K: Pod, V: Pod>(map: &impl MapCore, mut visit: impl FnMut(&K, &V
             return Ok(());
         }
         is_first = false;
+    }
+}
+
+/// The keys of a hash map that is read often. A walk costs as much as the map has room for, so a sparse map
+/// is read key by key for as long as nothing has been added to it.
+pub struct KnownKeys<K>(RefCell<Option<(u64, Vec<K>)>>);
+
+impl<K> Default for KnownKeys<K> {
+    fn default() -> Self {
+        KnownKeys(RefCell::new(None))
+    }
+}
+
+impl<K: Pod> KnownKeys<K> {
+    /// A lookup of a histogram costs about as much as a walk over this many buckets.
+    const BUCKETS_PER_LOOKUP: usize = 64;
+
+    /// `entries_added` is the counter of `lookup_or_add`.
+    pub fn for_each<V: Pod>(
+        &self,
+        map: &impl MapCore,
+        entries_added: u64,
+        mut visit: impl FnMut(&K, &V),
+    ) -> Result<()> {
+        let is_sparse =
+            |keys: &[K]| keys.len() * Self::BUCKETS_PER_LOOKUP < map.max_entries() as usize;
+        let mut present = Vec::new();
+        let mut visit = |key: &K, value: &V| {
+            present.push(*key);
+            visit(key, value);
+        };
+        match self.0.take().filter(|(added, keys)| *added == entries_added && is_sparse(keys)) {
+            Some((_, keys)) => {
+                let mut value = V::zeroed();
+                for key in &keys {
+                    let found = map.lookup_into(
+                        bytes_of(key),
+                        bytemuck::bytes_of_mut(&mut value),
+                        MapFlags::ANY,
+                    );
+                    if found.with_context(|| format!("cannot read {:?}", map.name()))? {
+                        visit(key, &value);
+                    }
+                }
+            }
+            None => for_each(map, &mut visit)?,
+        }
+        self.0.replace(Some((entries_added, present)));
+        Ok(())
     }
 }
 

@@ -3,7 +3,6 @@
 use std::cell::Cell;
 
 use anyhow::{Context, Result, bail};
-use bytemuck::Pod;
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{MapCore, MapHandle};
 use scx_utils::compat::ksym_exists;
@@ -11,7 +10,7 @@ use tracing::{debug, warn};
 
 use super::Mount;
 use super::bpf::probes::{ProbesSkel, ProbesSkelBuilder};
-use super::bpf::{self, intf};
+use super::bpf::{self, KnownKeys, intf};
 use super::traffic::{Flows, TrafficCounts, TrafficProbe};
 use crate::model::{Id, IdSet, Tree};
 
@@ -42,6 +41,8 @@ pub struct Probes {
     skel: ProbesSkel<'static>,
     mount: Mount,
     disk_missing: Option<String>,
+    runq_keys: KnownKeys<Id>,
+    io_keys: KnownKeys<intf::io_key>,
     /// `None` while it is turned off.
     traffic: Option<Result<TrafficProbe>>,
     /// A reading has met a cgroup that is not in the tree.
@@ -65,8 +66,17 @@ impl Probes {
         if let Some(reason) = &disk_missing {
             warn!("disk latency is not measured: {reason}");
         }
-        let (traffic, has_met_unknown, orphaned) = Default::default();
-        Ok(Probes { skel, mount, disk_missing, traffic, has_met_unknown, orphaned })
+        let (runq_keys, io_keys, traffic, has_met_unknown, orphaned) = Default::default();
+        Ok(Probes {
+            skel,
+            mount,
+            disk_missing,
+            runq_keys,
+            io_keys,
+            traffic,
+            has_met_unknown,
+            orphaned,
+        })
     }
 
     /// Turns the traffic probe on or off. Returns whether that is a change.
@@ -114,7 +124,8 @@ impl Probes {
         tree: &Tree,
         mut visit: impl FnMut(Id, &intf::runq_stats),
     ) -> Result<()> {
-        self.for_each(&self.skel.maps.runq_by_cgroup, tree, |&id| id, |&id, stats| visit(id, stats))
+        let visit = self.in_tree(tree, |&id| id, |&id, stats| visit(id, stats));
+        self.runq_keys.for_each(&self.skel.maps.runq_by_cgroup, self.entries_added(), visit)
     }
 
     pub fn for_each_io(
@@ -122,12 +133,8 @@ impl Probes {
         tree: &Tree,
         visit: impl FnMut(&intf::io_key, &intf::io_stats),
     ) -> Result<()> {
-        self.for_each(
-            &self.skel.maps.disk_by_cgroup,
-            tree,
-            |key: &intf::io_key| key.cgroup_id,
-            visit,
-        )
+        let visit = self.in_tree(tree, |key: &intf::io_key| key.cgroup_id, visit);
+        self.io_keys.for_each(&self.skel.maps.disk_by_cgroup, self.entries_added(), visit)
     }
 
     pub fn for_each_traffic(
@@ -137,7 +144,7 @@ impl Probes {
     ) -> Result<()> {
         let visit = |&id: &Id, stats: &intf::net_stats| visit(id, stats.into());
         match &self.traffic {
-            Some(Ok(probe)) => self.for_each(&probe.skel.maps.net_by_cgroup, tree, |&id| id, visit),
+            Some(Ok(probe)) => probe.for_each(self.in_tree(tree, |&id| id, visit)),
             Some(Err(error)) => bail!("{error:#}"),
             None => Ok(()),
         }
@@ -152,18 +159,21 @@ impl Probes {
         self.traffic().map_or(Ok(()), traffic)
     }
 
-    /// Visits only the cgroups that are in the tree.
-    fn for_each<K: Pod, V: Pod>(
+    /// Narrows a visit to the cgroups that are in the tree.
+    fn in_tree<K, V>(
         &self,
-        map: &impl MapCore,
         tree: &Tree,
         cgroup_of: impl Fn(&K) -> Id,
         mut visit: impl FnMut(&K, &V),
-    ) -> Result<()> {
-        bpf::for_each(map, |key, value| match tree.contains(cgroup_of(key)) {
+    ) -> impl FnMut(&K, &V) {
+        move |key, value| match tree.contains(cgroup_of(key)) {
             true => visit(key, value),
             false => self.has_met_unknown.set(true),
-        })
+        }
+    }
+
+    fn entries_added(&self) -> u64 {
+        self.skel.maps.bss_data.as_ref().map_or(0, |globals| globals.entries_added)
     }
 
     /// Whether `take_removed` may have something to free.

@@ -10,12 +10,13 @@ use libbpf_rs::{Link, MapHandle};
 use super::Mount;
 use super::bpf::probes::ProbesMaps;
 use super::bpf::traffic::{TrafficSkel, TrafficSkelBuilder};
-use super::bpf::{self, intf};
-use crate::model::Duplex;
+use super::bpf::{self, KnownKeys, intf};
+use crate::model::{Duplex, Id};
 
 pub struct TrafficProbe {
     _links: [Link; 3],
     pub skel: TrafficSkel<'static>,
+    keys: KnownKeys<Id>,
 }
 
 /// What tells the shaper each packet's class.
@@ -36,7 +37,17 @@ impl TrafficProbe {
         let [sent, received] = [&progs.traffic_sent, &progs.traffic_received].map(|program| {
             program.attach_cgroup(root.as_raw_fd()).context("cannot attach to the root cgroup")
         });
-        Ok(TrafficProbe { _links: [sent?, received?, progs.traffic_resent.attach()?], skel })
+        Ok(TrafficProbe {
+            _links: [sent?, received?, progs.traffic_resent.attach()?],
+            skel,
+            keys: KnownKeys::default(),
+        })
+    }
+
+    pub fn for_each(&self, visit: impl FnMut(&Id, &intf::net_stats)) -> Result<()> {
+        let entries_added =
+            self.skel.maps.bss_data.as_ref().map_or(0, |globals| globals.entries_added);
+        self.keys.for_each(&self.skel.maps.net_by_cgroup, entries_added, visit)
     }
 
     pub fn flows(&self) -> Result<Flows> {

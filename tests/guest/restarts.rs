@@ -61,7 +61,9 @@ fn cpu_idle_never_lapses_through_an_upgrade_and_ten_restarts() -> Result<()> {
         format!("{}/released/giveway_0.1.0_amd64.deb", std::env::var(INSTALLS_VARIABLE)?);
     batch.set("cpu.idle", 1)?;
     beside_batch("cpu.idle alone", "sleep 1")?;
-    // An agent's own start competes with the service, whatever it then does.
+    // Any start of a program competes with the service, on so few CPUs.
+    let other = "for i in 1 2 3; do systemctl restart nginx; systemctl daemon-reload; done; systemctl stop nginx";
+    beside_batch("cpu.idle, and restarts of another unit", other)?;
     sh(&format!(
         "dpkg -i {released}; echo OPTIONS=--observe >/etc/default/giveway; systemctl start giveway"
     ))?;
@@ -71,6 +73,6 @@ fn cpu_idle_never_lapses_through_an_upgrade_and_ten_restarts() -> Result<()> {
 
     beside_batch("the upgrade", "dpkg -i --force-confold giveway_*.deb")?;
     beside_batch("ten restarts", &restarts(10))?;
-    assert_eq!(status()?.scheduler.mode, Mode::SchedExt);
+    assert_eq!((status()?.scheduler.mode, &*batch.get("cgroup.freeze")?), (Mode::SchedExt, "0"));
     Ok(())
 }
