@@ -217,7 +217,6 @@ impl NodeManagerEntry {
                 (_, Err(blocker)) if blocker.reason.is_fleet_wide() => Urgency::FleetWithdrawal,
                 _ => Urgency::Withdrawal,
             };
-            // Some masters act on a notice of preemption, so one is sent only if it must be.
             let is_deferred =
                 self.deadline_set_at.is_some_and(|time| ctx.now < time + DISTANT_DEADLINE_TTL);
             let overcommit = if is_deferred && !size.covers(used) {
