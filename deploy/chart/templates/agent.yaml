@@ -25,6 +25,8 @@ spec:
       {{- include "giveway.onEachNode" . | nindent 6 }}
       hostPID: true
       serviceAccountName: {{ .Release.Name }}-agent
+      # Undoing a setting can take the kernel seconds, and the hook waits for the API server.
+      terminationGracePeriodSeconds: 120
       containers:
         - name: agent
           {{- include "giveway.image" . | nindent 10 }}
