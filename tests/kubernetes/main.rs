@@ -3,4 +3,5 @@
 
 mod fleet;
 mod node;
+mod spark;
 mod support;

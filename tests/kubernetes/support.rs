@@ -1,5 +1,7 @@
 //! Ways to make and read objects.
 
+use std::path::Path;
+
 pub use anyhow::{Context, Result};
 pub use giveway_lab::cluster::{NAMESPACE, NODE_NAME, Plane};
 pub use giveway_lab::rig::{wait_for, wait_until};
@@ -50,6 +52,23 @@ pub fn pod(name: &str, mut labels: Value, script: &str, resources: Value) -> Val
             "automountServiceAccountToken": false,
         },
     })
+}
+
+/// Lets the first container of a pod's spec run the node's own programs, and see these folders too.
+pub fn show_hosts_programs(spec: &mut Value, more: &[&Path]) {
+    let shown = ["/usr", "/bin", "/lib", "/lib64", "/etc"]
+        .map(Path::new)
+        .into_iter()
+        .chain(more.iter().copied());
+    let volume = |(index, path)| {
+        let name = format!("v{index}");
+        (
+            json!({ "name": name, "hostPath": { "path": path } }),
+            json!({ "name": name, "mountPath": path }),
+        )
+    };
+    let (volumes, mounts): (Vec<_>, Vec<_>) = shown.enumerate().map(volume).unzip();
+    (spec["volumes"], spec["containers"][0]["volumeMounts"]) = (volumes.into(), mounts.into());
 }
 
 impl Reading for Plane {
@@ -113,6 +132,13 @@ pub trait Reading {
         });
         outcome.with_context(|| {
             format!("the pod has {state}, and the node {:?}", self.offer(NODE_NAME))
+        })
+    }
+
+    fn until_webhook_answers(&self) -> Result<()> {
+        let probe = pod("probe", json!({}), "", batch_resources(100, 100));
+        wait_until("the webhook", || {
+            Ok(self.plane().try_out(&probe).is_ok_and(|it| it["spec"]["priority"] == -100))
         })
     }
 

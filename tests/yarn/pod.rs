@@ -12,23 +12,10 @@ fn node_manager(plane: &Plane, yarn: &Hadoop) -> Result<Value> {
         &plane.kubectl(&format!("create --dry-run=server -o json -f {example:?}"))?,
     )?;
     let hadoop = giveway_lab::cluster::fetched("hadoop")?;
-    let shown = ["/usr", "/bin", "/lib", "/lib64", "/etc"]
-        .map(Into::into)
-        .into_iter()
-        .chain([hadoop, yarn.dir().to_owned()]);
-    let (volumes, mounts): (Vec<_>, Vec<_>) = shown
-        .enumerate()
-        .map(|(n, path)| {
-            (
-                json!({ "name": format!("v{n}"), "hostPath": { "path": path } }),
-                json!({ "name": format!("v{n}"), "mountPath": path }),
-            )
-        })
-        .unzip();
     let spec = &mut set["spec"]["template"]["spec"];
-    spec["volumes"] = volumes.into();
+    show_hosts_programs(spec, &[&hadoop, yarn.dir()]);
     let container = &mut spec["containers"][0];
-    (container["image"], container["volumeMounts"]) = (TEST_IMAGE.into(), mounts.into());
+    container["image"] = TEST_IMAGE.into();
     container["command"] =
         json!(["/usr/bin/taskset", "-c", "0,1", yarn.dir().join("yarn"), "nodemanager"]);
     Ok(set)
@@ -39,7 +26,7 @@ fn kubernetes_and_yarn_both_place_work_on_one_node() -> Result<()> {
     let (yarn, plane) = (hadoop("")?, Plane::start_whole(true)?);
     let _daemons = yarn.start_busy()?;
     let mut node =
-        Node::start(&plane, &std::env::var(giveway_lab::suite::KERNEL_VARIABLE)?, "systemd")?;
+        Node::start(&plane, &std::env::var(giveway_lab::suite::KERNEL_VARIABLE)?, "systemd", 4096)?;
     plane.kubectl("create namespace hadoop")?;
     plane.kubectl(&format!("create namespace {NAMESPACE}"))?;
     plane.kubectl(&format!(
@@ -63,7 +50,7 @@ fn kubernetes_and_yarn_both_place_work_on_one_node() -> Result<()> {
     };
     let test = || {
         let etl = pod("etl", json!({}), "exec busybox sleep 1000000", batch_resources(200, 200));
-        wait_until("the webhook", || Ok(plane.try_out(&etl).is_ok()))?;
+        plane.until_webhook_answers()?;
         plane.create(&[node_manager(&plane, &yarn)?, etl])?;
         let is_sized = || Ok(yarn.size(NODE_NAME).is_some_and(|mib| mib != 1024));
         wait_until("the NodeManager to be sized", is_sized)?;

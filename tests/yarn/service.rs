@@ -26,7 +26,8 @@ impl Fixture {
     /// The node lends nothing at first.
     fn new() -> Result<Fixture> {
         let yarn = hadoop("")?;
-        let guest = Guest::start(&std::env::var(giveway_lab::suite::KERNEL_VARIABLE)?, "systemd")?;
+        let guest =
+            Guest::start(&std::env::var(giveway_lab::suite::KERNEL_VARIABLE)?, "systemd", 4096)?;
         let authority = Authority::new(yarn.dir(), "ca")?;
         authority.issue("node", &format!("DNS:{NODE_NAME}"))?;
         yarn.write("cluster.toml", PACE)?;

@@ -31,6 +31,14 @@ debian_release() {
     esac
 }
 
+install_java() {
+    if command -v javac >/dev/null && command -v mvn >/dev/null; then return; fi
+    [ -n "$(debian_release)" ] || die "install Maven and a JDK from 17 to 21 first"
+    say "Installing Java and Maven"
+    as_root apt-get -qq update || true
+    apt_install install default-jdk-headless maven
+}
+
 # Prints the Debian mirror that this machine's apt already uses.
 debian_mirror() {
     # shellcheck disable=SC2016 # apt expands these fields

@@ -26,7 +26,7 @@ pub struct Background<'a> {
 
 impl Guest {
     /// Returns once it takes scripts. `init` is `systemd`, or anything else for none.
-    pub fn start(kernel: &str, init: &str) -> Result<Guest> {
+    pub fn start(kernel: &str, init: &str, memory_mib: u32) -> Result<Guest> {
         for (tap, address) in [("cluster", HOST_ADDRESS), ("line", "10.78.0.1")] {
             run(&format!("ip tuntap add {tap} mode tap"))?;
             run(&format!("ip address add {address}/24 dev {tap}"))?;
@@ -34,7 +34,7 @@ impl Guest {
         }
         let machine = Machine {
             lockstep: false,
-            memory: 4096,
+            memory: memory_mib,
             disk: true,
             append: if init == "systemd" { "lab_init=/lib/systemd/systemd" } else { "" }.into(),
             taps: vec!["cluster".into(), "line".into()],

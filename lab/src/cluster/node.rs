@@ -26,7 +26,7 @@ impl std::ops::Deref for Node {
 
 impl Node {
     /// Returns once the node is Ready. `driver` is the cgroup driver.
-    pub fn start(plane: &Plane, kernel: &str, driver: &str) -> Result<Node> {
+    pub fn start(plane: &Plane, kernel: &str, driver: &str, memory_mib: u32) -> Result<Node> {
         let (dir, deploy) = (plane.dir(), crate::checkout()?.join("deploy"));
         let mut pack = Command::new(deploy.join("pack-image"));
         pack.arg(concat!("giveway:", env!("CARGO_PKG_VERSION"))).arg(dir.join("giveway.tar"));
@@ -40,7 +40,7 @@ impl Node {
         let mut pack = Command::new(deploy.join("pack-image"));
         output_of(pack.arg("busybox:1.37").args([dir.join("example.tar"), dir.join("sh")]))?;
 
-        let mut node = Node { guest: Guest::start(kernel, driver)?, dns: None };
+        let mut node = Node { guest: Guest::start(kernel, driver, memory_mib)?, dns: None };
         node.connect(true)?;
         let script = crate::checkout()?.join("lab/src/cluster/node.sh");
         node.sh(&format!("bash {script:?} {:?} {driver} {dir:?}", super::tools()?))?;

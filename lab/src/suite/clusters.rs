@@ -55,7 +55,13 @@ pub(super) fn of_kubernetes(suite: &Suite) -> Result<Vec<Job>> {
         cpu_need: CpuNeed::Waiting,
         variable: (DRIVER_VARIABLE, ""),
     };
-    jobs(suite, "kubernetes", [plane].into_iter().chain(nodes))
+    let mut groups = Vec::from_iter([plane].into_iter().chain(nodes));
+    if suite.is_long() {
+        fetched("spark")?;
+        let (title, variable) = (format!("{kernel}, Spark"), (DRIVER_VARIABLE, "cgroupfs"));
+        groups.push(Group { module: "spark::", title, cpu_need: CpuNeed::Alone, variable });
+    }
+    jobs(suite, "kubernetes", groups.into_iter())
 }
 
 pub(super) fn of_yarn(suite: &Suite) -> Result<Vec<Job>> {

@@ -105,6 +105,7 @@ impl Cluster {
             &plane,
             &std::env::var(KERNEL_VARIABLE)?,
             &std::env::var(DRIVER_VARIABLE)?,
+            4096,
         )?;
         let mut cluster = Cluster { plane, node };
         cluster.install().inspect_err(|_| cluster.describe())?;
@@ -133,13 +134,6 @@ impl Cluster {
         self.until_running("etl")?;
         self.until_running("web")?;
         self.until_webhook_answers()
-    }
-
-    fn until_webhook_answers(&self) -> Result<()> {
-        let probe = pod("probe", json!({}), REST, batch_resources(100, 100));
-        wait_until("the webhook", || {
-            Ok(self.plane.try_out(&probe).is_ok_and(|it| it["spec"]["priority"] == -100))
-        })
     }
 
     fn explanation(&self) -> Result<Value> {
