@@ -117,8 +117,8 @@ struct Line<'a, Column> {
     host: Host,
     /// Those that are new in this segment, or have changed.
     identities: Vec<Identity>,
-    /// Each row's id, less that of the row before.
-    id_steps: Vec<Id>,
+    /// Each row's id, less that of the row before. It is `None` if the rows are those of the last frame.
+    id_steps: Option<Vec<Id>>,
     #[serde(borrow)]
     figures: BTreeMap<&'a str, Column>,
 }

@@ -16,7 +16,7 @@ use strum::VariantArray;
 use super::{FORMAT_VERSION, Figure, Frame, Header, Identity, Line, Row, SEGMENT_MS};
 use super::{segment_path, segments_in};
 use crate::agent::format::local_time;
-use crate::model::IdMap;
+use crate::model::{Id, IdMap};
 use crate::text::printable;
 
 const LINE_BYTES_MAX: u64 = 32 << 20;
@@ -120,13 +120,15 @@ fn read(path: &Path, frames: &mut Vec<Frame>) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         other => other?,
     };
-    let (mut rest, mut known) = (&bytes[..], IdMap::default());
+    let (mut rest, mut known, mut id_steps) = (&bytes[..], IdMap::default(), Vec::new());
     let Some(header) = next_member(&mut rest)? else { return Ok(()) };
     let version =
         serde_json::from_slice::<Header>(&header).context("it is damaged")?.giveway_history;
     ensure!(version == FORMAT_VERSION, "it has format {version}, from a later release");
     while let Some(json) = next_member(&mut rest)? {
-        let line = serde_json::from_slice(&json).ok().and_then(|line| frame_of(line, &mut known));
+        let line = serde_json::from_slice(&json)
+            .ok()
+            .and_then(|line| frame_of(line, &mut known, &mut id_steps));
         frames.push(line.context("it is damaged")?);
     }
     Ok(())
@@ -143,10 +145,15 @@ fn next_member(rest: &mut &[u8]) -> Result<Option<Vec<u8>>> {
     }
 }
 
-fn frame_of(line: Line<Vec<f64>>, known: &mut IdMap<Arc<Identity>>) -> Option<Frame> {
+fn frame_of(
+    line: Line<Vec<f64>>,
+    known: &mut IdMap<Arc<Identity>>,
+    id_steps: &mut Vec<Id>,
+) -> Option<Frame> {
     known.extend(line.identities.into_iter().map(|it| (it.id, Arc::new(it))));
     let (mut rows, mut id) = (Vec::new(), 0u64);
-    for step in line.id_steps {
+    line.id_steps.into_iter().for_each(|new| *id_steps = new);
+    for &step in &*id_steps {
         id = id.checked_add(step)?;
         rows.push(Row { cgroup: Arc::clone(known.get(&id)?), ..Row::default() });
     }

@@ -96,6 +96,18 @@ fn a_time_finds_its_frame_in_any_segment_with_its_figures_rounded() -> Result<()
 }
 
 #[test]
+fn cgroups_may_come_and_go_within_a_segment() -> Result<()> {
+    let (dir, mut writer, counts) =
+        (tempfile::tempdir()?, Writer::default(), [0, 2, 2, 3, 0, 0, 1]);
+    for (at, count) in (START_MS..).step_by(10_000).zip(counts) {
+        writer.append(dir.path(), &HistoryConfig::default(), busy_frame(at, count))?;
+    }
+    let history = History::open(dir.path())?;
+    assert_eq!(Vec::from_iter(history.frames(0..=i64::MAX).map(|it| it.rows.len() as u64)), counts);
+    Ok(())
+}
+
+#[test]
 fn a_segment_that_is_cut_anywhere_keeps_its_whole_frames() -> Result<()> {
     let dir = tempfile::tempdir()?;
     write(dir.path(), &HistoryConfig::default(), 2, [0, 10_000].into_iter())?;

@@ -16,7 +16,7 @@ use strum::VariantArray;
 use super::{FORMAT_VERSION, Figure, Frame, Header, Identity, Line, SEGMENT_MS};
 use super::{segment_path, segments_in};
 use crate::config::HistoryConfig;
-use crate::model::IdMap;
+use crate::model::{Id, IdMap};
 use crate::text::printable;
 
 const DAY_MS: i64 = 86_400_000;
@@ -44,6 +44,7 @@ struct Segment {
     last_unix_ms: i64,
     bytes: u64,
     known: IdMap<Arc<Identity>>,
+    last_id_steps: Vec<Id>,
 }
 
 impl Writer {
@@ -113,11 +114,11 @@ impl Segment {
     fn create(dir: &Path, start_unix_ms: i64) -> Result<Segment> {
         let path = segment_path(dir, start_unix_ms);
         let file = File::options().append(true).create_new(true).mode(0o644).open(&path)?;
-        let (last_unix_ms, known) = (start_unix_ms, IdMap::default());
-        Ok(Segment { path, file, start_unix_ms, last_unix_ms, bytes: 0, known })
+        let (last_unix_ms, (known, last_id_steps)) = (start_unix_ms, Default::default());
+        Ok(Segment { path, file, start_unix_ms, last_unix_ms, bytes: 0, known, last_id_steps })
     }
 
-    fn append(&mut self, Frame { host, mut rows }: Frame) -> Result<u64> {
+    fn append(&mut self, Frame { mut host, mut rows }: Frame) -> Result<u64> {
         rows.sort_unstable_by_key(|row| row.cgroup.id);
         let (mut identities, mut last_id) = (Vec::new(), 0);
         for cgroup in rows.iter().map(|row| &row.cgroup) {
@@ -131,11 +132,18 @@ impl Segment {
             let digits = if is_use { 3 } else { 2 };
             Ok((figure.into(), rounded(rows.iter().map(|row| row[figure]), digits)?))
         };
+        for signal in host.explanation.services.iter_mut().flat_map(|it| &mut it.signals) {
+            for value in [&mut signal.measured].into_iter().chain(&mut signal.threshold) {
+                *value = format!("{value:.2e}").parse()?;
+            }
+        }
+        let id_steps = Vec::from_iter(rows.iter().map(|row| row.cgroup.id).map(step));
+        let has_new_rows = std::mem::replace(&mut self.last_id_steps, id_steps.clone()) != id_steps;
         self.last_unix_ms = host.at_unix_ms;
         let line = Line {
             host,
             identities,
-            id_steps: rows.iter().map(|row| row.cgroup.id).map(step).collect(),
+            id_steps: has_new_rows.then_some(id_steps),
             figures: Figure::VARIANTS.iter().map(column).collect::<Result<_>>()?,
         };
         let mut bytes = Vec::new();
