@@ -145,7 +145,9 @@ fn stress_ngs_scheduler_class() -> Result<()> {
         }
     };
     let (batch, service) = (labelled("batch", Class::Batch)?, labelled("service", Class::Latency)?);
-    let line = format!("stress-ng --quiet --temp-path /dev/shm {stressors}");
+    // As batch, `switch` may reach its timeout before its first write, which would then kill it.
+    let line =
+        format!("env --ignore-signal=PIPE stress-ng --quiet --temp-path /dev/shm {stressors}");
     // The kernel admits only one of them to SCHED_DEADLINE.
     for mut stress in [batch.start(&line)?, service.start(&format!("{line} --cyclic-policy fifo"))?]
     {
