@@ -34,3 +34,12 @@ static __always_inline enum qos_class class_of(struct cgroup *cgrp)
 
 	return label ? label->class : CLASS_NORMAL;
 }
+
+static __always_inline enum qos_class io_class_of(struct cgroup *cgrp)
+{
+	struct label *label = nearest_label(cgrp);
+
+	if (!label)
+		return CLASS_NORMAL;
+	return label->has_batch_io ? CLASS_BATCH : label->class;
+}

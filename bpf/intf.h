@@ -42,6 +42,8 @@ struct label {
 	u32 smt_exclusive;
 	/* Not 0 if the scheduler is to treat this batch job as normal, so that it can shut down. */
 	u32 is_boosted;
+	/* Not 0 if its traffic is batch's, whatever its class. */
+	u32 has_batch_io;
 };
 
 /* Ids of a cgroup's ancestors, from the root down. */

@@ -30,7 +30,7 @@ static __always_inline struct net_shard *socket_shard(struct sock *sk)
 	shard = AT(stats->shards, bpf_get_smp_processor_id());
 	if (unlikely(shard->label_generation != generation)) {
 		record_ancestors(cgrp);
-		shard->class = class_of(cgrp);
+		shard->class = io_class_of(cgrp);
 		shard->label_generation = generation;
 	}
 	return shard;

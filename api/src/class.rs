@@ -20,6 +20,14 @@ pub const SPARE_ATTRIBUTE: &str = "trusted.giveway.spare";
 /// thawed, and helped to CPU time, so that it can end cleanly.
 pub const STOPPING_ATTRIBUTE: &str = "trusted.giveway.stopping";
 
+/// A batch job that has this attribute, with any value, is having its `cpu.weight` changed by its
+/// orchestrator. It goes without the `cpu.idle` fallback, under which the kernel refuses that.
+pub const RESIZING_ATTRIBUTE: &str = "trusted.giveway.resizing";
+
+/// A `normal` cgroup that has this attribute, with any value, does its IO for batch, as a shuffle
+/// service does. Its disk and network traffic gives way as batch's does. It is never frozen or evicted.
+pub const BATCH_IO_ATTRIBUTE: &str = "trusted.giveway.batch-io";
+
 /// The attribute that holds the number, in decimal, of the signal that asks a batch job to leave.
 pub const SIGNAL_ATTRIBUTE: &str = "trusted.giveway.signal";
 

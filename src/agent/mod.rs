@@ -349,7 +349,9 @@ impl Agent {
     fn write_labels(&mut self) {
         self.boosted = self.enforcer.jobs.boosted(view(&self.watcher, &self.classes));
         let cpu = &mut self.enforcer.resources.cpu;
-        let own = self.classes.sources().map(|(id, class)| (id, cpu.label(id, class)));
+        let own = self.classes.sources().map(|(id, class)| {
+            (id, Label { has_batch_io: self.classes.has_batch_io(id), ..cpu.label(id, class) })
+        });
         let boost = |&id| (id, Label { is_boosted: true, ..cpu.label(id, Class::Batch) });
         if let Err(error) =
             self.labels.write(&HashMap::from_iter(own.chain(self.boosted.iter().map(boost))))

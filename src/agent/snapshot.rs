@@ -152,6 +152,10 @@ fn add_workloads(
         memory: meter.and_then(|meter| meter.memory_usage(node.id)),
         ..Pool::default()
     }));
+    snapshot.batch_io.extend(view.classes.batch_io_roots().filter_map(|id| {
+        Some(Pool { id, path: unicode(&view.tree.get(id)?.path), ..Pool::default() })
+    }));
+    snapshot.batch_io.sort_by_key(|it| it.id);
     snapshot.jobs.extend(workloads.jobs.iter().filter_map(|node| {
         let entry = stats?.of(node.id).filter(|entry| entry.is_populated())?;
         Some(Job {
@@ -160,9 +164,9 @@ fn add_workloads(
             pool: workloads.owner(node.id).pool?,
             priority: view.classes.priority(node.id).unwrap_or(0),
             work_ms: entry.total_cpu_ns() / 1_000_000,
-            is_spared: node.is_spared,
-            is_stopping: node.is_stopping,
-            is_managed: node.is_spared || node.name.is_some(),
+            is_spared: node.marks.is_spared,
+            is_stopping: node.marks.is_stopping,
+            is_managed: node.marks.is_spared || node.name.is_some(),
             usage: usage(node.id),
             ..Job::default()
         })

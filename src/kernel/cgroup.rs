@@ -11,12 +11,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use giveway_api::{
-    CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SIGNAL_ATTRIBUTE, SPARE_ATTRIBUTE,
-    STOPPING_ATTRIBUTE,
+    BATCH_IO_ATTRIBUTE, CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE,
+    RESIZING_ATTRIBUTE, SIGNAL_ATTRIBUTE, SPARE_ATTRIBUTE, STOPPING_ATTRIBUTE,
 };
 use nix::errno::Errno;
 
-use crate::model::Id;
+use crate::model::{Id, Marks};
 use crate::text::printable;
 
 const CONTAINER_ATTRIBUTE: &str = "trusted.giveway.container";
@@ -178,12 +178,16 @@ impl Dir {
         (!value.is_empty()).then(|| crate::text::unicode(OsStr::from_bytes(value)))
     }
 
-    pub fn is_spared(&self) -> bool {
-        self.attribute(SPARE_ATTRIBUTE).is_ok_and(|value| value.is_some())
-    }
-
-    pub fn is_stopping(&self) -> bool {
-        self.attribute(STOPPING_ATTRIBUTE).is_ok_and(|value| value.is_some())
+    /// The attributes that count by their presence.
+    pub fn marks(&self) -> Marks {
+        let names = Vec::from_iter(xattr::list(&self.path).into_iter().flatten());
+        let has = |wanted: &str| names.iter().any(|name| name == wanted);
+        Marks {
+            is_spared: has(SPARE_ATTRIBUTE),
+            is_stopping: has(STOPPING_ATTRIBUTE),
+            is_resizing: has(RESIZING_ATTRIBUTE),
+            does_batch_io: has(BATCH_IO_ATTRIBUTE),
+        }
     }
 
     pub fn set_priority(&self, priority: Option<i32>) -> Result<()> {

@@ -18,6 +18,7 @@ pub struct Label {
     pub smt_exclusive: bool,
     /// It is batch to all but the scheduler.
     pub is_boosted: bool,
+    pub has_batch_io: bool,
 }
 
 pub struct LabelMap {
@@ -62,6 +63,7 @@ impl LabelMap {
                 cpu_weight: entry.erased_weight.unwrap_or(0),
                 smt_exclusive: entry.smt_exclusive.into(),
                 is_boosted: entry.is_boosted.into(),
+                has_batch_io: entry.has_batch_io.into(),
             };
             self.map
                 .update(bytemuck::bytes_of(id), bytemuck::bytes_of(&label), MapFlags::ANY)

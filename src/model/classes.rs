@@ -19,6 +19,8 @@ pub struct Classes {
     /// The tops of the subtrees that hold nothing but batch. `cpu.idle` any higher would also
     /// hold back a service inside.
     pub all_batch_roots: BTreeSet<Id>,
+    /// The `normal` cgroups whose IO is batch's, each with the one that has the mark.
+    pub batch_io: IdMap<Id>,
     /// The lowest cgroup that holds every latency cgroup, and its ancestors. Empty if there is none.
     pub above_all_services: Vec<Id>,
 }
@@ -46,6 +48,15 @@ impl Classes {
         tree.ancestry(id).any(|node| self.all_batch_roots.contains(&node.id))
     }
 
+    /// Whether its disk and network traffic gives way.
+    pub fn has_batch_io(&self, id: Id) -> bool {
+        self.of(id).class == Class::Batch || self.batch_io.contains_key(&id)
+    }
+
+    pub fn batch_io_roots(&self) -> impl Iterator<Item = Id> {
+        self.batch_io.iter().filter(|(id, root)| id == root).map(|(&id, _)| id)
+    }
+
     /// The batch cgroups whose memory must be told apart: the tops, and jobs with a priority.
     pub fn accounted(&self, tree: &Tree) -> BTreeSet<Id> {
         let jobs = self.priorities.keys().filter(|&&id| self.is_all_batch(tree, id));
@@ -62,10 +73,11 @@ impl Classes {
     /// The cgroups that the kernel side must know of. It works out the rest by inheritance.
     pub fn sources(&self) -> impl Iterator<Item = (Id, Class)> {
         let is_source = |origin| matches!(origin, Origin::Label | Origin::Rule);
-        let sources = self
-            .assigned
-            .iter()
-            .filter(move |(id, a)| is_source(a.origin) || self.all_batch_roots.contains(id));
+        let sources = self.assigned.iter().filter(move |&(id, assignment)| {
+            is_source(assignment.origin)
+                || self.all_batch_roots.contains(id)
+                || self.batch_io.get(id) == Some(id)
+        });
         sources.map(|(&id, assignment)| (id, assignment.class))
     }
 }

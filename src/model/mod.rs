@@ -14,7 +14,7 @@ pub use plan::{
     Shaping, Step,
 };
 pub use snapshot::Snapshot;
-pub use tree::{MATCH_CGROUP_PREFIX, Node, Tree, id_in_path, is_match_cgroup};
+pub use tree::{MATCH_CGROUP_PREFIX, Marks, Node, Tree, id_in_path, is_match_cgroup};
 pub use units::{Duplex, Space, SpaceKind, TrafficDirection};
 
 /// The kernel's id for a cgroup. It is the directory's inode number, and is never reused.

@@ -36,6 +36,8 @@ pub struct Snapshot {
     pub pressure: Option<Pressure>,
     pub services: Vec<Service>,
     pub pools: Vec<Pool>,
+    /// Cgroups that are not batch, but that count as pools on disks and links.
+    pub batch_io: Vec<Pool>,
     /// Those that have processes.
     pub jobs: Vec<Job>,
     /// Those that did any IO.
@@ -312,6 +314,11 @@ impl MemoryUsage {
 }
 
 impl Snapshot {
+    /// Those whose disk and network traffic is batch's.
+    pub fn io_pools(&self) -> impl Iterator<Item = &Pool> {
+        self.pools.iter().chain(&self.batch_io)
+    }
+
     /// The CPU use of all jobs together, in thousandths.
     pub fn batch_millis(&self) -> u64 {
         self.jobs.iter().filter_map(|job| job.usage.cpu_millis).fold(0, u64::saturating_add)

@@ -21,12 +21,20 @@ pub struct Node {
     pub priority: Option<i32>,
     /// What its orchestrator calls it.
     pub name: Option<String>,
-    /// Whether that wants to remove it itself.
-    pub is_spared: bool,
-    /// Its orchestrator is stopping it.
-    pub is_stopping: bool,
+    pub marks: Marks,
     /// The name of podman's or Docker's container that it is.
     pub container: Option<String>,
+}
+
+/// What an orchestrator says of a cgroup.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Marks {
+    /// It wants to remove the job itself.
+    pub is_spared: bool,
+    pub is_stopping: bool,
+    /// It is changing the job's `cpu.weight`.
+    pub is_resizing: bool,
+    pub does_batch_io: bool,
 }
 
 impl Node {
@@ -131,12 +139,14 @@ impl Tree {
         node.is_some_and(|node| std::mem::replace(&mut node.label, label) != label)
     }
 
-    pub fn set_orchestration(&mut self, id: Id, name: Option<String>, is_spared: bool) {
-        self.nodes.entry(id).and_modify(|node| (node.name, node.is_spared) = (name, is_spared));
+    pub fn set_name(&mut self, id: Id, name: Option<String>) {
+        self.nodes.entry(id).and_modify(|node| node.name = name);
     }
 
-    pub fn set_stopping(&mut self, id: Id, is_stopping: bool) {
-        self.nodes.entry(id).and_modify(|node| node.is_stopping = is_stopping);
+    /// Returns whether that was a change.
+    pub fn set_marks(&mut self, id: Id, marks: Marks) -> bool {
+        let node = self.nodes.get_mut(&id);
+        node.is_some_and(|node| std::mem::replace(&mut node.marks, marks) != marks)
     }
 
     /// Returns whether that was a change.

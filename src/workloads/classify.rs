@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use giveway_api::{Class, Origin};
 
 use super::Rule;
-use crate::model::{Assignment, Classes, Id, Tree};
+use crate::model::{Assignment, Classes, Id, IdMap, Node, Tree};
 
 /// A label beats a rule, and the first rule that matches wins. A rule does not match again below
 /// a cgroup that it has matched, so `/jobs/**` does not undo a label further down.
@@ -45,7 +45,23 @@ pub fn classify(tree: &Tree, rules: &[Rule]) -> Classes {
     let mixed = |id| holds_other_work.contains(&id);
     let tops = tree.iter().filter(|node| !mixed(node.id) && node.parent.is_some_and(mixed));
     classes.all_batch_roots = tops.map(|node| node.id).collect();
+    classes.batch_io = batch_io(tree, &classes);
     classes
+}
+
+/// The mark holds for all `normal` cgroups below it. It is ignored above a service, whose IO would
+/// otherwise get the marked cgroup's low weight.
+fn batch_io(tree: &Tree, classes: &Classes) -> IdMap<Id> {
+    let (mut roots, class) = (IdMap::default(), |node: &Node| classes.of(node.id).class);
+    for top in tree.iter().filter(|node| node.marks.does_batch_io && node.parent.is_some()) {
+        if class(top) == Class::Normal && tree.subtree(top.id).all(|it| class(it) != Class::Latency)
+        {
+            for node in tree.subtree(top.id).filter(|node| class(node) == Class::Normal) {
+                roots.entry(node.id).or_insert(top.id);
+            }
+        }
+    }
+    roots
 }
 
 #[cfg(test)]
@@ -53,7 +69,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::model::Node;
+    use crate::model::Marks;
     use crate::workloads::rule::rules_of;
 
     fn assignments(tree: &Tree, rules: &str) -> Vec<String> {
@@ -111,6 +127,18 @@ mod tests {
             .map(|node| node.id)
             .collect();
         assert_eq!(short, [tree.id_of("/system/backup")]);
+    }
+
+    #[test]
+    fn batch_io_is_inherited_and_never_reaches_a_service_or_the_whole_host() {
+        let mut tree = Tree::of(&["/shuffle/inner", "/mixed/web latency", "/db latency", "/other"]);
+        for path in ["/", "/shuffle", "/mixed", "/db"] {
+            tree.set_marks(tree.id_of(path), Marks { does_batch_io: true, ..Marks::default() });
+        }
+        let classes = classify(&tree, &[]);
+        let found = tree.iter().filter(|node| classes.has_batch_io(node.id));
+        assert_eq!(Vec::from_iter(found.map(|node| &node.path)), ["/shuffle", "/shuffle/inner"]);
+        assert_eq!(Vec::from_iter(classes.batch_io_roots()), [tree.id_of("/shuffle")]);
     }
 
     #[test]

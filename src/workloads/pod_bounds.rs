@@ -54,7 +54,7 @@ mod tests {
     fn available(cgroups: &[&str], named: &[&str]) -> Result<u64> {
         let mut kernel = FakeKernel::with(cgroups);
         for path in named {
-            kernel.tree.set_orchestration(kernel.id(path), Some("pod".into()), false);
+            kernel.tree.set_name(kernel.id(path), Some("pod".into()));
             kernel.dir(path).write("memory.max", "5")?;
         }
         kernel.classes = classify(&kernel.tree, &[]);

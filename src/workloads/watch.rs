@@ -198,8 +198,8 @@ impl Watcher {
             }
             None
         });
-        self.tree.set_orchestration(id, dir.name(), dir.is_spared());
-        self.tree.set_stopping(id, dir.is_stopping());
+        self.tree.set_name(id, dir.name());
+        self.changed |= self.tree.set_marks(id, dir.marks());
         let container = container_at(&self.mount.path_of(&dir)).and_then(|_| dir.container());
         self.changed |= self.tree.set_container(id, container);
         self.changed |= self.tree.set_label(id, label) | self.tree.set_priority(id, priority);

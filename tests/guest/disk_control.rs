@@ -95,6 +95,32 @@ fn a_queue_in_the_device_is_kept_short_and_that_limit_does_not_outlast_the_agent
 
 #[test]
 #[ignore = "in the long form only"]
+fn a_daemon_that_does_batchs_io_gives_way_on_a_disk_and_is_never_frozen() -> Result<()> {
+    no_agent();
+    for (model, action, p99_ms_max) in [
+        (Model::FourChannels, Action::PrioritizeDisk, 12.0),
+        (Model::DeepQueue, Action::LimitDisk, 5.0),
+    ] {
+        let (mut agent, disk) = (Agent::start("")?, Disk::attach(model)?);
+        let (service, daemon) = (labelled("service", Class::Latency)?, doing_batch_io("daemon")?);
+        read_for(1, &disk, &service)?;
+        let flooding = Flood::Reads.start(&disk, &disk.path(), &daemon, "")?;
+        read_for(3, &disk, &service)?;
+        decision(&agent, action)?;
+        assert_within(
+            &format!("{model:?}: the p99, ms"),
+            read_for(3, &disk, &service)?.0,
+            ..p99_ms_max,
+        );
+        assert_eq!([daemon.get("cgroup.freeze")?, io_priority(flooding.pid())?], ["0", "idle"]);
+        stop_cleanly(&mut agent)?;
+        assert_eq!(io_priority(flooding.pid())?, "none: prio 0");
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "in the long form only"]
 fn writeback_through_device_mapper_is_limited_on_the_disk_beneath() -> Result<()> {
     no_agent();
     load_module("dm-mod");

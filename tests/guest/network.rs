@@ -68,6 +68,23 @@ fn batch_has_a_quiet_link_and_leaves_no_queue_for_a_service() -> Result<()> {
 }
 
 #[test]
+#[ignore = "in the long form only"]
+fn a_daemon_that_does_batchs_io_leaves_no_queue_for_a_service() -> Result<()> {
+    no_agent();
+    let (link, (_file, arguments)) = (Link::lay()?, config(&Link::config())?);
+    let (service, daemon) = (labelled("service", Class::Latency)?, doing_batch_io("daemon")?);
+    let (mut agent, route) = (Agent::start(&arguments)?, Route::default());
+    link.await_shaper()?;
+    let alone = route.ask(&service, 2.0, 0)?.p99_us();
+    let _flood = route.flood(&daemon)?;
+    sleep(0.5);
+    let (share, latencies) = route.share_during(|| route.ask(&service, 2.0, 0))?;
+    assert_within("the p99 beside the daemon, us", latencies.p99_us(), ..2.0 * alone);
+    assert_within("the daemon's share", share, 0.6..0.9);
+    stop_cleanly(&mut agent)
+}
+
+#[test]
 fn a_retransmit_is_counted_for_the_cgroup_whose_socket_sends_it() -> Result<()> {
     let (agent, _link) = (agent()?, Link::lay()?);
     let (caller, other) = (Cgroup::root().child("caller")?, Cgroup::root().child("other")?);
@@ -140,9 +157,8 @@ fn unless_it_is_paced_batch_is_slowed_in_place_and_loses_no_datagram() -> Result
         let route = Route { receives, ..Route::default() };
         let _flood = route.flood(&batch)?;
         sleep(0.5);
-        // A flow's timeout takes 0.2 s, so a second holds few of them.
-        let seconds = if is_long() { 3.0 } else { 2.0 };
-        let (share, latencies) = route.share_during(|| route.ask(&service, seconds, 0))?;
+        // A flow that starts again queues 10 ms at times. In 2 s of requests, one such burst can be the p99.
+        let (share, latencies) = route.share_during(|| route.ask(&service, 6.0, 0))?;
         // Unprotected, a request waits for 50 ms or more. A flow that loses its last packet in flight
         // waits for a timer. A sender on this host does so more often, which leaves the link emptier.
         let (p99_us_max, share_min) = if receives { (10_000.0, 0.5) } else { (3_000.0, 0.3) };

@@ -272,3 +272,10 @@ pub fn json_of(line: &str) -> Result<serde_json::Value> {
     let Output { stdout, stderr, .. } = command(line).output()?;
     serde_json::from_slice(&stdout).with_context(|| String::from_utf8_lossy(&stderr).into_owned())
 }
+
+/// A `normal` cgroup whose disk and network traffic is batch's.
+pub fn doing_batch_io(name: &str) -> Result<Cgroup> {
+    let cgroup = Cgroup::root().child(name)?;
+    run(&format!("setfattr -n {} -v 1 /sys/fs/cgroup/{name}", giveway_api::BATCH_IO_ATTRIBUTE))?;
+    Ok(cgroup)
+}

@@ -167,3 +167,20 @@ fn a_stray_slow_read_each_second_counts_only_against_a_target() {
         assert_eq!(trial.took(Action::LimitDisk), is_harm);
     }
 }
+
+#[test]
+fn a_daemons_flood_keeps_its_limit_and_is_not_laid_to_a_job_beside_it() {
+    let mut trial = Trial::new("");
+    trial.run(5, load(Queue::InDevice, 50, 0));
+    trial.run(100, |host, plan| {
+        load(Queue::InDevice, 50, 5000)(host, plan);
+        let (disk, busy_ns) = (&mut host.disks[0], 9000 * MS);
+        disk.services[0].tail_ns = 64 * MS;
+        disk.batch.push(BatchIo { job: None, busy_ns, device_ns: busy_ns, ..disk.batch[0] });
+    });
+    assert!(
+        setup(&trial.plan).cost_units.is_some() && !trial.took(Action::Freeze),
+        "{:?}",
+        trial.story()
+    );
+}

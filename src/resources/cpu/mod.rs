@@ -82,6 +82,7 @@ impl Cpu {
             erased_weight: self.fallback.erased_weight(id),
             smt_exclusive,
             is_boosted: false,
+            has_batch_io: class == Class::Batch,
         }
     }
 
@@ -147,11 +148,13 @@ impl Resource for Cpu {
         let (view, controllers) = (host.view, &mut host.journal.controllers);
         match change {
             Change::Classes => {
-                let wanted = match host.level {
-                    EnforcementLevel::Observe => &BTreeSet::new(),
-                    _ => &view.classes.all_batch_roots,
+                let is_wanted = |&id: &Id| {
+                    host.level != EnforcementLevel::Observe
+                        && view.tree.get(id).is_some_and(|node| !node.marks.is_resizing)
                 };
-                self.is_fallback_undone = self.fallback.reconcile(view, wanted, controllers);
+                let wanted =
+                    view.classes.all_batch_roots.iter().copied().filter(is_wanted).collect();
+                self.is_fallback_undone = self.fallback.reconcile(view, &wanted, controllers);
             }
             Change::Writes(cgroups) => {
                 cgroups.iter().for_each(|&id| self.fallback.resync(view, id, controllers))

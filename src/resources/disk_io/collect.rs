@@ -74,10 +74,11 @@ impl Collector {
             last.advance([&stats.contended], stats.bytes, delta);
             let total_ns = stats.on_device.total_ns;
             *device_ns += total_ns.saturating_sub(std::mem::replace(last_device_ns, total_ns));
-            if direction != Direction::Writeback && owner.pool.or(owner.service).is_some() {
+            let pool = owner.pool.or(sources.view.classes.batch_io.get(&key.cgroup_id).copied());
+            if direction != Direction::Writeback && pool.or(owner.service).is_some() {
                 self.active.insert(key.cgroup_id, ());
             }
-            let Some(pool) = owner.pool else {
+            let Some(pool) = pool else {
                 deltas.disk.online_busy_ns += delta.total_ns - ns_before;
                 deltas.disk.online_bytes += delta.amount - bytes_before;
                 deltas.disk.online_count += delta.count().saturating_sub(count_before);

@@ -171,6 +171,11 @@ fn blame(context: &Context, disk: &Disk, service: Id, path: &str, mut evidence: 
     for (job, io) in disk.batch.iter().filter_map(|io| Some((io.job?, io))) {
         *by_job.entry(job).or_default() += io.busy_ns as f64;
     }
+    // Freezing jobs would not end a daemon's flood, and batch would then be acquitted of it.
+    let all: f64 = disk.batch.iter().map(|io| io.busy_ns as f64).sum();
+    if by_job.values().sum::<f64>() < SHARE_MIN * all {
+        by_job.clear();
+    }
     let culprits;
     (culprits, evidence.culprits) =
         rank(context.snapshot, |job: &Job| by_job.get(&job.id).copied().unwrap_or(0.0));

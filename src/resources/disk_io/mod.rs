@@ -73,7 +73,8 @@ impl Resource for DiskIo {
 
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {
         let view = host.view;
-        let pools = plan.limits.io_weight.iter().filter(|&(&id, _)| view.may_restrain(id));
+        let may_weigh = |id| view.may_restrain(id) || view.classes.batch_io.contains_key(&id);
+        let pools = plan.limits.io_weight.iter().filter(|&(&id, _)| may_weigh(id));
         let mut failures = host.journal.reconcile(
             view,
             WEIGHT,

@@ -57,7 +57,7 @@ impl CostLimit {
     fn weigh_pools(&self, round: &mut DiskRound) {
         let is_here = |pool: &&Pool| round.disk.batch.iter().any(|io| io.pool == pool.id);
         let mut siblings = BTreeMap::<_, Vec<_>>::new();
-        for pool in round.context.snapshot.pools.iter().filter(is_here) {
+        for pool in round.context.snapshot.io_pools().filter(is_here) {
             siblings.entry(Path::new(&pool.path).parent()).or_default().push(pool.id);
         }
         let online = (ONLINE_HEADROOM * self.online).clamp(0.5, 0.99);
@@ -310,7 +310,7 @@ impl DiskState {
 
     fn propose(&self, round: &mut DiskRound) {
         // A request that starves is never seen, so the bound on that cannot wait for batch's first.
-        if !round.context.snapshot.pools.is_empty() || self.batch_seen_at.is_some() {
+        if round.context.snapshot.io_pools().next().is_some() || self.batch_seen_at.is_some() {
             let cost_units = self.limit.as_ref().map(|limit| limit.units() as u64);
             let setup = DiskSetup { is_prioritized: self.is_prioritized, cost_units };
             round.out.limits.disks.insert(round.disk.name.clone(), setup);

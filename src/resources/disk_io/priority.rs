@@ -10,7 +10,6 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use anyhow::{Context, Result};
-use giveway_api::Class;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -66,7 +65,7 @@ impl IdlePriority {
 
     /// Follows a change of classes.
     pub fn reconcile_classes(&mut self, view: View, is_wanted: bool) {
-        let is_batch = |id| is_wanted && view.classes.of(id).class == Class::Batch;
+        let is_batch = |id| is_wanted && view.classes.has_batch_io(id);
         self.problem = None;
         for (id, record) in Vec::from_iter(self.batch.extract_if(.., |&id, _| !is_batch(id))) {
             let UndoRecord { own, threads } = record.unwrap_or_default();

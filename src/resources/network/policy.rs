@@ -98,7 +98,8 @@ fn shaping(config: &NetworkConfig, snapshot: &Snapshot) -> Option<Shaping> {
         prefixes: cap.prefixes.iter().map(|prefix| prefix.0).collect(),
         rate: cap.rate.0,
     };
-    let is_needed = config.enabled && !snapshot.links.is_empty() && !snapshot.pools.is_empty();
+    let is_needed =
+        config.enabled && !snapshot.links.is_empty() && snapshot.io_pools().next().is_some();
     is_needed.then(|| Shaping {
         links: snapshot.links.iter().map(limit).collect(),
         caps: config.caps.iter().map(cap).collect(),

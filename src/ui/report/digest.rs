@@ -236,7 +236,7 @@ impl Digest {
     /// A service that uses several disks is taken to use each as much.
     fn blame_for_disks(&mut self, snapshot: &Snapshot) {
         let paths = snapshot.services.iter().map(|service| (service.id, &service.path));
-        let paths = paths.chain(snapshot.pools.iter().map(|pool| (pool.id, &pool.path)));
+        let paths = paths.chain(snapshot.io_pools().map(|pool| (pool.id, &pool.path)));
         let paths =
             IdMap::from_iter(paths.chain(snapshot.jobs.iter().map(|job| (job.id, &job.path))));
         let mut disks_used = IdMap::<f64>::default();
