@@ -6,6 +6,8 @@ use anyhow::{Result, ensure};
 use giveway_common::amount::Size;
 use serde::Deserialize;
 
+use crate::jobs::nbd_export::NbdExport;
+
 const RATE: u64 = 200 << 20;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -14,6 +16,8 @@ pub struct JobsConfig {
     /// The default is in `controller.state_dir`.
     pub checkpoint_dir: Option<PathBuf>,
     checkpoint_rate: Option<Size>,
+    /// A server that gives each connection a blank volume.
+    pub scratch: Option<NbdExport>,
 }
 
 impl JobsConfig {

@@ -6,6 +6,7 @@
 
 mod kill;
 mod locks;
+pub mod nbd_export;
 pub mod scope;
 pub mod shepherd;
 pub mod signal;

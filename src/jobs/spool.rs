@@ -12,6 +12,7 @@ use giveway_api::{Job, JobUsage, OsText, Submission};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
+use super::nbd_export::NbdExport;
 use crate::kernel::files;
 use crate::kernel::identity::Identity;
 
@@ -49,6 +50,8 @@ pub struct Attempt {
     pub grace_ms: u64,
     /// In bytes a second.
     pub checkpoint_rate: u64,
+    /// Where its scratch volume comes from.
+    pub scratch: Option<NbdExport>,
     /// As the agent has measured it.
     pub used: JobUsage,
     pub suspended_ms: u64,

@@ -27,8 +27,10 @@ impl State {
         let config = self.config();
         let mut record = self.jobs.get(&id).context("the job has gone")?.record.clone();
         let (grace, checkpoint_rate) = (config.controller.grace, config.jobs.checkpoint_rate());
+        // A restored job needs its files, and a volume lasts for one attempt.
+        let scratch = config.jobs.scratch.clone().filter(|_| record.checkpoint_path.is_none());
         record.attempt =
-            Some(Attempt { grace_ms: grace.ms(), checkpoint_rate, ..Attempt::default() });
+            Some(Attempt { grace_ms: grace.ms(), checkpoint_rate, scratch, ..Attempt::default() });
         (record.job.state, record.job.reason) = (JobState::Running, None);
         (record.job.exit_code, record.job.exit_signal) = (None, None);
         record.job.attempts += 1;

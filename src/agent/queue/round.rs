@@ -121,7 +121,11 @@ impl State {
             expected: with_attempts(profile, job.used.peak_memory_bytes, record.oom_kills > 0),
             done: total(record.kept, record.attempt.as_ref().map(|it| it.used).unwrap_or_default()),
             wants_checkpoint: record.checkpoint_path.is_some(),
-            age_ms: (now_unix_ms() - entry.since_unix_ms).max(0) as u64,
+            // A shepherd may take long to attach a scratch volume, and the job uses nothing until then.
+            age_ms: match &record.attempt {
+                Some(attempt) => attempt.used.run_ms + attempt.suspended_ms,
+                None => (now_unix_ms() - entry.since_unix_ms).max(0) as u64,
+            },
             cpu_millis: sample.map_or(0, |it| it.cpu_millis),
             held_bytes: sample.map_or(0, |it| it.held_bytes),
         }

@@ -18,7 +18,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::CapabilitySet;
 
 use super::checkpoint::Checkpoint;
-use super::{criu, streams};
+use super::{criu, scratch, streams};
 use crate::jobs::scope::{self, BATCH_SLICE};
 use crate::jobs::spool::{Record, Spec, Spool};
 use crate::kernel::Mount;
@@ -29,6 +29,8 @@ use crate::text::{decode, printable};
 pub const FAILED: i32 = 125;
 const COMPLAINT_BYTES_MAX: u64 = 64 << 10;
 const SYNC_TIMEOUT: Duration = Duration::from_secs(2);
+/// The job's own values win. Java ignores TMPDIR.
+const SCRATCH_VARIABLES: [&str; 2] = ["TMPDIR", "SPARK_LOCAL_DIRS"];
 /// What `user-UID.slice` allows holds for all of the user's jobs together.
 const SHARED_LIMITS: [&str; 7] = [
     "MemoryMax",
@@ -44,9 +46,14 @@ const ACCESS_RULES: [&str; 4] = ["IPAddressAllow", "IPAddressDeny", "DevicePolic
 
 #[derive(Clone, Copy, Subcommand)]
 pub enum Step {
-    Start,
+    Start {
+        #[arg(long)]
+        has_scratch: bool,
+    },
     Restore,
-    Dump { pid: i32 },
+    Dump {
+        pid: i32,
+    },
 }
 
 /// The shepherd's handle on it.
@@ -61,7 +68,9 @@ impl Launch {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("giveway").arg("launch").arg(&spool.0).arg(id.to_string());
         match step {
-            Step::Start => command.arg("start"),
+            Step::Start { has_scratch } => {
+                command.arg("start").args(has_scratch.then_some("--has-scratch"))
+            }
             Step::Restore => command.arg("restore"),
             Step::Dump { pid } => command.args(["dump", &pid.to_string()]),
         };
@@ -111,7 +120,7 @@ fn prepare(record: &Record, step: Step) -> Result<Command> {
     SigSet::empty().thread_set_mask()?;
     nix::unistd::setsid()?;
     match step {
-        Step::Start => job_command(record, spec),
+        Step::Start { has_scratch } => job_command(record, spec, has_scratch),
         Step::Restore => {
             // In the job's scope, this reading is batch work.
             let path = record.checkpoint_path.clone().context("it has no checkpoint")?;
@@ -152,6 +161,7 @@ fn join_scope(record: &Record) -> Result<()> {
 fn job_command(
     record: &Record,
     Spec { submission, identity, output, has_file }: &Spec,
+    has_scratch: bool,
 ) -> Result<Command> {
     let (program, arguments) = submission.argv.split_first().context("no command was given")?;
     identity.assume(CapabilitySet::empty())?;
@@ -160,7 +170,11 @@ fn job_command(
     std::env::set_current_dir(&directory.0)
         .with_context(|| format!("cannot enter {}", printable(directory)))?;
     let mut command = Command::new(program);
-    command.args(arguments).env_clear().envs(submission.environment.iter().cloned());
+    command.args(arguments).env_clear();
+    if has_scratch {
+        command.envs(SCRATCH_VARIABLES.map(|name| (name, scratch::MOUNT_POINT)));
+    }
+    command.envs(submission.environment.iter().cloned());
     command.env("GIVEWAY_JOB_ID", record.job.id.to_string());
     command.env("GIVEWAY_JOB_ATTEMPT", record.job.attempts.to_string());
     let [stdin, stdout, stderr] =

@@ -7,6 +7,7 @@ mod children;
 pub mod criu;
 pub mod launch;
 mod namespace;
+mod scratch;
 pub mod streams;
 
 use std::os::fd::OwnedFd;
@@ -29,6 +30,7 @@ use checkpoint::Checkpoint;
 use children::Children;
 use criu::Restore;
 use launch::{Launch, Step};
+use scratch::Scratch;
 
 /// The agent's request that the job leave. SIGTERM is systemd's.
 pub const EVICT: Signal = Signal::SIGUSR1;
@@ -44,6 +46,7 @@ struct Shepherd<'a> {
     children: Children,
     stop: Option<Stop>,
     was_restored: bool,
+    has_scratch: bool,
     notes: Vec<String>,
 }
 
@@ -56,6 +59,8 @@ pub fn run(spool: &Spool, id: u64) -> Result<()> {
         return namespace::run_again_inside(children);
     }
     let scope = scope::dir_of(&Mount::find()?, spec.identity.uid, id);
+    let scratch = attempt.scratch.as_ref().map(|export| Scratch::attach(export, &spec.identity));
+    let fault = scratch.iter().filter_map(|it| it.as_ref().err());
     let mut shepherd = Shepherd {
         spool,
         record,
@@ -65,7 +70,8 @@ pub fn run(spool: &Spool, id: u64) -> Result<()> {
         children,
         stop: None,
         was_restored: false,
-        notes: Vec::new(),
+        has_scratch: matches!(scratch, Some(Ok(_))),
+        notes: fault.map(|error| format!("it had no scratch volume: {error:#}")).collect(),
     };
     // Its end tells `giveway submit` to look at the job again.
     let submitter = streams::connect(spec);
@@ -101,7 +107,8 @@ impl Shepherd<'_> {
             Restore::Running(job) => (job, None),
             Restore::Afresh => {
                 let stdin = submitter.map(UnixStream::try_clone).transpose()?.map(OwnedFd::from);
-                self.launch(Step::Start, stdin).map(|launch| (launch.pid, Some(launch)))?
+                self.launch(Step::Start { has_scratch: self.has_scratch }, stdin)
+                    .map(|launch| (launch.pid, Some(launch)))?
             }
         };
         self.was_restored = launch.is_none();

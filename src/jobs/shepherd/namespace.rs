@@ -14,6 +14,7 @@ use crate::jobs::spool::Ending;
 
 /// Ids wrap around to this, so those below it stay free for the shepherd's own threads.
 const RESERVED_PIDS: i32 = 300;
+const NONE: Option<&str> = None;
 
 /// This process stays outside, and passes requests on.
 pub fn run_again_inside(mut children: Children) -> Result<()> {
@@ -28,13 +29,18 @@ pub fn run_again_inside(mut children: Children) -> Result<()> {
     Ok(())
 }
 
-/// Gives the namespace its own /proc. Other mounts still follow the host's.
-pub fn set_up() -> Result<()> {
-    const NONE: Option<&str> = None;
-    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+/// From now on, the host does not see what this thread and its children mount. They still see its mounts.
+pub fn unshare_mounts() -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)
         .and_then(|()| mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE))
-        .and_then(|()| mount(Some("proc"), "/proc", Some("proc"), flags, NONE))
+        .context("cannot make a mount namespace")
+}
+
+/// Gives the namespace its own /proc.
+pub fn set_up() -> Result<()> {
+    unshare_mounts()?;
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    mount(Some("proc"), "/proc", Some("proc"), flags, NONE)
         .context("cannot mount /proc for the job")?;
     skip_pids(RESERVED_PIDS)
 }
@@ -42,7 +48,6 @@ pub fn set_up() -> Result<()> {
 /// A restore reopens the job's files by their paths. Its user could point one of them at CRIU's memory,
 /// and so borrow CRIU's capabilities. The mounts go with this process.
 pub fn hide_own_memory() -> Result<()> {
-    const NONE: Option<&str> = None;
     let hide = |path| mount(Some("/dev/null"), path, NONE, MsFlags::MS_BIND, NONE);
     ["/proc/self/mem", "/proc/thread-self/mem"]
         .into_iter()

@@ -8,6 +8,7 @@ mod names;
 mod package;
 mod prometheus;
 pub mod queue;
+mod scratch;
 mod units;
 mod views;
 
