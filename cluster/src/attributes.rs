@@ -6,7 +6,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use giveway_api::{
-    CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE, SPARE_ATTRIBUTE, STOPPING_ATTRIBUTE,
+    BATCH_IO_ATTRIBUTE, CLASS_ATTRIBUTE, Class, NAME_ATTRIBUTE, PRIORITY_ATTRIBUTE,
+    RESIZING_ATTRIBUTE, SPARE_ATTRIBUTE, STOPPING_ATTRIBUTE,
 };
 
 /// Marks a class that the link set, and may therefore remove.
@@ -61,4 +62,14 @@ pub fn set_spared(dir: &Path, is_spared: bool) -> Result<()> {
 /// Has the agent thaw a job, and give it the CPU time to end cleanly.
 pub fn set_stopping(dir: &Path, is_stopping: bool) -> Result<()> {
     set_attribute(dir, STOPPING_ATTRIBUTE, is_stopping.then_some("1"))
+}
+
+/// Has the agent lift `cpu.idle` from a job, so that the kubelet can change its weight.
+pub fn set_resizing(dir: &Path, is_resizing: bool) -> Result<()> {
+    set_attribute(dir, RESIZING_ATTRIBUTE, is_resizing.then_some("1"))
+}
+
+/// Has the agent treat a daemon's disk and network traffic as batch's.
+pub fn set_batch_io(dir: &Path) -> Result<()> {
+    set_attribute(dir, BATCH_IO_ATTRIBUTE, Some("1"))
 }

@@ -14,6 +14,9 @@ pub trait NodePlugin: Send + Sync {
     /// In a dry run, a plugin gives workloads their classes, and limits or refuses none.
     fn set_dry_run(&self, _is_dry_run: bool) {}
 
+    /// Receives, with each of the reporter's answers, the containers that are to leave.
+    fn set_leaving(&self, _containers: &[String]) {}
+
     /// Returns the faults that the reporter should show in its status.
     fn problems(&self) -> Vec<String> {
         Vec::new()

@@ -44,11 +44,16 @@ pub struct ReportRequest {
     pub yarn: Option<Confinement>,
 }
 
-/// Whether the link is succeeding in making YARN's containers batch.
+/// What the link knows of YARN's containers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Confinement {
+    /// Why it cannot make them batch.
     pub problem: Option<String>,
+    /// Those that hand over their data when they are asked to leave, newest first.
+    pub executors: Vec<String>,
+    /// The first of them is the container that YARN would preempt.
+    pub is_executor_newest: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -58,6 +63,9 @@ pub struct ReportResponse {
     /// This is present unless both the link and the agent already have it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
+    /// The executors that are to hand over their data and leave.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub leaving: Vec<String>,
 }
 
 /// The body of every error response.
@@ -75,6 +83,7 @@ impl ReportRequest {
     pub fn truncate(&mut self) {
         self.report.removals.truncate(LIST_MAX);
         self.problems.truncate(LIST_MAX);
+        self.yarn.iter_mut().for_each(|yarn| yarn.executors.truncate(LIST_MAX));
         self.texts().for_each(|text| text.truncate(text.floor_char_boundary(TEXT_BYTES_MAX)));
     }
 
@@ -88,8 +97,9 @@ impl ReportRequest {
             lent.cpu_millis <= CPU_MILLIS_MAX && lent.memory_bytes <= MEMORY_BYTES_MAX,
             "no node lends over 100,000 CPUs or 1 PiB"
         );
+        let executors = request.yarn.as_ref().map_or(0, |yarn| yarn.executors.len());
         ensure!(
-            request.report.removals.len().max(request.problems.len()) <= LIST_MAX,
+            request.report.removals.len().max(request.problems.len()).max(executors) <= LIST_MAX,
             "a list may have {LIST_MAX} entries"
         );
         ensure!(
@@ -106,7 +116,11 @@ impl ReportRequest {
             .into_iter()
             .chain(not_admitting_because)
             .chain(&mut self.policy_error)
-            .chain(self.yarn.iter_mut().flat_map(|yarn| &mut yarn.problem))
+            .chain(
+                self.yarn
+                    .iter_mut()
+                    .flat_map(|yarn| yarn.problem.iter_mut().chain(&mut yarn.executors)),
+            )
             .chain(&mut self.problems)
             .chain(removals)
     }

@@ -61,6 +61,10 @@ reporter:
 # while agent.args has --observe or --dry-run. docs/reference/webhook.md explains it.
 webhook:
   enabled: true
+  # With a StorageClass, batch pods' emptyDir volumes move to it. Each gets this size, or its own sizeLimit.
+  scratch:
+    storageClass: ""
+    size: 10Gi
 
 # docs/reference/yarn.md explains these.
 yarn:
@@ -75,6 +79,8 @@ yarn:
   nodeManagerPod: ""
   nodeManagerCgroup: ""
   hierarchy: /hadoop-yarn
+  # The cgroup of a DataNode that serves only batch. Its IO then gives way too.
+  dataNodeCgroup: ""
 
 # By default the chart makes a certificate for ten years, and keeps it across upgrades. That does not
 # work with `helm template`, so give your own there: a kubernetes.io/tls Secret for the name

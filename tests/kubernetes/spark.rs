@@ -1,7 +1,7 @@
 //! `spark-submit`, with its driver on this machine and its executors on a real node.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use giveway_api::Class;
 use giveway_lab::cluster::{Daemon, HOST_ADDRESS, Node, TEST_IMAGE, fetched};
@@ -110,10 +110,6 @@ impl Spark {
         plane.kubectl(&format!("delete pods -n {namespace} --all --grace-period 1"))?;
         line_with(&log, "maps run again").context("no result")
     }
-}
-
-fn line_with(log: &Path, words: &str) -> Option<String> {
-    std::fs::read_to_string(log).ok()?.lines().find(|line| line.contains(words)).map(str::to_owned)
 }
 
 #[test]

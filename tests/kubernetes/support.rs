@@ -155,3 +155,7 @@ pub trait Reading {
         wait_until("the budget to count its pod", counted)
     }
 }
+
+pub fn line_with(log: &Path, words: &str) -> Option<String> {
+    std::fs::read_to_string(log).ok()?.lines().find(|line| line.contains(words)).map(str::to_owned)
+}

@@ -1,78 +1,15 @@
-//! The agent, the link and a NodeManager as systemd services in a guest, from deploy/yarn.
+//! What the agent and the link do to the containers of a NodeManager that is a systemd service.
 
 use std::time::Instant;
 
 use giveway_api::Class;
 
+use crate::host::{Fixture, WEB};
 use crate::support::*;
 
 const NODE_MANAGER: &str = "/system.slice/nodemanager.service";
-const WEB: &str = "/sys/fs/cgroup/web";
-
-struct Fixture {
-    yarn: Hadoop,
-    guest: Guest,
-    reporter: Reporter,
-    _daemons: [Daemon; 2],
-}
-
-impl Yarn for Fixture {
-    fn hadoop(&self) -> &Hadoop {
-        &self.yarn
-    }
-}
 
 impl Fixture {
-    /// The node lends nothing at first.
-    fn new() -> Result<Fixture> {
-        let yarn = hadoop("")?;
-        let guest =
-            Guest::start(&std::env::var(giveway_lab::suite::KERNEL_VARIABLE)?, "systemd", 4096)?;
-        let authority = Authority::new(yarn.dir(), "ca")?;
-        authority.issue("node", &format!("DNS:{NODE_NAME}"))?;
-        yarn.write("cluster.toml", PACE)?;
-        let reporter =
-            Reporter::start(&authority, 0, "--config cluster.toml --yarn-site yarn-site.xml")?;
-        let fixture = Fixture { _daemons: yarn.start_busy()?, yarn, guest, reporter };
-        fixture.set_watermark(0)?;
-        let (dir, examples) =
-            (fixture.yarn.dir().display(), giveway_lab::checkout()?.join("deploy/yarn"));
-        // The job's files are root's, and a rule makes the NodeManager batch by mistake.
-        fixture.guest.sh(&format!(
-            r#"mkdir -p /etc/giveway /opt/hadoop/bin {WEB}
-            cd {dir}; cp ca.crt node.crt node.key /etc/giveway; cp yarn /opt/hadoop/bin; ln -s "$(command -v giveway-cluster)" /usr/bin
-            printf '[[rule]]\nunit = "nodemanager"\nclass = "batch"\n' > /etc/giveway/config.toml
-            giveway label {WEB} latency
-            taskset -c 0,1 giveway run > /node/agent.log 2>&1 &
-            for unit in giveway-link nodemanager; do
-                sed 's/^User=.*//; s|reporter.example:9724|{HOST_ADDRESS}:9800|; s/^.Unit./&\nDefaultDependencies=no/' {examples:?}/$unit.service |
-                    sed "s|^.Service.|&\nCPUAffinity=0 1\nStandardOutput=append:/node/$unit.log|" > /run/systemd/system/$unit.service
-            done
-            systemctl daemon-reload; systemctl start giveway-link nodemanager"#
-        ))?;
-        Ok(fixture)
-    }
-
-    /// A thousandth of a CPU brings a mebibyte.
-    fn set_watermark(&self, percent: u64) -> Result<()> {
-        let config =
-            "yarn = { memory_per_vcore = '1000MiB', reclaim_after = '5s' }\n[[pool]]\nname = 'lab'";
-        self.yarn.write("cluster.toml", &format!("{PACE}\n{config}\ncpu_watermark = '{percent}%'"))
-    }
-
-    fn describe(&self) {
-        self.yarn.describe();
-        let logs = format!(
-            "giveway explain; systemctl status; tail -n 15 /node/*.log {}/guest/logs/*/*/stderr | cut -c1-300",
-            self.yarn.dir().display()
-        );
-        println!(
-            "{:?}\n{}",
-            self.reporter.status(),
-            self.guest.sh(&format!("{{ {logs}; }} 2>&1 || true")).unwrap_or_default()
-        );
-    }
-
     /// Waits for so many, and returns their cgroups, each with its priority.
     fn confined(&self, application: &str, count: usize) -> Result<Vec<(String, String)>> {
         let find = || {
@@ -118,6 +55,16 @@ impl Fixture {
         let status = self.guest.agent()?;
         assert_eq!(status.scheduler.mode, giveway_api::Mode::SchedExt);
         assert_eq!(status.cgroup(NODE_MANAGER).map(|cgroup| cgroup.class), Some(Class::Normal));
+        Ok(())
+    }
+
+    fn see_the_daemons_io_give_way(&self) -> Result<()> {
+        for unit in ["nodemanager", "datanode"] {
+            let threads = format!(
+                "ionice -p $(cat /sys/fs/cgroup/system.slice/{unit}.service/cgroup.threads) | sort -u"
+            );
+            wait_until("every thread's IO to be idle", || Ok(self.guest.sh(&threads)? == "idle"))?;
+        }
         Ok(())
     }
 
@@ -217,7 +164,8 @@ fn spinner() -> Result<String> {
 
 #[test]
 fn a_job_runs_on_what_is_lent_gives_way_and_is_taken_back() -> Result<()> {
-    let (fixture, start) = (Fixture::new()?, Instant::now());
+    let (fixture, start) = (Fixture::new("")?, Instant::now());
+    let _cluster = fixture.yarn.start_busy()?;
     let say = |what: &str| println!("{what}, after {} s", start.elapsed().as_secs());
     let test = || {
         fixture.until_size(NODE_NAME, FLOOR)?;
@@ -230,6 +178,7 @@ fn a_job_runs_on_what_is_lent_gives_way_and_is_taken_back() -> Result<()> {
         );
         fixture.set_watermark(100)?;
         fixture.see_a_container_give_way(&job)?;
+        fixture.see_the_daemons_io_give_way()?;
         fixture.see_the_limit_on_processes_follow()?;
         fixture.yarn.kill(&job)?;
         fixture.confined(&job, 0)?;

@@ -12,8 +12,17 @@ pub const FLOOR: u64 = 128;
 /// For the reporter.
 pub const PACE: &str = "fleet.growth_interval = '1s'";
 
+/// With one queue.
+pub const FAIR_SCHEDULER: &str = "
+    yarn-site yarn.resourcemanager.scheduler.class=org.apache.hadoop.yarn.server.resourcemanager.scheduler.fair.FairScheduler
+    yarn-site yarn.scheduler.fair.user-as-default-queue=false
+    yarn-site yarn.scheduler.increment-allocation-mb=128";
+
 pub fn hadoop(settings: &str) -> Result<Hadoop> {
-    Hadoop::new(&std::env::var(giveway_lab::suite::RELEASE_VARIABLE)?, settings)
+    let hadoop = Hadoop::new(&std::env::var(giveway_lab::suite::RELEASE_VARIABLE)?, settings)?;
+    let allocations =
+        "<allocations><queueMaxAMShareDefault>-1</queueMaxAMShareDefault></allocations>";
+    hadoop.write("fair-scheduler.xml", allocations).map(|()| hadoop)
 }
 
 pub trait Yarn {

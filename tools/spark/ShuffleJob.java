@@ -1,14 +1,17 @@
-import java.util.ArrayList;
-import java.util.List;
 import java.util.concurrent.atomic.AtomicInteger;
+import java.util.stream.LongStream;
 import org.apache.spark.Success$;
 import org.apache.spark.TaskFailedReason;
+import org.apache.spark.api.java.JavaRDD;
 import org.apache.spark.api.java.JavaSparkContext;
 import org.apache.spark.scheduler.SparkListener;
 import org.apache.spark.scheduler.SparkListenerTaskEnd;
 import scala.Tuple2;
 
-/** Sums the numbers under 8,000 through a shuffle, slowly enough for an executor to leave meanwhile. */
+/**
+ * ShuffleJob [FILE]: sums the file's lines, or else the numbers under 8,000, through a shuffle. It is slow
+ * enough for an executor to leave meanwhile.
+ */
 public class ShuffleJob {
   private static final int MAPS = 8;
   private static final int REDUCES = 24;
@@ -28,22 +31,23 @@ public class ShuffleJob {
         }
       }
     });
-    List<Long> numbers = new ArrayList<>();
-    for (long number = 0; number < 8000; number++) {
-      numbers.add(number);
-    }
-    long sum = spark.parallelize(numbers, MAPS)
+    JavaRDD<Long> numbers = arguments.length > 0
+        ? spark.textFile(arguments[0], MAPS).map(Long::valueOf)
+        : spark.parallelize(LongStream.range(0, 8000).boxed().toList(), MAPS);
+    long reduceMs = spark.getConf().getLong("spark.shuffleJob.reduceMs", 2000);
+    int planned = numbers.getNumPartitions();
+    long sum = numbers
         .mapToPair(number -> {
           Thread.sleep(3);
           return new Tuple2<>(number % REDUCES, number);
         })
         .reduceByKey(Long::sum, REDUCES)
         .map(pair -> {
-          Thread.sleep(2000);
+          Thread.sleep(reduceMs);
           return pair._2();
         })
         .reduce(Long::sum);
     spark.stop();
-    System.out.printf("Sum %d, failed tasks %d, maps run again %d%n", sum, failures.get(), maps.get() - MAPS);
+    System.out.printf("Sum %d, failed tasks %d, maps run again %d%n", sum, failures.get(), maps.get() - planned);
   }
 }

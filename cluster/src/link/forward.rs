@@ -20,7 +20,6 @@ const RETRY_MIN: Duration = Duration::from_millis(250);
 
 pub struct Forwarder {
     pub node: String,
-
     pub reporter: ReporterClient,
     pub watcher: AgentWatcher,
     pub config: LiveConfig,
@@ -67,6 +66,7 @@ impl Forwarder {
                 continue;
             };
             backoff.reset();
+            self.plugins.iter().for_each(|plugin| plugin.set_leaving(&reply.leaving));
             if reply.policy.is_some() {
                 *lock(&self.watcher.policy) = reply.policy;
             }

@@ -42,6 +42,11 @@ pub trait Scheduler: Send + Sync {
     /// Replaces the node's desired state. It is called for each report and at each resync.
     fn set_desired(&self, node: &str, desired: DesiredState);
 
+    /// The containers that the node's link is to ask to leave.
+    fn leaving(&self, _node: &str) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Returns the scheduler's current faults.
     fn problems(&self) -> Vec<String>;
 }

@@ -7,6 +7,10 @@ pub mod controller;
 pub mod host;
 
 use std::fmt;
+use std::time::Duration;
+
+/// How long a Spark executor may take to hand over its data. deploy/spark gives its pod as long.
+const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// An amount in YARN's units.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -38,6 +38,9 @@ spec:
             {{- with .Values.yarn.nodeManagerCgroup }}
             - {{ print "--yarn-cgroup=" . | quote }}
             {{- end }}
+            {{- with .Values.yarn.dataNodeCgroup }}
+            - {{ print "--hdfs-cgroup=" . | quote }}
+            {{- end }}
             {{- if $hasYarn }}
             - {{ print "--yarn-hierarchy=" .Values.yarn.hierarchy | quote }}
             {{- end }}

@@ -1,4 +1,4 @@
-//! A real YARN cluster, with the local file system in place of HDFS.
+//! A real YARN cluster. It uses the local file system, unless a test starts HDFS.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{Daemon, HOST_ADDRESS, NODE_NAME, curl, fetched, start_network};
-use crate::command::{command, output_of};
+use crate::command::{command, output_of, run};
 use crate::rig::wait_for;
 
 /// Its NodeManagers may be on `web.lab.test` and `own.lab.test`, which are this machine, and on the guest.
@@ -21,6 +21,9 @@ pub struct Hadoop {
     home: PathBuf,
     dir: TempDir,
 }
+
+/// The guest can reach `own.lab.test` here.
+const OWN_ADDRESS: &str = "10.77.0.3";
 
 /// It starts fast, which counts for most under emulation.
 const JAVA_OPTIONS: &str = "-Xmx400m -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData \
@@ -40,6 +43,7 @@ impl Hadoop {
     /// overrides hadoop.conf. `DIR` stands for the cluster's folder, and `HOME` for the release's.
     pub fn new(release: &str, settings: &str) -> Result<Hadoop> {
         start_network()?;
+        run(&format!("ip address replace {OWN_ADDRESS}/32 dev lo"))?;
         let dir = tempfile::Builder::new().prefix("giveway-hadoop").tempdir()?;
 
         let hadoop = Hadoop {
@@ -63,7 +67,7 @@ impl Hadoop {
         }
         let own_name = fs::read_to_string("/proc/sys/kernel/hostname")?;
         let hosts = format!(
-            "127.0.0.1 localhost {own_name}127.0.0.2 web.lab.test\n127.0.0.3 own.lab.test\n10.77.0.2 {NODE_NAME}\n"
+            "127.0.0.1 localhost {own_name}127.0.0.2 web.lab.test\n{OWN_ADDRESS} own.lab.test\n10.77.0.2 {NODE_NAME}\n"
         );
         hadoop.write("hosts", &hosts)?;
         hadoop.write("java-options", JAVA_OPTIONS)?;
@@ -109,6 +113,27 @@ impl Hadoop {
         let mut line = format!("sh yarn nodemanager -Dyarn.nodemanager.hostname={name}.lab.test");
         settings.iter().for_each(|setting| line += &format!(" -Dyarn.nodemanager.{setting}"));
         Daemon::start(self.dir(), name, &line)
+    }
+
+    /// A NameNode and a DataNode. The settings must name it in `fs.defaultFS`.
+    pub fn start_hdfs(&self) -> Result<[Daemon; 2]> {
+        const SERVER: &str = "org.apache.hadoop.hdfs.server";
+        self.yarn(&format!("{SERVER}.namenode.NameNode -format"))?;
+        let start = |name, class| {
+            Daemon::start(self.dir(), name, &format!("sh yarn {SERVER}.{name}.{class}"))
+        };
+        let (mut name_node, data_node) =
+            (start("namenode", "NameNode")?, start("datanode", "DataNode")?);
+        let log = self.dir().join("namenode.log");
+        name_node.until(|| {
+            fs::read_to_string(&log).is_ok_and(|log| log.contains("Adding new storage ID"))
+        })?;
+        Ok([name_node, data_node])
+    }
+
+    /// Runs `hadoop fs ARGUMENTS`.
+    pub fn fs(&self, arguments: &str) -> Result<String> {
+        self.yarn(&format!("org.apache.hadoop.fs.FsShell {arguments}"))
     }
 
     /// From now on, asks the ResourceManager on this host.

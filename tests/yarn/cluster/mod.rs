@@ -2,6 +2,8 @@
 
 mod access;
 mod capacity;
+mod fair;
+mod largest;
 mod restarts;
 mod sharing;
 

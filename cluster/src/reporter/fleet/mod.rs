@@ -93,7 +93,8 @@ impl Fleet {
             .then(|| context.pool.map_or_else(Policy::default, |pool| pool.policy.clone()));
         *member = Member { ticket: new_ticket(), last_report_at: now, request: Some(request) };
         context.set_desired(&node, context.desired(member, degraded, now));
-        Ok(ReportResponse { ticket: member.ticket.clone(), policy })
+        let leaving = self.schedulers.iter().flat_map(|it| it.leaving(&node)).collect();
+        Ok(ReportResponse { ticket: member.ticket.clone(), policy, leaving })
     }
 
     /// Applies the changes that no report announces: stale nodes, a degraded fleet and a new

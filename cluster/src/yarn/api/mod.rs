@@ -45,8 +45,16 @@ pub struct SchedulerSettings {
     /// YARN is known to place containers by vcores as well as by memory.
     pub counts_vcores: bool,
     pub can_preempt: bool,
+    pub is_fair_scheduler: bool,
     /// Its list of applications leaves out those that the caller may not see.
     pub filters_applications: bool,
+}
+
+impl SchedulerSettings {
+    /// Whether it is unsafe to make a node smaller than its usage.
+    pub fn must_not_overfill(&self) -> bool {
+        self.is_fair_scheduler && self.can_preempt
+    }
 }
 
 /// YARN's `overCommitTimeout` in milliseconds: when to preempt containers that do not fit a new
@@ -58,6 +66,13 @@ pub enum OvercommitTimeout {
     Immediate = 0,
     /// The containers stay for 24 days. Their application masters get a preemption notice.
     Distant = 0x7fff_ffff,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Activity {
+    /// A container or an application waits for room.
+    pub has_pending_work: bool,
+    pub has_applications: bool,
 }
 
 /// The containers of application masters, by the web address of their NodeManager.
@@ -87,12 +102,14 @@ impl YarnClient {
         let scheduler = self.property("yarn.resourcemanager.scheduler.class").await?;
         let filter = self.property("yarn.webapp.filter-entity-list-by-user").await?;
         let calculator = self.property("yarn.scheduler.capacity.resource-calculator").await?;
+        let is_fair_scheduler = scheduler.is_some_and(|class| class.contains("FairScheduler"));
         Ok(SchedulerSettings {
             minimum: size("minimum", 1024, 1).await?.max(YarnAmount { mib: 1, vcores: 1 }),
             maximum: size("maximum", 8192, 4).await?,
-            counts_vcores: scheduler.is_some_and(|class| class.contains("FairScheduler"))
+            counts_vcores: is_fair_scheduler
                 || calculator.is_some_and(|class| class.contains("DominantResourceCalculator")),
             can_preempt: !is_legacy,
+            is_fair_scheduler,
             filters_applications: filter
                 .is_some_and(|text| text.trim().eq_ignore_ascii_case("true")),
         })
@@ -128,8 +145,13 @@ impl YarnClient {
         Ok(names.map(|name| response["clusterMetrics"][name].as_u64().unwrap_or(0)))
     }
 
-    pub async fn has_pending_work(&self) -> Result<bool> {
-        Ok(self.counts(["containersPending", "appsPending"]).await? != [0, 0])
+    pub async fn activity(&self) -> Result<Activity> {
+        let [containers, pending, running] =
+            self.counts(["containersPending", "appsPending", "appsRunning"]).await?;
+        Ok(Activity {
+            has_pending_work: containers + pending > 0,
+            has_applications: pending + running > 0,
+        })
     }
 
     async fn applications(&self, filter: &str) -> Result<Vec<responses::App>> {

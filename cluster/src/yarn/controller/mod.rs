@@ -4,6 +4,7 @@
 //! The ResourceManager's node list and the desired states go into the `cache`, and `plan` decides
 //! the next resize. A write is not trusted until a later list shows it.
 
+mod anchor;
 mod cache;
 mod names;
 mod plan;
@@ -21,9 +22,9 @@ use giveway_common::text::printable;
 use tracing::{debug, info};
 
 use cache::{Listing, NodeManagerCache};
-use plan::{Preemption, Resize, ResizeOutcome};
+use plan::{Preemption, Resize, ResizeOutcome, Step};
 
-use super::api::{OvercommitTimeout, SchedulerSettings, YarnClient};
+use super::api::{Activity, OvercommitTimeout, SchedulerSettings, YarnClient};
 use crate::config::SchedulerKind;
 use crate::lock;
 use crate::protocol::ReportRequest;
@@ -124,7 +125,8 @@ impl YarnController {
         let asked_at = Instant::now();
         let managers = self.api.nodes().await?;
         *pause = (asked_at.elapsed() * PAUSE_FACTOR).clamp(PERIOD, PAUSE_MAX);
-        let has_pending_work = self.api.has_pending_work().await.unwrap_or(false);
+        let unknown = Activity { has_pending_work: false, has_applications: true };
+        let activity = self.api.activity().await.unwrap_or(unknown);
         let masters = match self.with_cache(|cache, ctx| cache.needs_masters(ctx)) {
             true if settings.can_preempt => self.api.masters(&settings).await.map(Some),
             true => Err(anyhow!("that takes Hadoop 3.3")),
@@ -132,48 +134,58 @@ impl YarnController {
         };
         let masters = self.preempt_fault.check(masters).flatten();
         self.ignored_preemption_fault.check(lock(&self.cache).check_preemption());
-        Ok(Listing { asked_at, settings, managers, masters, has_pending_work })
+        Ok(Listing { asked_at, settings, managers, masters, activity })
     }
 
     async fn write(&self) {
         let take = || {
             self.with_cache(|cache, ctx| {
-                let (id, resize) = cache.next_work(ctx)?;
+                let (id, step) = cache.next_work(ctx)?;
                 // Log the warning before the resize that causes it.
                 if self.largest_container_fault.text().is_none() {
                     self.largest_container_fault.check(cache.check_largest(ctx));
                 }
-                resize.preemption.iter().for_each(|_| self.env.budget.spend(ctx.now));
-                Some((id, resize, ctx.now))
+                if !matches!(step, Step::Resize(Resize { preemption: None, .. })) {
+                    self.env.budget.spend(ctx.now);
+                }
+                Some((id, step, ctx.now))
             })
         };
         loop {
             let rate = || self.env.config.get().yarn.writes_per_second.0;
-            let (id, Resize { size, overcommit, preemption }, started) =
-                self.throttle.next(rate, take).await;
-            let done = if preemption.is_some() {
-                ResizeOutcome::Preempted
-            } else {
-                ResizeOutcome::Resized(overcommit)
-            };
-            let outcome = async {
-                if let Some(preemption) = preemption
-                    && let Some(ended) = self.preempt(&id, preemption, started).await?
-                {
-                    return Ok(ended);
+            match self.throttle.next(rate, take).await {
+                (id, Step::Decommission { executor, why }, _) => {
+                    self.env.counters.evictions.add("done");
+                    info!(node = id, %executor, "decommissioning an executor: {}", printable(why));
                 }
-                debug!(node = id, %size, "resizing");
-                let written = self.api.resize(&id, size, overcommit).await;
-                self.env.counters.node_writes.add(if written.is_ok() { "done" } else { "failed" });
-                written.map(|()| done)
-            };
-            let outcome = self.resize_fault.check(outcome.await).unwrap_or(ResizeOutcome::Failed);
-            self.with_cache(|cache, ctx| cache.finish(&id, outcome, ctx));
+                (id, Step::Resize(resize), started) => {
+                    let outcome = self.resize_fault.check(self.resize(&id, resize, started).await);
+                    let outcome = outcome.unwrap_or(ResizeOutcome::Failed);
+                    self.with_cache(|cache, ctx| cache.finish(&id, outcome, ctx));
+                }
+            }
         }
     }
 
-    /// Returns an outcome if there was nothing to preempt. Otherwise the node now has free room,
-    /// and the caller must shrink it again at once.
+    async fn resize(&self, id: &str, resize: Resize, started: Instant) -> Result<ResizeOutcome> {
+        let Resize { size, overcommit, preemption, .. } = resize;
+        let mut outcome = ResizeOutcome::Resized(overcommit);
+        if let Some(preemption) = preemption {
+            let is_last_write = preemption.size == size;
+            outcome = ResizeOutcome::Preempted(overcommit);
+            match self.preempt(id, preemption, started).await? {
+                Some(ended) => return Ok(ended),
+                None if is_last_write => return Ok(outcome),
+                None => {}
+            }
+        }
+        debug!(node = id, %size, "resizing");
+        let written = self.api.resize(id, size, overcommit).await;
+        self.env.counters.node_writes.add(if written.is_ok() { "done" } else { "failed" });
+        written.map(|()| outcome)
+    }
+
+    /// Returns an outcome if there was nothing to preempt.
     async fn preempt(
         &self,
         id: &str,
@@ -218,6 +230,10 @@ impl Scheduler for YarnController {
 
     fn set_desired(&self, node: &str, desired: DesiredState) {
         self.with_cache(|cache, ctx| cache.set_desired(node, desired, ctx));
+    }
+
+    fn leaving(&self, node: &str) -> Vec<String> {
+        lock(&self.cache).leaving(node, Instant::now())
     }
 
     fn problems(&self) -> Vec<String> {

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::cache::{Listing, NodeManagerCache};
-use super::plan::ResizeOutcome;
+use super::plan::{ResizeOutcome, Step};
 use crate::protocol::ReportRequest;
 use crate::scheduler::simulation::{Model, NODE};
 use crate::scheduler::{Amount, Context, DesiredState, NodeView};
 use crate::yarn::YarnAmount;
-use crate::yarn::api::{NodeManager, OvercommitTimeout, SchedulerSettings};
+use crate::yarn::api::{Activity, NodeManager, OvercommitTimeout, SchedulerSettings};
 
 const ID: &str = "node:1";
 /// Its minimum is one piece of work.
@@ -18,6 +18,7 @@ pub const SETTINGS: SchedulerSettings = SchedulerSettings {
     maximum: YarnAmount { mib: 2048, vcores: 2 },
     counts_vcores: true,
     can_preempt: true,
+    is_fair_scheduler: false,
     filters_applications: false,
 };
 
@@ -55,7 +56,7 @@ impl Model for YarnModel {
     }
 
     fn send(&mut self, ctx: &Context) {
-        if let Some((_, resize)) = self.cache.next_work(ctx) {
+        if let Some((_, Step::Resize(resize))) = self.cache.next_work(ctx) {
             self.sent.push_back(resize.size);
             self.is_waiting_for_answer = true;
         }
@@ -88,7 +89,7 @@ impl Model for YarnModel {
             settings: SETTINGS,
             managers: vec![manager],
             masters: None,
-            has_pending_work,
+            activity: Activity { has_pending_work, has_applications: false },
         };
         self.cache.update(listing, ctx);
     }

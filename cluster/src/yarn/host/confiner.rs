@@ -103,6 +103,12 @@ impl Confiner {
         Ok(())
     }
 
+    /// The containers that are known not to be masters, with their cgroups.
+    pub fn tasks(&self) -> Vec<(ContainerId, PathBuf)> {
+        let tasks = self.roles.iter().filter(|(_, is_master)| !**is_master);
+        tasks.filter_map(|(dir, _)| Some((container_of(dir)?, dir.clone()))).collect()
+    }
+
     /// LinuxContainerExecutor in a cgroup namespace has its hierarchy below the NodeManager's.
     fn discover(
         &mut self,
@@ -174,7 +180,8 @@ impl Confiner {
                 );
                 has_node_manager |= role == Role::NodeManager;
                 outcome = outcome.and(match role {
-                    Role::NodeManager => keep_out_of_batch(dir),
+                    // It serves shuffle data, fetches jobs' files and deletes them.
+                    Role::NodeManager => keep_out_of_batch(dir).and(attributes::set_batch_io(dir)),
                     Role::Container(id) => {
                         self.inherit_pids_limit(true).and(self.move_process(pid, &id))
                     }

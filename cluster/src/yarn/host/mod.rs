@@ -4,6 +4,7 @@
 //! Otherwise they start in the NodeManager's cgroup, and the plugin moves them to that hierarchy.
 
 mod confiner;
+mod executors;
 mod processes;
 
 use std::path::{Component, Path, PathBuf};
@@ -11,17 +12,18 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use giveway_common::fault::FaultLatch;
 use tracing::warn;
 
 use confiner::{Confiner, NodeManagerCgroup, cgroups_in_pod};
+use executors::Executors;
 
 use crate::config::Pattern;
-use crate::lock;
 use crate::plugin::{NodePlugin, PodLocator};
 use crate::protocol::Confinement;
+use crate::{attributes, lock};
 
 /// How long a container that must be moved can run before it is batch.
 const PERIOD: Duration = Duration::from_millis(100);
@@ -32,22 +34,36 @@ const STUCK_AFTER: Duration = Duration::from_secs(30);
 /// The result of one full resync.
 #[derive(Clone)]
 struct Resync {
-    problem: Option<String>,
+    confinement: Confinement,
     finished_at: Instant,
 }
 
-#[derive(Default)]
 struct YarnPlugin {
     /// This is `None` on a node that has no NodeManager.
     last_resync: Mutex<Option<Resync>>,
+    /// The reporter's last list.
+    leaving: Mutex<Vec<String>>,
+    executor_fault: FaultLatch,
+    data_node_fault: FaultLatch,
 }
 
 impl NodePlugin for YarnPlugin {
     fn confinement(&self) -> Option<Confinement> {
-        let Resync { problem, finished_at } = lock(&self.last_resync).clone()?;
+        let Resync { confinement, finished_at } = lock(&self.last_resync).clone()?;
         let stuck = (finished_at.elapsed() > STUCK_AFTER)
             .then(|| "is stuck reading YARN's processes".into());
-        Some(Confinement { problem: stuck.or(problem) })
+        Some(Confinement { problem: stuck.or(confinement.problem), ..confinement })
+    }
+
+    fn set_leaving(&self, containers: &[String]) {
+        *lock(&self.leaving) = containers.to_vec();
+    }
+
+    fn problems(&self) -> Vec<String> {
+        [&self.executor_fault, &self.data_node_fault]
+            .into_iter()
+            .filter_map(FaultLatch::text)
+            .collect()
     }
 }
 
@@ -64,6 +80,9 @@ pub struct PluginOptions {
     /// The cgroup for containers, which is LinuxContainerExecutor's hierarchy if that has one
     #[arg(long = "yarn-hierarchy", value_name = "CGROUP", value_parser = cgroup_path, default_value = "/hadoop-yarn")]
     hierarchy: PathBuf,
+    /// Restrain the IO of the DataNode in this cgroup as batch. Leave it out if a service reads from HDFS
+    #[arg(long = "hdfs-cgroup", value_name = "CGROUP", value_parser = cgroup_path)]
+    data_node: Option<PathBuf>,
 }
 
 /// Converts a directory, or a line of /proc/PID/cgroup, to a path relative to the cgroup root.
@@ -90,7 +109,7 @@ fn pod_pattern(text: &str) -> Result<Pattern> {
 
 impl PluginOptions {
     pub fn is_given(&self) -> bool {
-        self.cgroup.is_some() || self.pod.is_some()
+        self.cgroup.is_some() || self.pod.is_some() || self.data_node.is_some()
     }
 }
 
@@ -120,9 +139,20 @@ pub fn start(
     };
     let (mut confiner, fault) =
         (Confiner::new(hierarchy), FaultLatch::new("make YARN's containers batch"));
-    let plugin = Arc::new(YarnPlugin::default());
-    let status = Arc::clone(&plugin);
-    let resync = move |moved: Result<()>, confiner: &mut Confiner| {
+    let plugin = Arc::new(YarnPlugin {
+        last_resync: Mutex::default(),
+        leaving: Mutex::default(),
+        executor_fault: FaultLatch::new("decommission Spark's executors"),
+        data_node_fault: FaultLatch::new("restrain the DataNode's IO"),
+    });
+    let (status, mut executors) = (Arc::clone(&plugin), Executors::default());
+    let data_node = options.data_node.map(|path| root.join(path));
+    let mut resync = move |moved: Result<()>, confiner: &mut Confiner| {
+        if let Some(dir) = &data_node {
+            let exists =
+                dir.exists().then_some(()).with_context(|| format!("{dir:?} does not exist"));
+            status.data_node_fault.check(exists.and(attributes::set_batch_io(dir)));
+        }
         let cgroups = cgroups();
         // A systemd service's cgroup is removed each time that the service stops.
         let is_here =
@@ -130,8 +160,12 @@ pub fn start(
         if is_here {
             fault.check(confiner.resync(&cgroups).and(moved));
         }
+        let mut confinement = Confinement { problem: fault.text(), ..Confinement::default() };
+        let leaving = lock(&status.leaving).clone();
+        let outcome = executors.reconcile(confiner.tasks(), &leaving, &mut confinement);
+        status.executor_fault.check(outcome);
         *lock(&status.last_resync) =
-            is_here.then(|| Resync { problem: fault.text(), finished_at: Instant::now() });
+            is_here.then(|| Resync { confinement, finished_at: Instant::now() });
     };
     // Resync before the first report, which would otherwise say that there is no NodeManager.
     resync(Ok(()), &mut confiner);

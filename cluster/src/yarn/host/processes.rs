@@ -5,11 +5,14 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use procfs::process::{Process, Stat};
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use procfs::process::{Process, Stat, Status};
 
 use crate::yarn::container::ContainerId;
 
 const NODE_MANAGER: &str = "org.apache.hadoop.yarn.server.nodemanager.NodeManager";
+const SPARK_EXECUTOR: &str = "org.apache.spark.executor.YarnCoarseGrainedExecutorBackend";
 const CAP_MKNOD: u64 = 1 << 27;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -114,6 +117,17 @@ pub fn is_master(dir: &Path) -> Option<bool> {
     let started =
         processes.into_iter().find(|process| env_var(process, "CONTAINER_ID").is_some())?;
     Some(env_var(&started, "APPLICATION_WEB_PROXY_BASE").is_some())
+}
+
+/// The container's Spark executor, if it is set up for decommissioning. SIGPWR would kill any other.
+pub fn executor_in(dir: &Path) -> Option<Pid> {
+    let is_executor = |process: &Process| {
+        let catches = |status: Status| status.sigcgt & 1 << (Signal::SIGPWR as u32 - 1) != 0;
+        process.cmdline().is_ok_and(|args| args.iter().any(|arg| arg == SPARK_EXECUTOR))
+            && process.status().is_ok_and(catches)
+    };
+    let mut processes = pids_in(dir).ok()?.into_iter().filter_map(|pid| Process::new(pid).ok());
+    processes.find(is_executor).map(|process| Pid::from_raw(process.pid))
 }
 
 /// Whether the process may create device files. Outside its pod's cgroup, nothing would then keep

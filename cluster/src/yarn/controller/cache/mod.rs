@@ -6,15 +6,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
+use super::anchor::Anchor;
 use super::names;
-use super::plan::{NodeManagerEntry, Resize, ResizeOutcome, SizeBound};
+use super::plan::{NodeManagerEntry, ResizeOutcome, SizeBound, Step};
 use super::units::Units;
 use crate::protocol::Confinement;
 use crate::scheduler::{
     Amount, Blocker, Context, Demand, DesiredState, NodeView, Reason, WorkQueue,
 };
 use crate::yarn::YarnAmount;
-use crate::yarn::api::{Masters, NodeManager, NodeManagerState, SchedulerSettings};
+use crate::yarn::api::{Activity, Masters, NodeManager, NodeManagerState, SchedulerSettings};
 
 /// A ResourceManager that has restarted lists a NodeManager only once that has found it again, with
 /// its old size. They try every 30 s.
@@ -27,7 +28,7 @@ pub struct Listing {
     pub settings: SchedulerSettings,
     pub managers: Vec<NodeManager>,
     pub masters: Option<Masters>,
-    pub has_pending_work: bool,
+    pub activity: Activity,
 }
 
 /// A node whose link makes containers batch.
@@ -55,6 +56,7 @@ pub struct NodeManagerCache {
     last_pending_at: Option<Instant>,
     /// A NodeManager that giveway does not size can take the largest container.
     has_large_node: bool,
+    anchor: Anchor,
 }
 
 impl NodeManagerCache {
@@ -69,6 +71,7 @@ impl NodeManagerCache {
             queue,
             last_pending_at: None,
             has_large_node: false,
+            anchor: Anchor::default(),
         }
     }
 
@@ -108,7 +111,19 @@ impl NodeManagerCache {
             missing: None,
         };
         let host = self.linked.entry(node.to_owned()).or_insert(new);
+        if let Some(entry) = host.manager.as_ref().and_then(|id| self.entries.get_mut(id)) {
+            entry.executors.update(&confinement, now);
+        }
         (host.confinement, host.last_report_at) = (confinement, now);
+    }
+
+    pub fn leaving(&self, node: &str, now: Instant) -> Vec<String> {
+        let entry = self.linked.get(node).and_then(|host| self.entries.get(host.manager.as_ref()?));
+        entry
+            .iter()
+            .flat_map(|entry| entry.executors.leaving(now))
+            .map(ToString::to_string)
+            .collect()
     }
 
     /// Stops managing a node's NodeManager, once the capacity lent to it has been taken back.
@@ -196,7 +211,8 @@ impl NodeManagerCache {
 
     pub fn update(&mut self, listing: Listing, ctx: &Context) {
         (self.settings, self.is_current) = (Some(listing.settings), true);
-        self.last_pending_at = listing.has_pending_work.then_some(ctx.now).or(self.last_pending_at);
+        self.last_pending_at =
+            listing.activity.has_pending_work.then_some(ctx.now).or(self.last_pending_at);
         let mut before = std::mem::take(&mut self.entries);
         for manager in listing.managers {
             let (id, mut entry) = before
@@ -217,6 +233,14 @@ impl NodeManagerCache {
         }
         self.assign(ctx);
         let needed = largest_container(&listing.settings, ctx);
+        let is_starting = ctx.now < self.started + ctx.config.fleet.stale_after.duration();
+        let units = Units::of(&listing.settings, &ctx.config.yarn);
+        self.anchor.choose(
+            &mut self.entries,
+            listing.activity.has_applications.then_some(needed),
+            is_starting,
+            &units,
+        );
         let mut unmanaged = self.entries.values().filter(|entry| entry.desired.is_none());
         self.has_large_node = unmanaged.any(|NodeManagerEntry { manager, .. }| {
             manager.state == NodeManagerState::Running
@@ -259,6 +283,7 @@ impl NodeManagerCache {
                 (true, on_host.last().map(|(id, _)| (*id).clone()));
             if let Some((_, newest)) = on_host.pop() {
                 newest.desired.clone_from(&host.desired);
+                newest.executors.update(&host.confinement, ctx.now);
             }
             on_host.into_iter().for_each(|(_, entry)| entry.desired = orphaned());
         }
@@ -276,13 +301,14 @@ impl NodeManagerCache {
 
     /// Pops the most urgent work. It is planned again here, because it may have been queued for
     /// long.
-    pub fn next_work(&mut self, ctx: &Context) -> Option<(String, Resize)> {
+    pub fn next_work(&mut self, ctx: &Context) -> Option<(String, Step)> {
         let settings = self.settings.filter(|_| self.is_current)?;
         while let Some(id) = self.queue.pop() {
             let Some(entry) = self.entries.get_mut(&id) else { continue };
-            if let Some((_, resize)) = entry.next_resize(&settings, ctx) {
-                entry.writing = Some(resize.size);
-                return Some((id, resize));
+            if let Some((_, step)) = entry.next_step(&settings, ctx) {
+                entry.begin(&step, ctx.now);
+                self.requeue(&id, ctx);
+                return Some((id, step));
             }
         }
         None
@@ -306,9 +332,7 @@ impl NodeManagerCache {
         let needed = largest_container(&settings, ctx);
         let running =
             self.entries.values().filter(|entry| entry.manager.state == NodeManagerState::Running);
-        let sizes = running.filter_map(|entry| {
-            entry.manager.total.map(|total| entry.writing.map_or(total, |new| new.min(total)))
-        });
+        let sizes = running.filter_map(NodeManagerEntry::settled_size);
         let largest = sizes.fold(YarnAmount::default(), YarnAmount::max);
         ensure!(
             largest.covers(needed),
@@ -320,8 +344,8 @@ impl NodeManagerCache {
 
     fn requeue(&mut self, id: &str, ctx: &Context) {
         let Some((settings, entry)) = self.settings.zip(self.entries.get_mut(id)) else { return };
-        entry.observe(&Units::of(&settings, &ctx.config.yarn), ctx.now);
-        self.queue.set(id, entry.next_resize(&settings, ctx).map(|(urgency, _)| urgency));
+        entry.observe(&settings, ctx);
+        self.queue.set(id, entry.next_step(&settings, ctx).map(|(urgency, _)| urgency));
     }
 }
 

@@ -9,17 +9,27 @@ struct Fixture {
     config: Config,
     now: Instant,
     is_lease_in_doubt: bool,
+    has_applications: bool,
 }
 
 impl Fixture {
     /// The node `web` lends.
     fn new(config: &str) -> Fixture {
         let (config, now) = (Config::parse(config).unwrap(), Instant::now());
-        let mut fixture =
-            Fixture { cache: NodeManagerCache::new(now), config, now, is_lease_in_doubt: false };
-        fixture.cache.on_report("web", Some(&Confinement::default()), now);
-        fixture.with(|cache, ctx| cache.set_desired("web", DesiredState::of(Ok(LENT)), ctx));
+        let mut fixture = Fixture {
+            cache: NodeManagerCache::new(now),
+            config,
+            now,
+            is_lease_in_doubt: false,
+            has_applications: false,
+        };
+        fixture.report("web", Ok(LENT));
         fixture
+    }
+
+    fn report(&mut self, node: &str, offer: Result<Amount, Blocker>) {
+        self.cache.on_report(node, Some(&Confinement::default()), self.now);
+        self.with(|cache, ctx| cache.set_desired(node, DesiredState::of(offer), ctx));
     }
 
     fn with<T>(&mut self, act: impl FnOnce(&mut NodeManagerCache, &Context) -> T) -> T {
@@ -43,6 +53,8 @@ impl Fixture {
             ..NodeManager::default()
         };
         let managers = (0..).zip(managers).map(manager).collect();
+        let activity =
+            Activity { has_pending_work: false, has_applications: self.has_applications };
         self.with(|cache, ctx| {
             cache.update(
                 Listing {
@@ -50,12 +62,12 @@ impl Fixture {
                     settings: SETTINGS,
                     managers,
                     masters: None,
-                    has_pending_work: false,
+                    activity,
                 },
                 ctx,
             );
             let mut writes = Vec::new();
-            while let Some((id, resize)) = cache.next_work(ctx) {
+            while let Some((id, Step::Resize(resize))) = cache.next_work(ctx) {
                 cache.finish(&id, ResizeOutcome::Resized(resize.overcommit), ctx);
                 writes.push(format!("{id}={}", resize.size.vcores));
             }
@@ -133,4 +145,30 @@ fn room_for_the_largest_container_is_reserved_unless_another_node_has_it() {
         [reserve(&[("web:1", 4), ("own:1", 1)]), reserve(&[("web:1", 4), ("own:1", 2)])],
         [2, 0]
     );
+}
+
+#[test]
+fn while_jobs_run_one_node_stays_large_and_hands_that_on_before_it_shrinks() {
+    let (mut fixture, none) = (Fixture::new(""), Ok(Amount::default()));
+    let harmed = || Err(Blocker::new(Reason::NotAdmitting, ""));
+    fixture.has_applications = true;
+    fixture.report("web", Ok(Amount { cpu_millis: 0, ..LENT }));
+    fixture.report("db", none);
+    assert_eq!(fixture.list(1, &[("web:1", 4), ("db:1", 4)]), ["db:1=1", "web:1=2"]);
+    fixture.report("web", harmed());
+    assert_eq!(fixture.list(1, &[("web:1", 2), ("db:1", 1)]), ["db:1=2"]);
+    assert_eq!(fixture.list(1, &[("web:1", 2), ("db:1", 2)]), ["web:1=1"]);
+    fixture.report("db", harmed());
+    assert_eq!(fixture.list(1, &[("web:1", 1), ("db:1", 2)]), ["db:1=1"], "services come first");
+    fixture.report("web", Ok(Amount::default()));
+    assert_eq!(fixture.list(1, &[("web:1", 1), ("db:1", 1)]), ["web:1=2"]);
+}
+
+#[test]
+fn no_node_stays_large_without_jobs_or_beside_a_large_one_of_yarns_own() {
+    for (has_applications, own, expected) in [(true, 1, 2), (false, 1, 1), (true, 2, 1)] {
+        let mut fixture = Fixture { has_applications, ..Fixture::new("") };
+        fixture.report("web", Ok(Amount::default()));
+        assert_eq!(fixture.list(1, &[("web:1", 4), ("own:1", own)]), [format!("web:1={expected}")]);
+    }
 }

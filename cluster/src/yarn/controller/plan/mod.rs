@@ -1,13 +1,14 @@
-//! Decides the next resize for one NodeManager. It does no I/O, so the same state and time always
-//! give the same resize.
-//!
-//! YARN counts a container as preempted only if it was killed for not fitting in its node. YARN
-//! picks the container itself: the newest, and a master only when no other is left. A node is
-//! therefore first shrunk until nothing new fits, and then set 1 MiB under its usage, once for each
-//! container that must go.
+//! Decides the next step for one NodeManager. It does no I/O, so the same state and time always give
+//! the same step.
+
+mod executors;
+mod fair;
+mod reclaim;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
+
+use executors::Executors;
 
 use super::units::Units;
 use crate::scheduler::{Blocker, Context, DesiredState, Reason, RetryTimer, Urgency};
@@ -34,6 +35,13 @@ pub struct NodeManagerEntry {
     pub desired: Option<DesiredState>,
     /// The size that the resize in progress asks for.
     pub writing: Option<YarnAmount>,
+    /// The size that it must keep, if it is an [anchor](super::anchor).
+    pub anchored: Option<YarnAmount>,
+    pub executors: Executors,
+    /// The last list was asked for after its last change.
+    is_listed: bool,
+    /// The vcores that it has lost only so that its memory can shrink safely.
+    reopen_vcores: Option<u64>,
     /// The masters on it, if they have been listed since its last change.
     masters: Option<Vec<ContainerId>>,
     written_at: Option<Instant>,
@@ -48,6 +56,8 @@ pub struct NodeManagerEntry {
     preemptions: Option<PreemptionAttempts>,
     /// When its overcommit deadline was made distant, if nobody can have changed it since.
     deadline_set_at: Option<Instant>,
+    /// When to make its deadline distant again, if it may ever have had one.
+    renew_deadline_at: Option<Instant>,
     /// This is present if the last write failed.
     write_retry: Option<RetryTimer>,
     /// It has been seen at the minimum size since its node stopped reporting.
@@ -61,17 +71,20 @@ pub struct SizeBound {
     pub until: Instant,
 }
 
-/// Why a container must be preempted.
-struct Reclaim<'a> {
-    urgency: Urgency,
-    victim: Option<ContainerId>,
-    why: &'a str,
-}
-
 /// The preemptions that have been made since the NodeManager's usage last changed.
 struct PreemptionAttempts {
     used: YarnAmount,
     retry: RetryTimer,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Resize(Resize),
+    /// Has the node's link ask an executor to leave.
+    Decommission {
+        executor: ContainerId,
+        why: String,
+    },
 }
 
 #[derive(Debug, PartialEq)]
@@ -80,11 +93,12 @@ pub struct Resize {
     pub size: YarnAmount,
     pub overcommit: OvercommitTimeout,
     pub preemption: Option<Preemption>,
+    reopen_vcores: Option<u64>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Preemption {
-    /// A temporary size that is too small by one container.
+    /// A size that is too small by one container.
     pub size: YarnAmount,
     /// The container that the node wants removed. YARN preempts any newer ones first.
     pub victim: Option<ContainerId>,
@@ -93,7 +107,8 @@ pub struct Preemption {
 
 pub enum ResizeOutcome {
     Resized(OvercommitTimeout),
-    Preempted,
+    /// With the timeout of its last write.
+    Preempted(OvercommitTimeout),
     /// The victim had already ended, so nothing was done.
     Ended(ContainerId),
     Failed,
@@ -118,6 +133,10 @@ impl NodeManagerEntry {
         } else {
             manager.total = self.manager.total;
         }
+        if manager.used != self.manager.used {
+            self.executors.note_change_of_usage(asked_at);
+        }
+        self.is_listed = is_up_to_date;
         (self.manager, self.masters) = (manager, masters.filter(|_| is_up_to_date));
         if let Some(masters) = &self.masters {
             self.exempt.extend(masters.iter().cloned());
@@ -127,25 +146,48 @@ impl NodeManagerEntry {
     }
 
     /// Updates the timers. Call it whenever the observed or the desired state changes.
-    pub fn observe(&mut self, units: &Units, now: Instant) {
+    pub fn observe(&mut self, settings: &SchedulerSettings, ctx: &Context) {
+        let (units, now) = (Units::of(settings, &ctx.config.yarn), ctx.now);
+        let anchored = units.amount(self.anchored.unwrap_or_default());
         let used = units.amount(self.manager.used);
         let is_over = self
             .desired
             .as_ref()
             .and_then(|desired| desired.keep)
-            .is_some_and(|keep| !keep.covers(used));
+            .is_some_and(|keep| !keep.max(anchored).covers(used));
         self.excess_since = is_over.then(|| self.excess_since.unwrap_or(now));
         let removal_requests =
             BTreeSet::from_iter(self.removal_requests().map(|(container, _)| container));
         self.exempt.retain(|container| removal_requests.contains(container));
+        let is_closed = |total: YarnAmount| {
+            total == units.floor
+                || settings.must_not_overfill() && total.vcores == units.floor.vcores
+        };
         self.reached_minimum = self.is_blocked_by(&[Reason::Stale])
-            && (self.reached_minimum || self.manager.total == Some(units.floor));
+            && (self.reached_minimum || self.manager.total.is_some_and(is_closed));
+        // Only a preemption leaves such a size, and it may have been another leader's.
+        if self.manager.total.is_some_and(|total| total.mib % 2 == 1 && units.floor.mib % 2 == 0) {
+            self.renew_deadline_at = Some(now);
+        }
+    }
+
+    fn least_size(&self, settings: &SchedulerSettings) -> YarnAmount {
+        settings.minimum.max(self.anchored.unwrap_or_default())
+    }
+
+    pub fn has_failed_write(&self) -> bool {
+        self.write_retry.is_some()
     }
 
     /// The largest size that it may have.
     pub fn max_size(&self) -> YarnAmount {
         let sizes = [self.manager.total, self.writing, self.in_flight.map(|bound| bound.size)];
         sizes.into_iter().flatten().fold(self.manager.used, YarnAmount::max)
+    }
+
+    /// The size that it has, and will still have after the resize in progress.
+    pub fn settled_size(&self) -> Option<YarnAmount> {
+        self.manager.total.map(|total| self.writing.map_or(total, |new| new.min(total)))
     }
 
     /// Why it cannot be lent to, whatever the node offers.
@@ -188,11 +230,17 @@ impl NodeManagerEntry {
         self.preemptions.as_ref().is_some_and(|attempts| attempts.retry.attempts() > 3)
     }
 
-    pub fn next_resize(
+    /// Whether its node is open to batch, though it may have no room.
+    pub fn may_anchor(&self) -> bool {
+        let is_open = |it: &DesiredState| it.offer.is_ok() && it.removals.is_empty();
+        self.desired.as_ref().is_some_and(is_open) && self.blocker().is_none()
+    }
+
+    pub fn next_step(
         &self,
         settings: &SchedulerSettings,
         ctx: &Context,
-    ) -> Option<(Urgency, Resize)> {
+    ) -> Option<(Urgency, Step)> {
         let (desired, total, used) =
             (self.desired.as_ref()?, self.manager.total?, self.manager.used);
         if self.is_paused(ctx) {
@@ -202,41 +250,63 @@ impl NodeManagerEntry {
         let interval = ctx.config.fleet.growth_interval.duration();
         let may_grow = self.written_at.is_none_or(|time| ctx.now >= time + interval);
         let offer = desired.offer.as_ref().ok().filter(|_| self.blocker().is_none());
-        let mut size = offer.map_or(units.floor, |&offer| units.fit(offer, total, may_grow));
+        let present = YarnAmount { vcores: self.reopen_vcores.unwrap_or(total.vcores), ..total };
+        let least = self.least_size(settings);
+        let mut wanted =
+            offer.map_or(least, |&offer| units.fit(offer, present, may_grow).max(least));
 
         let reason = self.reason_to_reclaim(settings, ctx).filter(|_| settings.can_preempt);
         if reason.is_some() {
-            size.mib = size.mib.min((used.mib - 2) / units.floor.mib * units.floor.mib);
+            wanted.mib =
+                wanted.mib.min((used.mib - 2) / units.floor.mib * units.floor.mib).max(least.mib);
         }
-        if size != total {
-            let urgency = match (&reason, &desired.offer) {
-                (Some(Reclaim { urgency: Urgency::Request, .. }), _) => Urgency::Request,
-                // The next failover would end a NodeManager that is under the floor.
-                _ if !total.covers(units.floor) => Urgency::Withdrawal,
-                _ if size.covers(total) => Urgency::Growth,
-                (_, Err(blocker)) if blocker.reason.is_fleet_wide() => Urgency::FleetWithdrawal,
-                _ => Urgency::Withdrawal,
-            };
-            let is_deferred =
-                self.deadline_set_at.is_some_and(|time| ctx.now < time + DISTANT_DEADLINE_TTL);
-            let overcommit = if is_deferred && !size.covers(used) {
-                OvercommitTimeout::Unchanged
-            } else {
-                OvercommitTimeout::Distant
-            };
-            return Some((urgency, Resize { size, overcommit, preemption: None }));
+        let size = if settings.must_not_overfill() {
+            let node = fair::Node { total, used_mib: used.mib, is_listed: self.is_listed };
+            fair::next_size(node, wanted, least.vcores)
+        } else {
+            wanted
+        };
+        if size == total {
+            let reason = reason.filter(|_| self.may_preempt(ctx))?;
+            return Some((reason.urgency(), self.reclaim(&reason, size, settings, ctx)?));
         }
-        let Reclaim { urgency, victim, why } = reason.filter(|_| self.may_preempt(ctx))?;
-        self.masters.as_ref().filter(|masters| masters.len() < self.manager.containers)?;
-        let shrunk = YarnAmount { mib: used.mib - 1, vcores: used.vcores.max(size.vcores) };
-        Some((
-            urgency,
-            Resize {
-                size,
-                overcommit: OvercommitTimeout::Distant,
-                preemption: Some(Preemption { size: shrunk, victim, why: why.to_owned() }),
-            },
-        ))
+        let urgency = match &desired.offer {
+            _ if reason.is_some_and(|it| it.urgency() == Urgency::Request) => Urgency::Request,
+            // The next failover would end a NodeManager that is under the floor.
+            _ if !total.covers(least) => Urgency::Withdrawal,
+            _ if size.covers(total) => Urgency::Growth,
+            Err(blocker) if blocker.reason.is_fleet_wide() => Urgency::FleetWithdrawal,
+            _ => Urgency::Withdrawal,
+        };
+        let (overcommit, reopen_vcores) =
+            (self.overcommit_for(size, settings, ctx), (size != wanted).then_some(wanted.vcores));
+        Some((urgency, Step::Resize(Resize { size, overcommit, preemption: None, reopen_vcores })))
+    }
+
+    fn overcommit_for(
+        &self,
+        size: YarnAmount,
+        settings: &SchedulerSettings,
+        ctx: &Context,
+    ) -> OvercommitTimeout {
+        let may_stand = if settings.must_not_overfill() {
+            // A node that has never had a deadline is never checked, even when its NodeManager restarts.
+            self.renew_deadline_at.is_none_or(|time| ctx.now < time)
+        } else {
+            self.deadline_set_at.is_some_and(|time| ctx.now < time + DISTANT_DEADLINE_TTL)
+                && !size.covers(self.manager.used)
+        };
+        if may_stand { OvercommitTimeout::Unchanged } else { OvercommitTimeout::Distant }
+    }
+
+    /// A resize must be followed by `finish`. A decommission is left to the link.
+    pub fn begin(&mut self, step: &Step, now: Instant) {
+        match step {
+            Step::Resize(it) => {
+                (self.writing, self.reopen_vcores) = (Some(it.size), it.reopen_vcores)
+            }
+            Step::Decommission { executor, .. } => self.executors.ask(executor.clone(), now),
+        }
     }
 
     pub fn finish(&mut self, outcome: ResizeOutcome, now: Instant) {
@@ -244,14 +314,13 @@ impl NodeManagerEntry {
         let size = self.writing.take();
         match outcome {
             ResizeOutcome::Ended(container) => return self.exempt.extend([container]),
-            ResizeOutcome::Resized(OvercommitTimeout::Unchanged) => {}
-            ResizeOutcome::Resized(_) => self.deadline_set_at = Some(now),
-            ResizeOutcome::Preempted => {
+            ResizeOutcome::Resized(timeout) => self.note_deadline(timeout, now),
+            ResizeOutcome::Preempted(timeout) => {
                 let retry = RetryTimer::new(PREEMPTION_RETRY_MIN, PREEMPTION_RETRY_MAX);
                 let retry = self.preemptions.take().map_or(retry, |attempts| attempts.retry);
                 let attempts = PreemptionAttempts { used: self.manager.used, retry };
                 self.preemptions.insert(attempts).retry.back_off(now);
-                self.deadline_set_at = Some(now);
+                self.note_deadline(timeout, now);
             }
             ResizeOutcome::Failed => {
                 let retry = write_retry.unwrap_or_else(|| RetryTimer::new(RETRY_MIN, RETRY_MAX));
@@ -264,7 +333,16 @@ impl NodeManagerEntry {
         }
         let lasts = if self.write_retry.is_some() { IN_FLIGHT_TIMEOUT } else { PROPAGATION_DELAY };
         let until = self.in_flight.map_or(now, |bound| bound.until).max(now + lasts);
-        (self.in_flight, self.masters) = (Some(SizeBound { size: max_size, until }), None);
+        self.in_flight = Some(SizeBound { size: max_size, until });
+        (self.masters, self.is_listed) = (None, false);
+    }
+
+    fn note_deadline(&mut self, timeout: OvercommitTimeout, now: Instant) {
+        if timeout != OvercommitTimeout::Unchanged {
+            self.deadline_set_at = (timeout == OvercommitTimeout::Distant).then_some(now);
+            self.renew_deadline_at =
+                Some(self.deadline_set_at.map_or(now, |now| now + DISTANT_DEADLINE_TTL));
+        }
     }
 
     fn is_paused(&self, ctx: &Context) -> bool {
@@ -292,46 +370,6 @@ impl NodeManagerEntry {
         self.desired.as_ref().is_some_and(|desired| {
             desired.offer.as_ref().is_err_and(|blocker| reasons.contains(&blocker.reason))
         })
-    }
-
-    fn removal_requests(&self) -> impl Iterator<Item = (ContainerId, &str)> {
-        let removals = self.desired.iter().flat_map(|desired| &desired.removals);
-        removals.filter_map(|removal| {
-            Some((ContainerId::in_path(&removal.cgroup)?, removal.why.as_str()))
-        })
-    }
-
-    fn reason_to_reclaim(
-        &self,
-        settings: &SchedulerSettings,
-        ctx: &Context,
-    ) -> Option<Reclaim<'_>> {
-        // Never go under the minimum: a heartbeat could pass that size to the NodeManager, which
-        // would then shut down.
-        if self.manager.used.mib <= settings.minimum.mib + 1 {
-            return None;
-        }
-        let mut victims =
-            self.removal_requests().filter(|(container, _)| !self.exempt.contains(container));
-        let grace_period = ctx.config.yarn.reclaim_after.duration();
-        if let Some((container, why)) = victims.next() {
-            Some(Reclaim { urgency: Urgency::Request, victim: Some(container), why })
-        } else if self.used_by_masters == Some(self.manager.used) {
-            None
-        } else if self.desired.as_ref()?.drain {
-            Some(Reclaim {
-                urgency: Urgency::Drain,
-                victim: None,
-                why: "all batch work is being drained",
-            })
-        } else {
-            self.excess_since.filter(|&time| ctx.now >= time + grace_period)?;
-            Some(Reclaim {
-                urgency: Urgency::Drain,
-                victim: None,
-                why: "YARN holds more than the node lends",
-            })
-        }
     }
 }
 

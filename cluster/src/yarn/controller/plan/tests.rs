@@ -3,6 +3,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::config::Config;
+use crate::protocol::Confinement;
 use crate::scheduler::Amount;
 use crate::yarn::controller::simulated::SETTINGS;
 
@@ -22,6 +23,7 @@ struct Fixture {
     total: YarnAmount,
     /// The number and the memory of each, oldest first. Numbers from 100 on are masters.
     containers: Vec<(u64, u64)>,
+    executors: Vec<u64>,
 }
 
 fn id(number: u64) -> ContainerId {
@@ -55,6 +57,7 @@ impl Fixture {
             timeouts: Vec::new(),
             total,
             containers: containers.to_vec(),
+            executors: Vec::new(),
         }
     }
 
@@ -67,6 +70,12 @@ impl Fixture {
 
     fn left(&self) -> Vec<u64> {
         self.containers.iter().map(|c| c.0).collect()
+    }
+
+    fn leaving(&self) -> Vec<u64> {
+        let mut leaving = self.left();
+        leaving.retain(|&number| self.entry.executors.is_leaving(&id(number), self.now));
+        leaving
     }
 
     /// Returns the size after so many seconds.
@@ -82,25 +91,39 @@ impl Fixture {
             };
             let masters = self.left().into_iter().filter(|&number| number >= 100).map(id).collect();
             self.entry.update(manager, Some(masters), self.now);
-            self.entry.observe(&Units::of(&self.settings, &self.config.yarn), self.now);
+            let newest_first = self.left().into_iter().rev().filter(|&number| number < 100);
+            let is_executor = |number: &u64| self.executors.contains(number);
+            let report = Confinement {
+                executors: newest_first
+                    .clone()
+                    .filter(is_executor)
+                    .map(|it| id(it).to_string())
+                    .collect(),
+                is_executor_newest: newest_first.take(1).any(|it| is_executor(&it)),
+                problem: None,
+            };
+            self.entry.executors.update(&report, self.now);
             let ctx = Context {
                 config: &self.config,
                 now: self.now,
                 may_evict: self.may_evict,
                 is_lease_in_doubt: false,
             };
-            if let Some((_, resize)) = self.entry.next_resize(&self.settings, &ctx) {
-                self.entry.writing = Some(resize.size);
-                let outcome = self.carry_out(resize);
-                self.entry.finish(outcome, self.now);
+            self.entry.observe(&self.settings, &ctx);
+            if let Some((_, step)) = self.entry.next_step(&self.settings, &ctx) {
+                self.entry.begin(&step, self.now);
+                if let Step::Resize(resize) = step {
+                    let outcome = self.carry_out(resize);
+                    self.entry.finish(outcome, self.now);
+                }
             }
         }
         (self.total.mib, self.total.vcores)
     }
 
-    fn carry_out(&mut self, Resize { size, overcommit, preemption }: Resize) -> ResizeOutcome {
+    fn carry_out(&mut self, Resize { size, overcommit, preemption, .. }: Resize) -> ResizeOutcome {
         let outcome = if preemption.is_some() {
-            ResizeOutcome::Preempted
+            ResizeOutcome::Preempted(overcommit)
         } else {
             ResizeOutcome::Resized(overcommit)
         };
@@ -111,14 +134,16 @@ impl Fixture {
                 return ResizeOutcome::Ended(gone);
             }
             // YARN ignores an update that changes nothing, and its timeout with it.
-            assert!(shrunk != self.total && shrunk != size && shrunk.covers(self.settings.minimum));
+            assert!(shrunk != self.total && shrunk.covers(self.settings.minimum));
+            assert_eq!(shrunk == size, overcommit == OvercommitTimeout::Immediate);
             self.timeouts.push(OvercommitTimeout::Immediate);
-            while !self.is_lazy && !shrunk.covers(self.used()) {
+            while !self.is_lazy && shrunk.mib < self.used().mib {
                 let task = self.containers.iter().rposition(|c| c.0 < 100);
                 self.containers.remove(task.unwrap_or(self.containers.len() - 1));
             }
         }
         assert!(size.covers(self.settings.minimum));
+        assert!(!self.settings.is_fair_scheduler || size.mib >= self.used().mib, "overfull");
         self.total = size;
         self.timeouts.push(overcommit);
         outcome
@@ -200,6 +225,62 @@ fn preemptions_that_end_nothing_slow_down_and_are_noticed() {
     assert!(tries < 10 && fixture.entry.ignores_preemption(), "{tries}");
 }
 
+#[test]
+fn under_the_fair_scheduler_memory_shrinks_only_while_no_container_can_start() {
+    let mut fixture = Fixture::new(&[(100, GIB), (2, 2 * GIB), (3, 2 * GIB)]);
+    fixture.settings.is_fair_scheduler = true;
+    let mut sizes = |desired: DesiredState| [(); 3].map(|()| fixture.run(desired.clone(), 1));
+    assert_eq!(sizes(lending(8000, 6 * GIB)), [(16 * GIB, 1), (6 * GIB, 8), (6 * GIB, 8)]);
+    assert_eq!(sizes(lending(8000, 2 * GIB)), [(6 * GIB, 1), (5 * GIB, 1), (5 * GIB, 1)]);
+    assert!(fixture.timeouts.iter().all(|&it| it == OvercommitTimeout::Unchanged));
+    assert_eq!(fixture.run(lending(8000, 2 * GIB), 70), (2 * GIB, 8));
+    assert_eq!(fixture.left(), [100]);
+    assert!(fixture.entry.renew_deadline_at > Some(fixture.now));
+}
+
+#[test]
+fn an_executor_is_waited_for_and_preempted_only_if_it_never_leaves() {
+    let mut fixture = Fixture::new(&[(100, GIB), (2, GIB), (3, GIB), (4, GIB)]);
+    fixture.executors = vec![2, 3, 4];
+    fixture.run(lending(8000, 3 * GIB), 200);
+    assert_eq!((fixture.leaving(), fixture.left().len()), (vec![4], 4));
+    fixture.containers.pop();
+    fixture.run(lending(8000, 3 * GIB), 600);
+    assert_eq!((fixture.leaving(), fixture.left().len()), (vec![], 3));
+    fixture.run(DesiredState { drain: true, ..blocked(Reason::Draining) }, 290);
+    assert_eq!(fixture.leaving(), [2, 3]);
+    fixture.run(DesiredState { drain: true, ..blocked(Reason::Draining) }, 30);
+    assert_eq!(fixture.left(), [100]);
+}
+
+#[test]
+fn a_request_for_an_executor_spares_newer_containers_and_one_for_a_task_waits_for_newer_executors()
+{
+    for (victim, executors, leaving) in [(2, vec![2], 2), (2, vec![2, 3], 2), (2, vec![3], 3)] {
+        let mut fixture = Fixture { executors, ..Fixture::new(&[(100, GIB), (2, GIB), (3, GIB)]) };
+        fixture.run(asking(victim), 20);
+        assert_eq!((fixture.leaving(), fixture.left().len()), (vec![leaving], 3));
+    }
+}
+
+#[test]
+fn beside_an_executor_preemptions_wait_for_the_link_to_see_the_last_one() {
+    let containers = [(100, GIB), (2, GIB), (3, GIB), (4, GIB)];
+    let mut fixture = Fixture { executors: vec![2], ..Fixture::new(&containers) };
+    let left = [8, 2, 2].map(|seconds| {
+        fixture.run(asking(3), seconds);
+        fixture.left().len()
+    });
+    assert_eq!(left, [3, 3, 2]);
+}
+
+#[test]
+fn an_anchor_gives_back_all_but_its_size() {
+    let mut fixture = Fixture::new(&[(1, GIB), (2, GIB), (3, GIB), (4, GIB)]);
+    fixture.entry.anchored = Some(SETTINGS.maximum);
+    assert_eq!((fixture.run(lending(0, 0), 100), fixture.left()), ((2 * GIB, 2), vec![1, 2]));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
@@ -209,13 +290,16 @@ proptest! {
         containers in prop::collection::vec((any::<bool>(), 1024..4000u64), 0..8),
         rounds in prop::collection::vec((0..9000u64, 0..20_000u64, any::<bool>(), 1..90u64), 1..6),
         counts_vcores: bool,
+        is_fair: bool,
     ) {
         let containers = Vec::from_iter((0..).zip(containers).map(|(n, (is_master, mib))| (n + 100 * u64::from(is_master), mib)));
         let mut fixture = Fixture::new(&containers);
-        fixture.settings.counts_vcores = counts_vcores;
+        fixture.settings.counts_vcores = counts_vcores || is_fair;
+        fixture.settings.is_fair_scheduler = is_fair;
         for (cpu_millis, mib, drain, seconds) in rounds {
             let size = fixture.run(DesiredState { drain, ..lending(cpu_millis, mib) }, seconds);
-            prop_assert!(size.0 <= mib.max(GIB) && size.1 <= (cpu_millis / 1000).max(1));
+            let is_closed = is_fair && size.1 == 1;
+            prop_assert!((size.0 <= mib.max(GIB) || is_closed) && size.1 <= (cpu_millis / 1000).max(1));
             prop_assert!(containers.iter().all(|c| c.0 < 100 || fixture.containers.contains(c)));
         }
     }
