@@ -51,6 +51,8 @@ pub struct ReporterOptions {
     #[arg(long, value_name = "NAME", default_value = "giveway-batch")]
     priority_class: String,
     #[command(flatten)]
+    scratch: webhook::RemoteScratch,
+    #[command(flatten)]
     pub yarn: yarn::api::YarnOptions,
 }
 
@@ -85,7 +87,7 @@ pub async fn run(options: ReporterOptions) -> Result<()> {
     if let Some((name, limits)) = options.webhook.zip(limits.clone()) {
         let certificates =
             Certificates::rotate(client.clone(), name, reporter.webhook_fault.clone());
-        let router = webhook::router(limits, options.priority_class);
+        let router = webhook::router(limits, options.priority_class, options.scratch);
         reporter::serve_webhook(options.webhook_listen, certificates, router)?;
     }
     let mut lease = LeaderElector::new(client.clone(), options.lease, identity);

@@ -1,6 +1,8 @@
 //! The fields of a pod that giveway reads, and the sums over its containers.
 
 use k8s_openapi::api::core::v1;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 use kube::core::{ApiResource, Object};
 use kube::{Api, Client};
 use serde::Deserialize;
@@ -59,6 +61,22 @@ pub struct PodStatus {
     pub start_time: Option<String>,
     container_statuses: Vec<ContainerStatus>,
     init_container_statuses: Vec<ContainerStatus>,
+    conditions: Vec<PodCondition>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PodCondition {
+    #[serde(rename = "type")]
+    kind: ConditionKind,
+    last_transition_time: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+enum ConditionKind {
+    PodResizeInProgress,
+    #[serde(other)]
+    Other,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -150,6 +168,13 @@ impl PodSpec {
 }
 
 impl PodStatus {
+    /// When the kubelet accepted new resources for the pod, if it has yet to set them.
+    pub fn resizing_since(&self) -> Option<Timestamp> {
+        let condition =
+            self.conditions.iter().find(|it| it.kind == ConditionKind::PodResizeInProgress)?;
+        Some(condition.last_transition_time.as_ref()?.0)
+    }
+
     /// Each started container's name, and its id without the runtime's prefix.
     pub fn container_ids(&self) -> impl Iterator<Item = (&str, &str)> {
         let all = self.init_container_statuses.iter().chain(&self.container_statuses);

@@ -53,6 +53,10 @@ spec:
             {{- if include "giveway.hasWebhook" . }}
             - --webhook={{ .Release.Name }}-webhook
             - --priority-class={{ .Release.Name }}-batch
+            {{- with dig "scratch" "storageClass" "" (.Values.webhook | default dict) }}
+            - {{ print "--scratch-class=" . | quote }}
+            - {{ print "--scratch-size=" (dig "scratch" "size" "10Gi" $.Values.webhook) | quote }}
+            {{- end }}
             {{- end }}
             {{- range .Values.yarn.reporterArgs }}
             - {{ quote . }}

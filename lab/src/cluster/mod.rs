@@ -66,6 +66,12 @@ fn tools() -> Result<PathBuf> {
     Ok(std::env::var_os(TOOLS_VARIABLE).unwrap_or_default().into())
 }
 
+/// That of the Kubernetes under test, such as 34.
+pub fn minor_release() -> Result<u32> {
+    let version = run(&format!("{:?} --version", fetched("kubernetes")?.join("bin/kubelet")))?;
+    Ok(version.split('.').nth(1).context("the kubelet printed no version")?.parse()?)
+}
+
 fn start_network() -> Result<()> {
     tools()?;
     run("ip link set lo up")?;

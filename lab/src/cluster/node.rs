@@ -43,7 +43,8 @@ impl Node {
         let mut node = Node { guest: Guest::start(kernel, driver, memory_mib)?, dns: None };
         node.connect(true)?;
         let script = crate::checkout()?.join("lab/src/cluster/node.sh");
-        node.sh(&format!("bash {script:?} {:?} {driver} {dir:?}", super::tools()?))?;
+        let (tools, release) = (super::tools()?, super::minor_release()?);
+        node.sh(&format!("bash {script:?} {tools:?} {driver} {dir:?} {release}"))?;
         let wait = format!("wait --for condition=Ready --timeout 10s node/{NODE_NAME}");
         node.guest.until("the node to be Ready", || plane.kubectl(&wait).is_ok())?;
         Ok(node)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# node.sh TOOLS DRIVER PLANE: makes the guest a Kubernetes node. PLANE is the control plane's folder.
+# node.sh TOOLS DRIVER PLANE RELEASE: makes the guest a node of Kubernetes 1.RELEASE. PLANE is the control plane's folder.
 set -euo pipefail
-tools=$1 driver=$2 plane=$3
+tools=$1 driver=$2 plane=$3 release=$4
 
 modprobe -a veth bridge br_netfilter nf_conntrack
 echo 1 >/proc/sys/net/ipv4/ip_forward
@@ -45,9 +45,12 @@ imageGCHighThresholdPercent: 100
 localStorageCapacityIsolation: false
 makeIPTablesUtilChains: false
 evictionHard: {memory.available: 10Mi}
-crashLoopBackOff: {maxContainerRestartPeriod: 2s}
-featureGates: {KubeletCrashLoopBackOffMax: true}
 END
+# Older kubelets wait longer before they restart a container.
+if [ "$release" -ge 32 ]; then
+    printf '%s\n' 'crashLoopBackOff: {maxContainerRestartPeriod: 2s}' \
+        'featureGates: {KubeletCrashLoopBackOffMax: true}' >>kubelet.yaml
+fi
 
 cat >/run/lab/bin/restart <<'END'
 #!/bin/sh

@@ -55,6 +55,7 @@ impl Plane {
              --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
              --service-account-key-file signing.key --service-account-signing-key-file signing.key \
              --service-account-issuer https://kubernetes.default.svc --service-cluster-ip-range {SERVICES} \
+             --feature-gates ServiceAccountTokenNodeBinding=true \
              --kubelet-preferred-address-types InternalIP --enable-aggregator-routing={has_node}"
         );
         let apiserver = Daemon::start(dir.path(), "apiserver", &apiserver)?;
@@ -99,6 +100,8 @@ impl Plane {
         command
             .current_dir(self.dir())
             .env("HOME", self.dir())
+            // For kubectl 1.30. Only the tests' stand-ins for links have such tokens.
+            .env("KUBECTL_NODE_BOUND_TOKENS", "true")
             .env("KUBECONFIG", self.dir().join("admin.conf"));
         command
     }

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 
 use super::{CpuNeed, Job, LONG_VARIABLE, Suite, test_program};
-use crate::cluster::{fetched, isolated};
+use crate::cluster::{fetched, isolated, minor_release};
 use crate::vm::{DEFAULT_KERNEL, Kernel};
 
 /// The kernel of the cluster's node.
@@ -57,11 +57,19 @@ pub(super) fn of_kubernetes(suite: &Suite) -> Result<Vec<Job>> {
     };
     let mut groups = Vec::from_iter([plane].into_iter().chain(nodes));
     if suite.is_long() {
-        fetched("spark")?;
+        fetched("spark").and(fetched("nri-plugin"))?;
         let (title, variable) = (format!("{kernel}, Spark"), (DRIVER_VARIABLE, "cgroupfs"));
         groups.push(Group { module: "spark::", title, cpu_need: CpuNeed::Alone, variable });
     }
-    jobs(suite, "kubernetes", groups.into_iter())
+    let mut jobs = jobs(suite, "kubernetes", groups.into_iter())?;
+    if minor_release()? < 33 {
+        let tests = jobs
+            .iter_mut()
+            .flat_map(|job| job.tests.extract_if(.., |it| it.contains("resized_in_place")));
+        tests.for_each(|test| println!("test {test} ... ignored, as it needs Kubernetes 1.33"));
+        jobs.retain(|job| !job.tests.is_empty());
+    }
+    Ok(jobs)
 }
 
 pub(super) fn of_yarn(suite: &Suite) -> Result<Vec<Job>> {
@@ -77,6 +85,8 @@ pub(super) fn of_yarn(suite: &Suite) -> Result<Vec<Job>> {
     if suite.is_long() {
         let as_service = format!(", {kernel}, as a service");
         groups.push(group("service::", &as_service, CpuNeed::Alone, "3.5.0"));
+        fetched("spark")?;
+        groups.push(group("spark::", &format!(", {kernel}, Spark"), CpuNeed::Alone, "3.5.0"));
         groups.push(group("cluster::", "", CpuNeed::Waiting, "3.4.3"));
         groups.push(group("pod::", &format!(", {kernel}, in a pod"), CpuNeed::Alone, "3.4.3"));
     }

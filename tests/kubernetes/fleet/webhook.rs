@@ -23,7 +23,8 @@ impl Fixture {
         ))?;
         run(&format!("ip address replace {address}/32 dev lo"))?;
         self.reporters[0].daemon.process.stop()?;
-        let flags = format!("--webhook giveway-webhook --webhook-listen {address}:443");
+        let flags =
+            format!("--webhook giveway-webhook --webhook-listen {address}:443 --scratch-class far");
         self.reporters[0] = Reporter::of_chart(self.plane(), 0, &flags)?;
         wait_until("the webhook to be called", || {
             let pod = self.plane().try_out(&in_namespace(namespace, "probe", json!({}), json!({})));
@@ -171,4 +172,30 @@ fn a_namespace_with_a_quota_and_a_limit_range_runs_batch_pods_and_cannot_exceed_
     fixture.plane().create(&[service])?;
     assert_contains(&fixture.event("pod-2", "GivewayEvicted")?, "ResourceQuota own");
     wait_until("the rest to fit", || Ok(fixture.released("tenant")? == 2))
+}
+
+#[test]
+#[ignore = "in the long form only"]
+fn a_batch_pods_scratch_is_a_claim_that_goes_with_the_pod_even_while_giveway_is_down() -> Result<()>
+{
+    let mut fixture = Fixture::with_webhook("scratching")?;
+    let mut pod = in_namespace("scratching", "job", json!({}), ordinary("1", "1"));
+    pod["spec"]["volumes"] = json!([
+        { "name": "plain" },
+        { "name": "sized", "emptyDir": { "sizeLimit": "3Gi" } },
+        { "name": "fast", "emptyDir": { "medium": "Memory" } },
+    ]);
+    fixture.plane().create(&[pod])?;
+    fixture.reporters[0].daemon.kill()?;
+    let claims = || {
+        let columns =
+            "n:.metadata.name,c:.spec.storageClassName,s:.spec.resources.requests.storage";
+        let table = fixture
+            .plane()
+            .kubectl(&format!("get pvc -n scratching --no-headers -o custom-columns={columns}"))?;
+        anyhow::Ok(Vec::from_iter(table.split_whitespace()).join(" "))
+    };
+    wait_until("two claims", || Ok(claims()? == "job-plain far 10Gi job-sized far 3Gi"))?;
+    fixture.plane().kubectl("delete pod -n scratching job")?;
+    wait_until("the claims to go", || Ok(claims()?.is_empty()))
 }

@@ -5,6 +5,7 @@ mod bounds;
 mod eviction;
 mod faults;
 mod grace;
+mod neighbours;
 mod pods;
 mod tide;
 mod upgrade;

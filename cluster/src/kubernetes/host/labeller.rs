@@ -20,7 +20,7 @@ use super::layout::{self, Layout};
 use super::nri::{NriContainer, NriHandler, Sandbox};
 use crate::config::{LiveConfig, Pattern};
 use crate::kubernetes::class::Classification;
-use crate::kubernetes::pod::{Pod, mirror_uid};
+use crate::kubernetes::pod::{Pod, PodStatus, mirror_uid};
 use crate::plugin::PodLocator;
 use crate::{attributes, lock};
 
@@ -33,6 +33,8 @@ const FAST_FOR: Duration = Duration::from_secs(5);
 const NRI_TIMEOUT: Duration = Duration::from_millis(600);
 /// A terminating pod may run for its own grace period, but for no longer than this.
 const GRACE_SECONDS_MAX: i64 = 600;
+/// The kubelet tries a resize again within 90 s. One that keeps failing must not cost the fallback for good.
+const RESIZE_TIMEOUT: Duration = Duration::from_secs(180);
 /// The kubelet sets this itself, over whatever the pod's author wrote.
 const SOURCE: &str = "kubernetes.io/config.source";
 
@@ -153,8 +155,12 @@ impl Labeller {
         let is_batch = class == Some(Class::Batch) && mirror_uid(pod).is_none();
         let is_stopping = is_batch && is_in_grace_period(pod, Timestamp::now());
         let is_spared = is_stopping || is_batch && pod.metadata.deletion_timestamp.is_none();
-        let marked =
-            attributes::set_stopping(dir, is_stopping).and(attributes::set_spared(dir, is_spared));
+        let since = pod.status.as_ref().and_then(PodStatus::resizing_since);
+        let is_resizing =
+            is_batch && since.is_some_and(|since| since > Timestamp::now() - RESIZE_TIMEOUT);
+        let marked = attributes::set_stopping(dir, is_stopping)
+            .and(attributes::set_spared(dir, is_spared))
+            .and(attributes::set_resizing(dir, is_resizing));
         attributes::label(dir, &full_name(pod), class, pod.spec.priority).and(marked).and(limited)
     }
 

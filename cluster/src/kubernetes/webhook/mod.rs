@@ -4,6 +4,7 @@
 mod certificate;
 mod mutate;
 mod resources;
+mod scratch;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +20,7 @@ use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview
 
 pub use certificate::Certificates;
 use mutate::Scope;
+pub use scratch::RemoteScratch;
 
 use super::namespaces::NamespaceLimits;
 
@@ -27,10 +29,11 @@ type Review = AdmissionReview<DynamicObject>;
 struct Webhook {
     limits: NamespaceLimits,
     priority_class: String,
+    scratch: RemoteScratch,
 }
 
 /// The API server chooses the route, by whether the pod's namespace has the batch profile.
-pub fn router(limits: NamespaceLimits, priority_class: String) -> Router {
+pub fn router(limits: NamespaceLimits, priority_class: String, scratch: RemoteScratch) -> Router {
     let route = |scope| {
         post(move |State(webhook): State<Arc<Webhook>>, Json(review): Json<Review>| async move {
             webhook.review(review, scope).map(Json)
@@ -39,7 +42,7 @@ pub fn router(limits: NamespaceLimits, priority_class: String) -> Router {
     Router::new()
         .route("/v1/mutate/pod", route(Scope::Pod))
         .route("/v1/mutate/namespace", route(Scope::Namespace))
-        .with_state(Arc::new(Webhook { limits, priority_class }))
+        .with_state(Arc::new(Webhook { limits, priority_class, scratch }))
 }
 
 impl Webhook {
@@ -57,7 +60,8 @@ impl Webhook {
         let limits = self.limits.of(request.namespace.as_deref().unwrap_or_default())?;
         let before = serde_json::to_value(request.object.as_ref().context("it has no pod")?)?;
         let mut after = before.clone();
-        let warnings = mutate::mutate(&mut after, scope, &limits, &self.priority_class)?;
+        let warnings =
+            mutate::mutate(&mut after, scope, &limits, &self.priority_class, &self.scratch)?;
         let mut response = AdmissionResponse::from(request);
         response.warnings = Some(warnings);
         Ok(response.with_patch(json_patch::diff(&before, &after))?)

@@ -5,7 +5,7 @@ use giveway_api::Class;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::resources;
+use super::{RemoteScratch, resources};
 use crate::kubernetes::QUOTA_GATE;
 use crate::kubernetes::class::{Classification, OWN_MARKER};
 use crate::kubernetes::namespaces::Limits;
@@ -29,6 +29,7 @@ pub fn mutate(
     scope: Scope,
     limits: &Limits,
     priority_class: &str,
+    scratch: &RemoteScratch,
 ) -> Result<Vec<String>> {
     let pod = Pod::deserialize(&*json).context("this is not a pod")?;
     let meta = &pod.metadata;
@@ -73,6 +74,7 @@ pub fn mutate(
         resources::rewrite(container, converts, limits)?;
         relax_probes(container);
     }
+    warnings.extend(scratch.rewrite(json)?);
     if limits.counts_requests() && Pod::deserialize(&*json)?.spec.uses_batch_resources() {
         ensure!(
             pod.spec.node_name.is_empty(),

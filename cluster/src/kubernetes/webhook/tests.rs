@@ -2,16 +2,18 @@
 
 use serde_json::{Value, json};
 
+use super::RemoteScratch;
 use super::mutate::{Scope, mutate};
 use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY};
 
 /// Also checks that a second pass changes nothing.
 fn mutated(mut pod: Value, scope: Scope, limits: Value) -> Value {
     let limits = serde_json::from_value(limits).unwrap();
-    mutate(&mut pod, scope, &limits, "low").unwrap();
+    let scratch = RemoteScratch { storage_class: None, size: String::new() };
+    mutate(&mut pod, scope, &limits, "low", &scratch).unwrap();
     for scope in [scope, Scope::Pod] {
         let mut again = pod.clone();
-        mutate(&mut again, scope, &limits, "low").unwrap();
+        mutate(&mut again, scope, &limits, "low", &scratch).unwrap();
         assert_eq!(again, pod);
     }
     pod
