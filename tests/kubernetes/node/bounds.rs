@@ -36,6 +36,10 @@ fn neither_reserved_memory_nor_idle_exclusive_cpus_are_lent() -> Result<()> {
             Ok(high_readings == 10)
         })?;
         cluster.plane.kubectl("delete pod exclusive")?;
+        // Kubelet 1.30 keeps the CPUs of the last pod that it has admitted.
+        cluster.plane.create(&[pod("next", json!({}), REST, json!({}))])?;
+        cluster.until_running("next")?;
+        cluster.plane.kubectl("delete pod next")?;
         wait_until("them to be shared again", || Ok(cluster.online("cpu")? < 4000))?;
         cluster.configure_kubelet("")?;
         // Otherwise the agent would expect such a peak for the rest of the tests.
