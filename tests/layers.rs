@@ -20,7 +20,7 @@ const AGENT: &[&str] = &[
 ];
 const CLUSTER: &[&str] = &[
     "cli sharing_tests",
-    "link reporter kubernetes yarn",
+    "link reporter kubernetes yarn plan",
     "plugin scheduler",
     "config client",
     "attributes auth http protocol",

@@ -37,6 +37,8 @@ record! {
         pub id: u64,
         /// Why it must go.
         pub why: String,
+        /// It must go because it harms a service, and would do so again on this node.
+        pub is_harmful: bool,
     }
 
     /// What a cluster lays over a node's own config. The default changes nothing.

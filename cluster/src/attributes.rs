@@ -13,6 +13,9 @@ use giveway_api::{
 /// Marks a class that the link set, and may therefore remove.
 const OWNED_ATTRIBUTE: &str = "trusted.giveway.link.class";
 
+/// The same for the mark on a daemon that does batch's IO.
+const OWNED_IO_ATTRIBUTE: &str = "trusted.giveway.link.batch-io";
+
 /// Adds context to an error, or ignores it if the cgroup has been removed.
 pub fn ignore_if_removed(outcome: io::Result<()>, dir: &Path, what: &str) -> Result<()> {
     match outcome {
@@ -43,7 +46,7 @@ pub fn is_batch(dir: &Path) -> bool {
 /// Sets the name, class and priority. The priority is written before the class, because the agent
 /// could otherwise treat each container as a separate job.
 pub fn label(dir: &Path, name: &str, class: Option<Class>, priority: i32) -> Result<()> {
-    if class.is_some() || xattr::get(dir, OWNED_ATTRIBUTE).is_ok_and(|mark| mark.is_some()) {
+    if class.is_some() || has(dir, OWNED_ATTRIBUTE) {
         let priority = (class == Some(Class::Batch)).then(|| priority.to_string());
         set_attribute(dir, OWNED_ATTRIBUTE, Some("1"))?;
         set_attribute(dir, PRIORITY_ATTRIBUTE, priority.as_deref())?;
@@ -71,5 +74,24 @@ pub fn set_resizing(dir: &Path, is_resizing: bool) -> Result<()> {
 
 /// Has the agent treat a daemon's disk and network traffic as batch's.
 pub fn set_batch_io(dir: &Path) -> Result<()> {
+    if has(dir, BATCH_IO_ATTRIBUTE) {
+        return Ok(());
+    }
+    set_attribute(dir, OWNED_IO_ATTRIBUTE, Some("1"))?;
     set_attribute(dir, BATCH_IO_ATTRIBUTE, Some("1"))
+}
+
+/// Removes each such mark that a link has set in this tree, as its flags may have changed since.
+pub fn clear_batch_io(dir: &Path) -> Result<()> {
+    if has(dir, OWNED_IO_ATTRIBUTE) {
+        set_attribute(dir, BATCH_IO_ATTRIBUTE, None)?;
+        set_attribute(dir, OWNED_IO_ATTRIBUTE, None)?;
+    }
+    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+    let mut children = entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir()));
+    children.try_for_each(|child| clear_batch_io(&child.path()))
+}
+
+fn has(dir: &Path, name: &str) -> bool {
+    xattr::get(dir, name).is_ok_and(|value| value.is_some())
 }

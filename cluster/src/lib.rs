@@ -4,7 +4,7 @@
 //! On each node, the `link` sends the agent's reports to the `reporter`, which turns each into a
 //! desired state for every scheduler. `kubernetes` and `yarn` each implement two traits:
 //! `plugin::NodePlugin` in the link, and `scheduler::Scheduler` in the reporter. Only `cli` imports
-//! them, and neither imports the other.
+//! them, and neither imports the other. `plan` stands apart, and needs no cluster.
 #![allow(missing_docs)]
 
 mod attributes;
@@ -15,6 +15,7 @@ mod config;
 mod http;
 mod kubernetes;
 mod link;
+mod plan;
 mod plugin;
 pub mod protocol;
 mod reporter;
@@ -24,6 +25,13 @@ mod sharing_tests;
 mod yarn;
 
 use giveway_common::lock;
+
+/// What the simulated fleet of cluster/examples/simulation runs.
+pub mod policies {
+    pub use crate::kubernetes::controller::kueue::{quota, victims};
+    pub use crate::plan::{csv, history};
+    pub use crate::scheduler::{Amount, with_hysteresis};
+}
 
 /// Call this before any use of TLS. The default key exchange, P-384, is too slow for a whole fleet
 /// to reconnect to a new leader in time.

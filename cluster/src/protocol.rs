@@ -11,6 +11,8 @@ pub const REPORT_ROUTE: &str = "/v1/report";
 pub const STATUS_ROUTE: &str = "/v1/status";
 /// A link reports this often, and at once when something has changed for the worse.
 pub const PERIOD: Duration = Duration::from_secs(5);
+/// After a report has failed, the wait starts at this and grows to the period.
+pub const RETRY_MIN: Duration = Duration::from_millis(250);
 pub const BODY_BYTES_MAX: usize = 256 << 10;
 
 const TEXT_BYTES_MAX: usize = 768;

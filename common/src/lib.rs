@@ -5,8 +5,13 @@
 pub mod amount;
 pub mod backoff;
 pub mod fault;
+pub mod files;
+pub mod lending;
 pub mod manuals;
 pub mod metrics;
+pub mod page;
+pub mod progress;
+pub mod spreadsheet;
 pub mod syntax;
 pub mod terminal;
 pub mod text;

@@ -5,6 +5,9 @@ use std::ffi::OsStr;
 use std::fmt::Write;
 use std::os::unix::ffi::OsStrExt;
 
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+
 /// The name as UTF-8. Other bytes become U+FFFD and two hex digits, so no two names come out alike.
 pub fn unicode(name: impl AsRef<OsStr>) -> String {
     if let Some(plain) = name.as_ref().to_str().filter(|text| text.is_ascii()) {
@@ -95,6 +98,12 @@ pub fn span(ms: u64) -> String {
         seconds @ ..3600 => format!("{} min {} s", seconds / 60, seconds % 60),
         seconds => format!("{} h {} min", seconds / 3600, seconds / 60 % 60),
     }
+}
+
+pub fn local_time(unix_ms: i64, format: &str) -> String {
+    let local =
+        Timestamp::from_millisecond(unix_ms).map(|time| TimeZone::system().to_datetime(time));
+    local.map_or_else(|_| "(no time)".to_owned(), |time| time.strftime(format).to_string())
 }
 
 /// A part of a whole, or a dash if there is none.

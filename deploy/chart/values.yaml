@@ -66,6 +66,11 @@ webhook:
     storageClass: ""
     size: 10Gi
 
+# Kueue itself needs no value. docs/reference/kueue.md explains how it is driven.
+kueue:
+  # On a MultiKueue manager: a Secret with a kubeconfig for each worker cluster.
+  workersSecret: ""
+
 # docs/reference/yarn.md explains these.
 yarn:
   # The reporter's flags, such as [--yarn-site=/etc/hadoop/conf/yarn-site.xml].

@@ -55,3 +55,11 @@ impl Tide {
         (0..days * DAY_SECONDS as usize).step_by(STEP_SECONDS).map(sample).collect()
     }
 }
+
+/// The means of each so many seconds of generated samples.
+pub fn means(samples: &[f64], seconds: usize) -> Vec<f64> {
+    samples
+        .chunks(seconds / STEP_SECONDS)
+        .map(|it| it.iter().sum::<f64>() / it.len() as f64)
+        .collect()
+}

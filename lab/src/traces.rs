@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use giveway_common::text::{decode, printable};
+use giveway_common::spreadsheet::Sheet;
+use giveway_common::text::printable;
 
 /// Names the folder that the simulation of jobs takes its hosts from.
 pub const VARIABLE: &str = "GIVEWAY_TRACES";
@@ -31,6 +32,8 @@ pub struct Trace {
 pub struct Set {
     /// The folder's.
     pub name: String,
+    /// The folder.
+    pub dir: PathBuf,
     traces: Vec<Trace>,
 }
 
@@ -55,12 +58,15 @@ impl Set {
     }
 
     fn read(dir: &Path) -> Result<Set> {
-        let is_csv = |path: &&std::path::PathBuf| {
-            path.extension().is_some_and(|it| it.eq_ignore_ascii_case("csv"))
-        };
-        let read = |path: &std::path::PathBuf| Trace::read(path).with_context(|| printable(path));
+        let is_csv =
+            |path: &&PathBuf| path.extension().is_some_and(|it| it.eq_ignore_ascii_case("csv"));
+        let read = |path: &PathBuf| Trace::read(path).with_context(|| printable(path));
         let traces = entries(dir)?.iter().filter(is_csv).map(read).collect::<Result<_>>()?;
-        Ok(Set { name: printable(fs::canonicalize(dir)?.file_name().unwrap_or_default()), traces })
+        Ok(Set {
+            name: printable(fs::canonicalize(dir)?.file_name().unwrap_or_default()),
+            dir: dir.to_owned(),
+            traces,
+        })
     }
 
     /// Each is the mean of so many series. Those that are left over are not used.
@@ -79,7 +85,7 @@ impl Set {
     }
 }
 
-fn entries(dir: &Path) -> Result<Vec<std::path::PathBuf>> {
+fn entries(dir: &Path) -> Result<Vec<PathBuf>> {
     let list = || fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>();
     let mut paths = list().with_context(|| format!("cannot read {}", printable(dir)))?;
     paths
@@ -90,45 +96,31 @@ fn entries(dir: &Path) -> Result<Vec<std::path::PathBuf>> {
 
 impl Trace {
     fn read(path: &Path) -> Result<Trace> {
-        let mut bytes = Vec::new();
-        File::open(path)?.take(BYTES_MAX + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= BYTES_MAX, "a trace may be at most 256 MiB");
-        let trace = Trace::parse(&decode(&bytes))?;
+        let file = File::open(path)?;
+        ensure!(file.metadata()?.len() <= BYTES_MAX, "a trace may be at most 256 MiB");
+        let trace = Trace::parse(file)?;
         ensure!(trace.cpu.len() >= WARM_UP + DAY, "a trace must last for at least 3 days");
         Ok(trace)
     }
 
     /// A sample holds until the next.
-    fn parse(text: &str) -> Result<Trace> {
-        let header = text.split(['\n', '\r']).find(|line| line.contains(char::is_alphabetic));
-        let separator = header.and_then(|line| line.bytes().find(|byte| b",;\t|".contains(byte)));
-        let mut reader = csv::ReaderBuilder::new();
-        reader.delimiter(separator.unwrap_or(b',')).has_headers(false).flexible(true);
-        let rows = reader.trim(csv::Trim::All).from_reader(text.as_bytes()).into_records();
-        let mut rows =
-            rows.filter(|row| !row.as_ref().is_ok_and(|it| it.iter().all(str::is_empty)));
-        let names = rows.next().context("it is empty")??;
-        let column = |name| names.iter().position(|it| it.eq_ignore_ascii_case(name));
-        let (Some(seconds), Some(cpu)) = (column("seconds"), column("cpu_percent")) else {
+    fn parse(input: impl Read) -> Result<Trace> {
+        let mut sheet = Sheet::open(input)?;
+        let (Some(seconds), Some(cpu)) =
+            (sheet.column(&["seconds"])?, sheet.column(&["cpu_percent"])?)
+        else {
             bail!("its first line must name the columns seconds and cpu_percent");
         };
         let (mut samples, memory) =
-            (Vec::<(f64, f64, Option<f64>)>::new(), column("memory_percent"));
-        for row in rows {
-            let row = row?;
-            let line = row.position().map_or(0, csv::Position::line);
-            let number = |column: usize| {
-                let field = row.get(column).unwrap_or_default();
-                let number = field.replace(',', ".").parse::<f64>().ok();
-                number.filter(|it| it.is_finite() && *it >= 0.0).with_context(|| {
-                    format!("line {line}: {} is {field:?}, not a number from 0 up", &names[column])
-                })
+            (Vec::<(f64, f64, Option<f64>)>::new(), sheet.column(&["memory_percent"])?);
+        while sheet.advance()? {
+            let line = sheet.line();
+            let number = |column| {
+                sheet.number(column)?.ok_or_else(|| sheet.error(column, "not a number from 0 up"))
             };
-            let part = |column| number(column).map(|percent| percent.min(100.0) / 100.0);
-            let is_whole = row.iter().skip(names.len()).all(str::is_empty);
-            ensure!(is_whole, "line {line} has more fields than the first");
-            let memory = memory.filter(|&column| row.get(column).is_some_and(|it| !it.is_empty()));
-            let sample = (number(seconds)?, part(cpu)?, memory.map(part).transpose()?);
+            let part = |percent: f64| percent.min(100.0) / 100.0;
+            let memory = memory.map_or(Ok(None), |column| sheet.number(column))?;
+            let sample = (number(seconds)?, part(number(cpu)?), memory.map(part));
             let (first, last) =
                 (samples.first().unwrap_or(&sample), samples.last().unwrap_or(&sample));
             ensure!(sample.0 >= last.0, "line {line} is earlier than the one before it");
@@ -166,14 +158,15 @@ mod tests {
 
     #[test]
     fn a_file_as_a_spreadsheet_saves_it_is_the_same_trace() {
-        let clean =
-            Trace::parse("seconds,cpu_percent,memory_percent\n0,50,10\n20,25,10\n120,150,12.5\n");
+        let clean = Trace::parse(
+            "seconds,cpu_percent,memory_percent\n0,50,10\n20,25,10\n120,150,12.5\n".as_bytes(),
+        );
         let expected = Trace { cpu: vec![0.5, 0.25, 1.0], memory: Some(vec![0.1, 0.1, 0.125]) };
         assert_eq!(clean.unwrap(), expected);
         let saved = "\u{feff};;\r\n CPU_Percent ;Seconds;\"memory_percent\"\r\n50;600;10\r\n\r\n25;620;10;\r\n;;\r\n150; 720 ;12,5";
-        assert_eq!(Trace::parse(&decode(saved.as_bytes())).unwrap(), expected);
+        assert_eq!(Trace::parse(saved.as_bytes()).unwrap(), expected);
         assert_eq!(
-            Trace::parse("seconds,cpu_percent,memory_percent\n0,1,\n").unwrap().memory,
+            Trace::parse("seconds,cpu_percent,memory_percent\n0,1,\n".as_bytes()).unwrap().memory,
             None
         );
     }
@@ -187,7 +180,8 @@ mod tests {
             ("0,1\n1e18,1", "at most 400 days"),
             ("", "no samples"),
         ] {
-            let error = Trace::parse(&format!("seconds,cpu_percent\n{rows}")).unwrap_err();
+            let error =
+                Trace::parse(format!("seconds,cpu_percent\n{rows}").as_bytes()).unwrap_err();
             assert!(error.to_string().contains(message), "{error}");
         }
     }

@@ -31,6 +31,7 @@ impl Cluster {
             wire!(Removal {
                 cgroup: eviction.cgroup.clone(),
                 id: eviction.id,
+                is_harmful: service.is_some(),
                 why: format::cause(
                     &eviction.evidence,
                     node.and_then(|node| node.name.as_deref()).or(service)

@@ -1,10 +1,8 @@
 //! The agent's state and decisions in words, for the log and every view.
 
 use giveway_api::{Cgroup, Controller, Decision, Evidence, Mode, Origin, Signal, Vitals};
-use jiff::Timestamp;
-use jiff::tz::TimeZone;
 
-use crate::text::{bytes, duration, printable, rate};
+use crate::text::{bytes, duration, local_time, printable, rate};
 
 /// The step, then its measurement and its culprits, if it has them.
 pub fn decision(decision: &Decision) -> Vec<String> {
@@ -51,12 +49,6 @@ pub fn cause(evidence: &Evidence, service: Option<&str>) -> String {
 pub fn entry(step: &Decision) -> String {
     let time = local_time(step.at_unix_ms, "%F %T");
     format!("{time}  {}", decision(step).join(&format!("\n{:21}  ", "")))
-}
-
-pub fn local_time(unix_ms: i64, format: &str) -> String {
-    let local =
-        Timestamp::from_millisecond(unix_ms).map(|time| TimeZone::system().to_datetime(time));
-    local.map_or_else(|_| "(no time)".to_owned(), |time| time.strftime(format).to_string())
 }
 
 pub fn measurement(evidence: &Evidence) -> String {

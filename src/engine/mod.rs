@@ -1,4 +1,4 @@
-//! What resources share: the two traits, prediction, blame, escalation, eviction, admission and the queue.
+//! What resources share: the two traits, blame, escalation, eviction, admission and the queue.
 //! Nothing here reads or writes the kernel, or asks for the time.
 
 mod admission;
@@ -10,11 +10,9 @@ mod experiment;
 #[cfg(test)]
 pub mod fixture;
 mod grace;
-mod lend;
 pub mod metrics;
 mod pause;
 mod policy;
-mod predict;
 pub mod profile;
 pub mod protection;
 pub mod queue;
@@ -30,7 +28,7 @@ mod window;
 pub use admission::Reason;
 pub use blame::{BAD_SECONDS, Harm, rank};
 pub use eviction::{Cause, Request};
-pub use lend::DemandHistory;
+pub use giveway_common::lending::DemandHistory;
 pub use policy::{Context, Policy, Proposal};
 pub use resource::{Change, EnforcementLevel, Host, Resource, Sources};
 pub use resume::ControllerState;

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use giveway_api::{Action, Vitals};
+use giveway_common::lending::{LendingConfig, Reading};
 
 use super::Settings;
 use super::admission::{Admission, Refusal};
@@ -74,7 +75,7 @@ impl Controller {
     pub fn decide(&mut self, snapshot: &Snapshot, config: &Settings) -> Plan {
         self.now += snapshot.interval_ms.min(INTERVAL_MS_MAX);
         let (now, mut plan) = (self.now, Plan { is_paused: snapshot.is_paused, ..Plan::default() });
-        self.history.lend(snapshot, &config.lending, &mut plan);
+        self.lend(snapshot, &config.lending, &mut plan);
         let (jobs, lent) =
             (&snapshot.jobs.iter().map(|job| (job.id, job)).collect(), &plan.reclaimable());
         let context = &Context { now, snapshot, config, jobs, lent, evictions: &self.evictions };
@@ -129,7 +130,8 @@ impl Controller {
         let submitted = snapshot.jobs.iter().filter(|job| is_submitted(job));
         let held: u64 = submitted.filter_map(|job| Some(job.usage.memory.as_ref()?.held())).sum();
         let held_by_others = snapshot.held_by_batch().saturating_sub(held);
-        let (cpu_millis, memory) = self.history.outlook(plan, &config.lending);
+        let (cpu_millis, memory) =
+            self.history.outlook(plan.cpu.as_ref(), plan.memory.as_ref(), &config.lending);
         Room {
             refusal: plan.not_admitting_because.clone(),
             total_memory_bytes: plan.memory.as_ref().map_or(0, |budget| budget.capacity),
@@ -141,6 +143,16 @@ impl Controller {
             window: config.windows.open_at(snapshot.at_unix_ms),
             ..Room::default()
         }
+    }
+
+    fn lend(&mut self, snapshot: &Snapshot, config: &LendingConfig, plan: &mut Plan) {
+        let (unix_ms, seconds) = (snapshot.at_unix_ms, snapshot.seconds());
+        let reading = |capacity, online| Reading { unix_ms, seconds, capacity, online };
+        let cpu = snapshot.cpu.as_ref().map(|it| reading(it.capacity, it.online));
+        let memory =
+            snapshot.memory.as_ref().map(|it| reading(it.total, snapshot.online_memory(it)));
+        plan.cpu = cpu.map(|cpu| self.history.lend_cpu(cpu, config));
+        plan.memory = memory.map(|memory| self.history.lend_memory(memory, config));
     }
 
     fn merge(&mut self, proposal: Proposal, refusals: &mut Vec<Refusal>, plan: &mut Plan) {

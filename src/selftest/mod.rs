@@ -10,13 +10,13 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use giveway_common::progress::{Progress, say};
 use giveway_common::terminal::{print, print_json};
 use procfs::{CpuInfo, Current};
 
 use crate::config::Config;
 use crate::kernel::{privilege, signals};
 use crate::text::{cpu_list, printable, unicode};
-use crate::ui::progress::{Progress, say};
 use line::{Line, Verdict};
 use rig::Rig;
 

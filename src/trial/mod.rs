@@ -14,6 +14,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 use giveway_api::Class;
 use giveway_common::amount::{Percent, Time};
+use giveway_common::page::Page;
+use giveway_common::progress::{Progress, say};
 use giveway_common::terminal::{note, print, print_json};
 
 use crate::config::Config;
@@ -22,8 +24,6 @@ use crate::kernel::{Mount, host_stats, privilege, signals};
 use crate::sandbox::load::{Kind, Load};
 use crate::sandbox::{Process, Sandbox};
 use crate::text::{printable, span};
-use crate::ui::html::Page;
-use crate::ui::progress::{Progress, say};
 use crate::workloads::Named;
 use design::{Design, Ending, Trial};
 use source::Source;

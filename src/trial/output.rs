@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use giveway_api::Mode;
+use giveway_common::page::plot::{Line, Scale, plots};
 use maud::{Markup, html};
 use serde::Serialize;
 
@@ -10,7 +11,6 @@ use super::design::{Ending, Second, Trial};
 use super::samples::Measure;
 use super::verdict::{self, Effect, Interval, Verdict};
 use crate::text::{duration, printable, span, unicode};
-use crate::ui::plot::{Line, Scale, plots};
 
 const FORMAT_VERSION: u32 = 1;
 /// A plot has about this many points at most.

@@ -6,7 +6,7 @@ use giveway_common::terminal;
 
 use super::past::{Past, decisions_before};
 use crate::agent::format;
-use crate::text::{bytes, cpus, printable, rate};
+use crate::text::{bytes, cpus, local_time, printable, rate};
 
 const DECISIONS_SHOWN: usize = 20;
 const SERVICES_SHOWN: usize = 10;
@@ -35,7 +35,7 @@ fn recall(past: &Past) -> Result<Explanation> {
 
 fn render(explanation: &Explanation, all: bool) -> String {
     let Explanation { controller, cpu, memory, resources, services, decisions, .. } = explanation;
-    let time = explanation.at_unix_ms.map(|at| format!("At {}", format::local_time(at, "%F %T")));
+    let time = explanation.at_unix_ms.map(|at| format!("At {}", local_time(at, "%F %T")));
     let mut lines = Vec::from_iter(time);
     lines.extend([format::admission(controller), String::new()]);
     let mut table =

@@ -7,8 +7,7 @@ use giveway_api::{Client, ClientError, Job, JobUsage, Jobs, VERSION};
 use giveway_common::terminal::{print, print_json, table};
 use nix::unistd::User;
 
-use crate::agent::format::local_time;
-use crate::text::{bytes, printable, span};
+use crate::text::{bytes, local_time, printable, span};
 use crate::wire;
 
 /// The queue may be waiting for a busy disk.

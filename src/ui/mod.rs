@@ -2,11 +2,8 @@
 
 pub mod explain;
 mod histogram;
-pub mod html;
 pub mod jobs;
 pub mod past;
-pub mod plot;
-pub mod progress;
 pub mod report;
 pub mod status;
 mod timestamp;

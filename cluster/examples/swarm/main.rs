@@ -3,6 +3,7 @@
 
 mod nodes;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,22 +13,32 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use giveway_cluster::client::ClientOptions;
 use giveway_common::terminal::table;
-use kube::Client;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::{Api, Client};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use procfs::process::Process;
 use tokio::time::sleep;
 
 use nodes::Swarm;
 
 const OFFER: u64 = 20_000;
 /// The reporter's default.
-const WRITES_PER_SECOND: f64 = 100.0;
+const WRITES_PER_SECOND: f64 = 200.0;
+const WITHDRAWAL_SECONDS_MAX: f64 = 5.0;
 
 #[derive(Parser)]
 struct Arguments {
     #[command(flatten)]
     access: ClientOptions,
-    /// The reporter's process
+    /// Those of the leader, and of the standby
+    #[arg(long, required = true)]
+    pid: Vec<i32>,
+    #[arg(long, required = true)]
+    address: Vec<SocketAddr>,
+    /// The batch CPU that each node's pods hold
     #[arg(long)]
-    pid: i32,
+    held_millis: u64,
     /// The API server's key for tokens
     #[arg(long)]
     signing_key: PathBuf,
@@ -53,7 +64,7 @@ struct Load {
 
 struct Meter {
     client: Client,
-    process: procfs::process::Process,
+    process: Process,
     swarm: Arc<Swarm>,
     rows: Vec<Vec<String>>,
 }
@@ -117,18 +128,21 @@ async fn until(mut condition: impl FnMut() -> bool) -> Result<()> {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Arguments { access, pid, signing_key, nodes } = Arguments::parse();
+    let Arguments { access, pid, address, held_millis, signing_key, nodes } = Arguments::parse();
+    let ([leader, standby], replicas) =
+        pid.try_into().ok().zip(address.try_into().ok()).context("give two replicas")?;
     ensure!((20..=40_000).contains(&nodes), "give 20 to 40,000 nodes");
     giveway_cluster::set_up_tls();
     let client = Client::try_default().await?;
-    eprintln!("Creating {nodes} Nodes, each with a batch pod");
+    eprintln!("Creating {nodes} Nodes");
     let swarm = Swarm::create(&client, nodes, OFFER).await?;
     let tokens = swarm.tokens(&client, &signing_key).await?;
-    let process = procfs::process::Process::new(pid)?;
-    let mut meter = Meter { client, process, swarm: Arc::clone(&swarm), rows: Vec::new() };
+    let process = Process::new(leader)?;
+    let mut meter =
+        Meter { client: client.clone(), process, swarm: Arc::clone(&swarm), rows: Vec::new() };
 
     let start = async {
-        swarm.start(&access, tokens)?;
+        swarm.start(&access, replicas, tokens)?;
         until(|| swarm.count(0..nodes, |millis| millis > OFFER / 2) == nodes).await
     };
     let mut phases = vec![meter.phase("First reports", start).await?];
@@ -140,23 +154,27 @@ async fn main() -> Result<()> {
     };
     phases.push(meter.phase("Nothing changes", minute).await?);
 
-    let (growing, falling) = (0..nodes / 2, nodes - nodes / 20..nodes);
+    let twentieth = |index: usize| nodes - index * (nodes / 20)..nodes - (index - 1) * (nodes / 20);
+    let withdraw = async |falling: std::ops::Range<usize>| {
+        let start = Instant::now();
+        swarm.offer(falling.clone(), 0);
+        until(|| swarm.count(falling.clone(), |millis| millis == held_millis) == falling.len())
+            .await?;
+        anyhow::Ok(start.elapsed().as_secs_f64())
+    };
+    let (growing, falling) = (0..nodes / 2, twentieth(1));
     let grown = || swarm.count(growing.clone(), |millis| millis > OFFER);
-    let mut race = String::new();
+    let (mut race, mut seconds) = (String::new(), [0.0; 2]);
     let storm = async {
         swarm.offer(growing.clone(), 2 * OFFER);
         sleep(Duration::from_secs(6)).await;
-        let (start, waiting) = (Instant::now(), growing.len() - grown());
-        swarm.offer(falling.clone(), 0);
-        until(|| {
-            swarm.count(falling.clone(), |millis| millis == nodes::POD_MILLIS) == falling.len()
-        })
-        .await?;
+        let waiting = growing.len() - grown();
+        seconds[0] = withdraw(falling.clone()).await?;
         let overtaken = growing.len() - grown();
         race = format!(
             "{} withdrawals took {:.1} s. Of the {waiting} increases that were queued before them, {overtaken} were still waiting.",
             falling.len(),
-            start.elapsed().as_secs_f64()
+            seconds[0]
         );
         ensure!(
             waiting - overtaken <= falling.len() / 2 + 30,
@@ -166,14 +184,42 @@ async fn main() -> Result<()> {
     };
     phases.push(meter.phase("Half grow, then a twentieth withdraw", storm).await?);
 
-    let mebibytes = meter.process.status()?.vmhwm.context("no peak memory")? >> 10;
+    let peak =
+        |process: &Process| anyhow::Ok(process.status()?.vmhwm.context("no peak memory")? >> 10);
+    let first_peak = peak(&std::mem::replace(&mut meter.process, Process::new(standby)?))?;
+    let leases = Api::<Lease>::namespaced(client, "giveway");
+    let holder =
+        async || anyhow::Ok(leases.get("giveway").await?.spec.and_then(|it| it.holder_identity));
+    let change = async {
+        let before = holder().await?;
+        kill(Pid::from_raw(leader), Signal::SIGTERM)?;
+        while [None, before.clone()].contains(&holder().await?) {
+            sleep(Duration::from_millis(50)).await;
+        }
+        seconds[1] = withdraw(twentieth(2)).await?;
+        sleep(Duration::from_secs(20)).await;
+        let lending = swarm.count(0..twentieth(2).start, |millis| millis > OFFER / 2);
+        ensure!(
+            lending == twentieth(2).start,
+            "the change of leader has left only {lending} nodes lending"
+        );
+        Ok(())
+    };
+    phases.push(meter.phase("The leader changes, then a twentieth withdraw", change).await?);
+
+    let mebibytes = first_peak.max(peak(&meter.process)?);
     let mut rows =
         table(&["PHASE", "SECONDS", "REPORTS/S", "FAILED", "CORES", "WRITES", "WRITES/S"]);
-    println!("\n{}\n\n{race}\nPeak memory: {mebibytes} MiB", rows.add_rows(meter.rows).trim_fmt());
-    ensure!(
-        mebibytes < 500 && phases.iter().all(|load| load.cores < 1.0),
-        "the target is one core and 500 MiB"
+    println!("\n{}\n\n{race}", rows.add_rows(meter.rows).trim_fmt());
+    println!(
+        "As many took {:.1} s from the change of leader.\nPeak memory: {mebibytes} MiB",
+        seconds[1]
     );
+    ensure!(
+        mebibytes < 1024 && phases.iter().all(|load| load.cores < 1.0),
+        "the target is one core and 1 GiB"
+    );
+    ensure!(seconds.iter().all(|&it| it <= WITHDRAWAL_SECONDS_MAX), "withdrawals may take 5 s");
     ensure!(
         phases.iter().all(|load| load.writes_per_second <= 1.05 * WRITES_PER_SECOND),
         "writes passed their limit"

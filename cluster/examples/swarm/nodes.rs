@@ -1,6 +1,6 @@
-//! Each simulated node has a Node, a pod, a token and a connection of its own.
+//! Each simulated node has a Node, a token and a connection of its own.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use anyhow::{Result, bail};
 use futures::{StreamExt, TryStreamExt};
 use giveway_api::{NodeReport, Reclaimable, wire};
 use giveway_cluster::client::{ClientOptions, ReporterClient};
-use giveway_cluster::protocol::{PERIOD, ReportRequest, VERSION};
+use giveway_cluster::protocol::{PERIOD, RETRY_MIN, ReportRequest, VERSION};
+use giveway_common::backoff::Backoff;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use k8s_openapi::api::core::v1::Node;
 use kube::runtime::WatchStreamExt;
@@ -27,7 +28,6 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior};
 
-pub const POD_MILLIS: u64 = 500;
 /// One process makes every node's half of the handshakes, so they cannot all come at once.
 const JOINING: Duration = Duration::from_secs(60);
 const BATCH_CPU: &str = "kubernetes.io/batch-cpu";
@@ -40,8 +40,8 @@ pub struct Swarm {
     pub failures: AtomicU64,
 }
 
-/// Returns a Node and its pod. The Node has as many labels, conditions and images as a real one.
-fn objects(index: usize) -> [(&'static str, Value); 2] {
+/// It has as many labels, conditions and images as a real one.
+fn node(index: usize) -> Value {
     let name = format!("node-{index}");
     let label = |key: &str| (format!("example.org/{key}"), json!(format!("{key}-{}", index % 7)));
     let labels = serde_json::Map::from_iter(
@@ -52,20 +52,18 @@ fn objects(index: usize) -> [(&'static str, Value); 2] {
     let images = Vec::from_iter(
         (0..10).map(|n| json!({ "names": [format!("example.org/image-{n}@sha256:{n:064}")] })),
     );
-    let node = json!({ "metadata": { "name": name, "labels": labels }, "status": { "conditions": conditions, "images": images } });
-    let container = json!({ "name": "work", "image": "work", "resources": { "requests": { BATCH_CPU: POD_MILLIS } } });
-    let pod = json!({ "metadata": { "name": name }, "spec": { "nodeName": name, "containers": [container] } });
-    [("/api/v1/nodes", node), ("/api/v1/namespaces/default/pods", pod)]
+    json!({ "metadata": { "name": name, "labels": labels }, "status": { "conditions": conditions, "images": images } })
 }
 
 impl Swarm {
     pub async fn create(client: &Client, nodes: usize, offer: u64) -> Result<Arc<Swarm>> {
-        let create = |(path, object): (&'static str, Value)| async move {
-            let request = hyper::Request::post(path).header("content-type", "application/json");
+        let create = |object: Value| async move {
+            let request =
+                hyper::Request::post("/api/v1/nodes").header("content-type", "application/json");
             client.request_text(request.body(object.to_string().into_bytes())?).await?;
             anyhow::Ok(())
         };
-        futures::stream::iter((0..nodes).flat_map(objects))
+        futures::stream::iter((0..nodes).map(node))
             .map(create)
             .buffer_unordered(16)
             .try_collect::<()>()
@@ -124,7 +122,13 @@ impl Swarm {
         (0..self.offers.len()).map(sign).collect()
     }
 
-    pub fn start(self: &Arc<Self>, access: &ClientOptions, tokens: Vec<String>) -> Result<()> {
+    /// As behind a Service, each connection goes to the first of the `replicas` that is up.
+    pub fn start(
+        self: &Arc<Self>,
+        access: &ClientOptions,
+        replicas: [SocketAddr; 2],
+        tokens: Vec<String>,
+    ) -> Result<()> {
         let (_, files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         if files < tokens.len() as u64 + 512 {
             bail!("{files} open files are too few: raise `ulimit -Hn`");
@@ -135,7 +139,10 @@ impl Swarm {
                 HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse()?)]);
             let address = IpAddr::V4(Ipv4Addr::from(0x7f01_0000 + index as u32));
             let customize = move |builder: ClientBuilder| {
-                builder.default_headers(headers.clone()).local_address(address)
+                builder
+                    .resolve_to_addrs("localhost", &replicas)
+                    .default_headers(headers.clone())
+                    .local_address(address)
             };
             tokio::spawn(
                 Arc::clone(self)
@@ -172,9 +179,15 @@ impl Swarm {
                 report,
                 ..ReportRequest::default()
             };
-            let count =
-                if client.send(request).await.is_ok() { &self.reports } else { &self.failures };
-            count.fetch_add(1, Relaxed);
+            let mut backoff = Backoff::new(RETRY_MIN, PERIOD);
+            while client.send(request.clone()).await.is_err() {
+                self.failures.fetch_add(1, Relaxed);
+                tokio::time::sleep(backoff.next_delay().mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+                if *offer.borrow() < sent {
+                    break;
+                }
+            }
+            self.reports.fetch_add(1, Relaxed);
         }
     }
 }

@@ -1,14 +1,12 @@
-//! Leader election. Each term as the leader starts with new controllers and empty caches.
+//! Leader election. A standby keeps only its watches on Kubernetes, so each term starts afresh.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
-use kube::Client;
 use tracing::{info, warn};
 
 use crate::kubernetes::controller::{KubernetesController, LeaderElector};
-use crate::kubernetes::namespaces::NamespaceLimits;
 use crate::reporter::Reporter;
 use crate::scheduler::{Environment, Scheduler};
 use crate::yarn::api::YarnClient;
@@ -16,9 +14,8 @@ use crate::yarn::controller::YarnController;
 
 pub async fn run_election(
     lease: &mut LeaderElector,
-    client: &Client,
+    kubernetes: &Arc<KubernetesController>,
     yarn: Option<&Arc<YarnClient>>,
-    limits: Option<&NamespaceLimits>,
     reporter: &Reporter,
 ) {
     let env = &reporter.env;
@@ -34,13 +31,13 @@ pub async fn run_election(
         for _ in (0..5).take_while(|_| env.config.get().is_fallback) {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        let kubernetes = Arc::new(KubernetesController::new(client.clone(), Arc::clone(env)));
+        let writing = kubernetes.start_term();
         let leading = async {
             kubernetes.synced().await;
-            lead(reporter, Some(Arc::clone(&kubernetes)), yarn).await;
+            lead(reporter, Some(Arc::clone(kubernetes)), yarn).await;
         };
         let renewal = keep_lease(lease, yarn.is_some(), env);
-        tokio::select! { () = renewal => {}, () = kubernetes.run(limits) => {}, () = leading => {} }
+        tokio::select! { () = renewal => {}, () = writing => {}, () = leading => {} }
         reporter.step_down();
         info!("standing by, as the Lease could not be renewed");
     }

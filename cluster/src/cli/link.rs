@@ -12,7 +12,7 @@ use crate::client::{ClientOptions, ReporterClient};
 use crate::config::{FileSource, LiveConfig};
 use crate::kubernetes::host::Labeller;
 use crate::plugin::{NodePlugin, PodLocator};
-use crate::{kubernetes, link, yarn};
+use crate::{attributes, kubernetes, link, yarn};
 
 #[derive(Args)]
 pub struct LinkOptions {
@@ -66,6 +66,9 @@ pub async fn run(options: LinkOptions) -> Result<()> {
         let client = kubernetes::connect().await?;
         plugins.push(kubernetes::host::start(client, &node, options.nri_socket, &labeller)?);
         pods = Some(labeller);
+    }
+    if let Err(error) = attributes::clear_batch_io(&root) {
+        tracing::warn!("cannot remove an old mark: {error:#}");
     }
     if options.yarn.is_given() {
         plugins.push(yarn::host::start(options.yarn, &root, pods)?);

@@ -18,7 +18,7 @@ use giveway_common::text::printable;
 use tokio::runtime::Builder;
 
 use crate::client::ClientOptions;
-use crate::kubernetes;
+use crate::{kubernetes, plan};
 
 /// Offers the capacity that giveway's nodes lend to a cluster's scheduler.
 #[derive(Parser)]
@@ -39,6 +39,8 @@ enum Command {
         #[arg(long)]
         all: bool,
     },
+    /// Work out what a fleet could lend, from its history in Prometheus or in CSV files
+    Plan(plan::PlanOptions),
     /// Withdraw all batch capacity, and evict the pods that use it. `helm uninstall` runs this
     Uninstall {
         /// The reporter's Deployment, which is stopped first
@@ -92,6 +94,7 @@ fn run(command: Command) -> Result<()> {
             Command::Status { client_options, json, all } => {
                 status::run(client_options, json, all).await
             }
+            Command::Plan(options) => plan::run(options).await,
             Command::Uninstall { deployment, timeout } => {
                 let timeout = Duration::from_secs(timeout.into());
                 kubernetes::controller::uninstall(

@@ -10,7 +10,7 @@ use clap::Args;
 use super::{host_name, leader, stop_signal};
 use crate::config::{FileSource, LiveConfig};
 use crate::kubernetes::config_map::ConfigMapSource;
-use crate::kubernetes::controller::{LeaderElector, ServiceAccountTokens};
+use crate::kubernetes::controller::{KubernetesController, LeaderElector, ServiceAccountTokens};
 use crate::kubernetes::namespaces::NamespaceLimits;
 use crate::kubernetes::webhook::{self, Certificates};
 use crate::reporter::{self, Reporter, tls};
@@ -50,6 +50,9 @@ pub struct ReporterOptions {
     /// The PriorityClass that the webhook gives to batch pods
     #[arg(long, value_name = "NAME", default_value = "giveway-batch")]
     priority_class: String,
+    /// On a MultiKueue manager: a folder with a kubeconfig for each worker, whose quotas are added up
+    #[arg(long, value_name = "FOLDER", requires = "kubernetes")]
+    kueue_workers: Option<PathBuf>,
     #[command(flatten)]
     scratch: webhook::RemoteScratch,
     #[command(flatten)]
@@ -84,15 +87,28 @@ pub async fn run(options: ReporterOptions) -> Result<()> {
         return tokio::select! { () = leading => Ok(()), stop = stop_signal() => stop };
     };
     let limits = options.webhook.is_some().then(|| NamespaceLimits::watch(&client));
-    if let Some((name, limits)) = options.webhook.zip(limits.clone()) {
+    let env = Arc::clone(&reporter.env);
+    let controller = Arc::new(KubernetesController::new(
+        client.clone(),
+        env,
+        limits.clone(),
+        options.kueue_workers,
+    ));
+    let watcher = Arc::clone(&controller);
+    tokio::spawn(async move { watcher.watch().await });
+    if let Some((name, limits)) = options.webhook.zip(limits) {
         let certificates =
             Certificates::rotate(client.clone(), name, reporter.webhook_fault.clone());
-        let router = webhook::router(limits, options.priority_class, options.scratch);
+        let router = webhook::router(
+            limits,
+            options.priority_class,
+            options.scratch,
+            controller.antagonists.clone(),
+        );
         reporter::serve_webhook(options.webhook_listen, certificates, router)?;
     }
-    let mut lease = LeaderElector::new(client.clone(), options.lease, identity);
-    let election =
-        leader::run_election(&mut lease, &client, yarn.as_ref(), limits.as_ref(), &reporter);
+    let mut lease = LeaderElector::new(client, options.lease, identity);
+    let election = leader::run_election(&mut lease, &controller, yarn.as_ref(), &reporter);
     tokio::select! { () = election => {}, stop = stop_signal() => stop? }
     reporter.step_down();
     lease.release().await;

@@ -27,6 +27,7 @@ pub struct Config {
     #[serde(rename = "pool")]
     pub pools: Vec<Pool>,
     pub kubernetes: KubernetesConfig,
+    pub kueue: KueueConfig,
     pub yarn: YarnConfig,
     pub sharing: Sharing,
     #[serde(skip)]
@@ -74,9 +75,22 @@ impl Default for KubernetesConfig {
         KubernetesConfig {
             latency_namespaces: None,
             qos: Qos::default(),
-            writes_per_second: Count(100),
+            writes_per_second: Count(200),
             take_over_from: Vec::new(),
         }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct KueueConfig {
+    /// For how long gangs may hold more than is lent.
+    pub grace: Time,
+}
+
+impl Default for KueueConfig {
+    fn default() -> Self {
+        KueueConfig { grace: Time::of_seconds(30) }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The Kubernetes integration. `host` runs in the link, and `controller` and `webhook` run in the
 //! reporter. All classify pods with `class`.
 
+mod antagonists;
 mod class;
 pub mod config_map;
 pub mod controller;
@@ -9,6 +10,7 @@ pub mod host;
 pub mod namespaces;
 mod pod;
 mod quantity;
+mod slim;
 pub mod webhook;
 
 use std::fmt::Debug;
@@ -17,6 +19,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use futures::StreamExt;
 use giveway_common::fault::FaultLatch;
+use kube::api::ListParams;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
@@ -28,10 +31,14 @@ const QUOTA_GATE: &str = "giveway/quota";
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A watch that has been silent for longer is started again, in case its connection is dead.
 const WATCH_SECONDS: u32 = 60;
+const PAGE: u32 = 500;
 const WATCH_PAUSE: Duration = Duration::from_secs(2);
 
 pub async fn connect() -> Result<Client> {
-    let mut config = kube::Config::infer().await.context("cannot find a Kubernetes cluster")?;
+    client_of(kube::Config::infer().await.context("cannot find a Kubernetes cluster")?)
+}
+
+fn client_of(mut config: kube::Config) -> Result<Client> {
     // kube's own retries would bypass the limit on writes, and would keep repeating a refused
     // eviction.
     config.default_retry = false;
@@ -63,6 +70,26 @@ impl std::fmt::Display for ApiError {
 /// The HTTP status with which the API refused a call.
 fn status_code(error: &anyhow::Error) -> Option<u16> {
     error.downcast_ref().map(|ApiError(status)| status.code)
+}
+
+/// Keeps only what `keep` makes of each object, a page at a time.
+async fn list<K, T>(
+    api: &Api<K>,
+    which: &ListParams,
+    keep: impl Fn(K) -> Option<T>,
+) -> Result<Vec<T>>
+where
+    K: Clone + DeserializeOwned + Debug,
+{
+    let (mut which, mut all) = (which.clone().limit(PAGE), Vec::new());
+    loop {
+        let page = with_timeout(api.list(&which)).await?;
+        all.extend(page.items.into_iter().filter_map(&keep));
+        which.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if which.continue_token.is_none() {
+            return Ok(all);
+        }
+    }
 }
 
 /// Passes each watch event to `on_event`, and retries forever.

@@ -3,15 +3,16 @@
 use k8s_openapi::api::core::v1;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::core::{ApiResource, Object};
+use kube::core::ApiResource;
 use kube::{Api, Client};
 use serde::Deserialize;
 
 use super::QUOTA_GATE;
 use super::quantity::{Quantities, batch_amount, ordinary_amount};
+use super::slim::Slim;
 use crate::scheduler::Amount;
 
-pub type Pod = Object<PodSpec, PodStatus>;
+pub type Pod = Slim<PodSpec, PodStatus>;
 
 /// The annotation on a mirror pod that holds the UID by which the kubelet knows the static pod.
 const MIRROR: &str = "kubernetes.io/config.mirror";

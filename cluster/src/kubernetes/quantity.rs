@@ -34,6 +34,11 @@ impl Resource {
         Some(parse(of.get(self.batch_name)?, 1.0))
     }
 
+    /// The batch resource, or else the ordinary one.
+    pub fn either(&self, of: &Quantities) -> Option<u64> {
+        self.batch(of).or_else(|| self.ordinary(of))
+    }
+
     pub fn text(&self, amount: u64) -> String {
         if self.name == CPU.name { format!("{amount}m") } else { self.batch_text(amount) }
     }

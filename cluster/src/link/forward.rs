@@ -13,10 +13,9 @@ use crate::client::ReporterClient;
 use crate::config::LiveConfig;
 use crate::lock;
 use crate::plugin::NodePlugin;
-use crate::protocol::{Confinement, PERIOD, ReportRequest, VERSION};
+use crate::protocol::{Confinement, PERIOD, RETRY_MIN, ReportRequest, VERSION};
 
 const START_TIMEOUT: Duration = Duration::from_secs(10);
-const RETRY_MIN: Duration = Duration::from_millis(250);
 
 pub struct Forwarder {
     pub node: String,

@@ -21,8 +21,8 @@ pub fn portion(
     own: &NodeView,
     other: &NodeView,
 ) -> Portion {
-    let less = |held: Amount| lent.zip(held, u64::saturating_sub);
-    let owned = lent.zip(lent, |whole, _| (whole as f64 * share) as u64);
+    let less = |held: Amount| lent.minus(held);
+    let owned = lent.times(share);
     let needs = |idle: &NodeView, owned| idle.allocated.max(idle.reserve).min(owned);
     let target = match (own.demand, other.demand) {
         (Demand::Blocked, _) => Amount::default(),

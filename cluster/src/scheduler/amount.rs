@@ -29,6 +29,19 @@ impl Amount {
         self.zip(other, u64::min)
     }
 
+    /// Each resource stops at 0.
+    pub fn minus(self, other: Amount) -> Amount {
+        self.zip(other, u64::saturating_sub)
+    }
+
+    pub fn times(self, factor: f64) -> Amount {
+        self.zip(self, |amount, _| (amount as f64 * factor) as u64)
+    }
+
+    pub fn is_zero(self) -> bool {
+        self == Amount::default()
+    }
+
     /// Whether this is at least `other` in both resources.
     pub fn covers(self, other: Amount) -> bool {
         self.max(other) == self

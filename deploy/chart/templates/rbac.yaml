@@ -26,6 +26,8 @@ rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+  # To set quotas and to requeue gangs, if the cluster has Kueue.
+  - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues, workloads], verbs: [list, watch, patch]}
   # To check links' tokens.
   - {nonResourceURLs: [/.well-known/openid-configuration, /openid/v1/jwks], verbs: [get]}
   # To check those who ask for the status or the metrics.
@@ -47,6 +49,8 @@ kind: ClusterRole
 metadata: {name: {{ $name }}-viewer}
 rules:
   - {nonResourceURLs: [/v1/status, /metrics], verbs: [get]}
+  # For the reporter of a MultiKueue manager.
+  - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

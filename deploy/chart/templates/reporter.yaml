@@ -1,3 +1,4 @@
+{{- $workers := dig "workersSecret" "" (.Values.kueue | default dict) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -58,6 +59,9 @@ spec:
             - {{ print "--scratch-size=" (dig "scratch" "size" "10Gi" $.Values.webhook) | quote }}
             {{- end }}
             {{- end }}
+            {{- if $workers }}
+            - --kueue-workers=/run/workers
+            {{- end }}
             {{- range .Values.yarn.reporterArgs }}
             - {{ quote . }}
             {{- end }}
@@ -76,6 +80,9 @@ spec:
           volumeMounts:
             - {name: access, mountPath: /run/access, readOnly: true}
             - {name: tls, mountPath: /run/tls, readOnly: true}
+            {{- if $workers }}
+            - {name: workers, mountPath: /run/workers, readOnly: true}
+            {{- end }}
             {{- if .Values.yarn.configMap }}
             - {name: hadoop, mountPath: /etc/hadoop/conf, readOnly: true}
             {{- end }}
@@ -85,6 +92,9 @@ spec:
       volumes:
         {{- include "giveway.accessVolume" . | nindent 8 }}
         - {name: tls, secret: {secretName: {{ .Values.tls.secret | default (print .Release.Name "-tls") | quote }}}}
+        {{- with $workers }}
+        - {name: workers, secret: {secretName: {{ quote . }}}}
+        {{- end }}
         {{- with .Values.yarn.configMap }}
         - {name: hadoop, configMap: {name: {{ quote . }}}}
         {{- end }}

@@ -1,4 +1,5 @@
-//! `tools/bench --traces`: how much giveway lends of recorded hosts, and how well jobs fare on them.
+//! `tools/bench --traces`: how much giveway lends of recorded hosts, what a fleet of them reaches, and how
+//! well jobs fare on them.
 
 use std::path::Path;
 use std::process::Command;
@@ -94,6 +95,14 @@ pub fn measure(dir: &Path) -> Result<()> {
         }
     }
     println!("{table}\nWhat is lent is a part of what an oracle of the next hour would lend.\n");
+
+    let fleet = built("build --example", "simulation")?;
+    for set in &sets {
+        ensure!(
+            Command::new(&fleet).arg(&set.dir).status()?.success(),
+            "the simulated fleet has failed"
+        );
+    }
 
     let has_hosts =
         |set: &Set| set.hosts(Half::HeldOut, SERIES_PER_HOST).iter().any(|it| it.memory.is_some());

@@ -4,10 +4,12 @@ mod agent;
 mod arm;
 mod disk;
 mod fleet;
+mod gangs;
 mod layered;
 mod lending;
 mod link;
 mod mixes;
+mod plan;
 mod plot;
 mod server;
 mod shared_disk;
@@ -70,10 +72,16 @@ pub struct Bench {
     /// Measure the cluster's reporter instead, with this many simulated nodes
     #[arg(long, value_name = "NODES", exclusive = true, num_args = 0..=1, default_missing_value = "10000")]
     fleet: Option<u32>,
+    /// Measure how fast Kueue starts gangs instead, with and without giveway
+    #[arg(long, exclusive = true)]
+    gangs: bool,
+    /// Time `giveway-cluster plan` instead, on a month of this many hosts and of ten times as many
+    #[arg(long, value_name = "HOSTS", exclusive = true, num_args = 0..=1, default_missing_value = "1000")]
+    plan: Option<usize>,
     /// Compare giveway's shares with EEVDF's instead, in this many random mixes
     #[arg(long, value_name = "COUNT", conflicts_with_all = ["workloads", "arms", "on_this_host"])]
     mixes: Option<u64>,
-    /// Replay the load in this folder's CSV files instead, to judge lending and the queue of jobs
+    /// Replay the load in this folder's CSV files instead, to judge lending, a fleet and the queue of jobs
     #[arg(long, value_name = "DIR", exclusive = true)]
     traces: Option<PathBuf>,
     /// Measure the size of a week of generated history instead, and the time to open it
@@ -119,6 +127,8 @@ impl Bench {
             layered_config: None,
             out: None,
             fleet: None,
+            gangs: false,
+            plan: None,
             mixes: None,
             traces: None,
             history: false,
@@ -130,6 +140,12 @@ impl Bench {
     pub fn run(&self) -> Result<()> {
         if let Some(nodes) = self.fleet {
             return fleet::measure(nodes);
+        }
+        if self.gangs {
+            return gangs::measure();
+        }
+        if let Some(hosts) = self.plan {
+            return plan::measure(hosts);
         }
         if let Some(dir) = &self.traces {
             return lending::measure(dir);

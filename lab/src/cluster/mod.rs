@@ -5,12 +5,15 @@ mod daemon;
 mod guest;
 mod hadoop;
 mod kdc;
+pub mod kueue;
 pub mod line;
 mod links;
 mod node;
 mod pki;
 mod plane;
+mod prometheus;
 mod reporter;
+mod site;
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -25,8 +28,10 @@ pub use kdc::Kdc;
 pub use links::FakeLinks;
 pub use node::{Node, TEST_IMAGE};
 pub use pki::Authority;
-pub use plane::{NAMESPACE, Plane};
+pub use plane::{NAMESPACE, Plane, etcd_url};
+pub use prometheus::{Past, Prometheus};
 pub use reporter::Reporter;
+pub use site::Site;
 
 use crate::command::{command, output_of, run, tied_to_parent};
 
@@ -54,6 +59,14 @@ pub fn isolated(program: impl AsRef<OsStr>) -> Result<Command> {
     // It ignores gentler signals, so Ctrl-C would otherwise leave the cluster running.
     tied_to_parent(&mut unshare, nix::sys::signal::Signal::SIGKILL);
     Ok(unshare)
+}
+
+/// Runs this program again with the same arguments, in a network of its own.
+pub fn rerun_isolated(variables: &[(&str, &str)]) -> Result<()> {
+    let mut inside = isolated(std::env::current_exe()?)?;
+    inside.args(std::env::args_os().skip(1)).envs(variables.iter().copied());
+    ensure!(inside.status()?.success(), "the benchmark has failed");
+    Ok(())
 }
 
 /// Whether `isolated` has started this process.

@@ -32,7 +32,7 @@ impl Reporter {
     pub fn start(authority: &Authority, replica: u16, flags: &str) -> Result<Reporter> {
         let (name, port, local_port) =
             (format!("reporter-{replica}"), 9800 + replica, 9900 + replica);
-        authority.issue(&name, &format!("IP:127.0.0.1,IP:{HOST_ADDRESS}"))?;
+        authority.issue(&name, &format!("IP:127.0.0.1,IP:{HOST_ADDRESS},DNS:localhost"))?;
         let line = format!(
             "env KUBECONFIG=giveway-reporter.conf KRB5_CONFIG=krb5.conf giveway-cluster reporter {flags} \
              --cert {name}.crt --key {name}.key --client-ca ca.crt \

@@ -55,9 +55,12 @@ pub(super) fn of_kubernetes(suite: &Suite) -> Result<Vec<Job>> {
         cpu_need: CpuNeed::Waiting,
         variable: (DRIVER_VARIABLE, ""),
     };
-    let mut groups = Vec::from_iter([plane].into_iter().chain(nodes));
+    let plan = Group { module: "plan::", title: "Prometheus".into(), ..plane };
+    let mut groups = Vec::from_iter([plane, plan].into_iter().chain(nodes));
     if suite.is_long() {
-        fetched("spark").and(fetched("nri-plugin"))?;
+        fetched("spark").and(fetched("nri-plugin")).and(fetched("kueue"))?;
+        let (title, variable) = ("Kueue".into(), (DRIVER_VARIABLE, ""));
+        groups.push(Group { module: "kueue::", title, cpu_need: CpuNeed::Alone, variable });
         let (title, variable) = (format!("{kernel}, Spark"), (DRIVER_VARIABLE, "cgroupfs"));
         groups.push(Group { module: "spark::", title, cpu_need: CpuNeed::Alone, variable });
     }

@@ -10,8 +10,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use giveway_api::JobUsage;
+use giveway_common::lending::SLOT_MINUTES;
 
-use super::predict::SLOT_MINUTES;
 use super::settings::OpenWindow;
 use crate::text::{bytes, span};
 

@@ -9,7 +9,8 @@ use std::any::{Any, type_name};
 use std::path::Path;
 use std::sync::Arc;
 
-pub use controller::{ControllerConfig, LendingConfig};
+pub use controller::ControllerConfig;
+pub use giveway_common::lending::LendingConfig;
 pub use series::Series;
 pub use service::{AppSignal, ServiceConfig};
 pub use windows::{OpenWindow, Opening, WhenClosed, Windows};

@@ -11,11 +11,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use giveway_api::VERSION;
+use giveway_common::page::Page;
 use giveway_common::terminal::{print, print_json};
 
 use crate::config::Config;
 use crate::text::printable;
-use crate::ui::html::Page;
 use crate::ui::past::Past;
 use digest::Digest;
 use summary::Summary;

@@ -1,13 +1,13 @@
 //! The page of a report.
 
+use giveway_common::page::plot::{Line, Scale, plots};
 use jiff::tz::TimeZone;
 use maud::{Markup, html};
 
 use super::summary::{Service, Summary};
 use super::timeline::Measure;
-use crate::agent::format::{self, local_time};
-use crate::text::{bytes, duration, percent, printable};
-use crate::ui::plot::{Line, Scale, plots};
+use crate::agent::format;
+use crate::text::{bytes, duration, local_time, percent, printable};
 
 const SERVICES_LISTED: usize = 20;
 const SERVICES_PLOTTED: usize = 5;

@@ -11,7 +11,7 @@ use ratatui::widgets::{self, Bar, BarChart, Block, Borders, Paragraph, Table};
 use super::rows::{COLUMNS, Row, cpus_by_class, held};
 use super::state::{Order, Pane, State};
 use crate::agent::format::{self, title};
-use crate::text::{bytes, cpus, printable};
+use crate::text::{bytes, cpus, local_time, printable};
 use crate::ui::histogram::Log2Histogram;
 
 const SIZE_MIN: (u16, u16) = (72, 16);
@@ -99,8 +99,7 @@ fn summary(state: &State) -> Vec<Line<'static>> {
         count => format!("   Problems: {count} (giveway explain)"),
     };
     let second = [Span::raw("CPUs used:")].into_iter().chain(used).chain([problems.red()]);
-    let time =
-        state.reading.at_unix_ms.map(|at| format::local_time(at, "At %F %T   ").cyan().bold());
+    let time = state.reading.at_unix_ms.map(|at| local_time(at, "At %F %T   ").cyan().bold());
     let third = time.into_iter().chain([format::admission(&status.controller).into()]);
     vec![first, Line::from_iter(second), Line::from_iter(third)]
 }
@@ -195,7 +194,7 @@ fn decisions(state: &State, height: u16) -> Paragraph<'static> {
     let line = |step: &giveway_api::Decision| {
         Line::from(format!(
             "{} {}",
-            format::local_time(step.at_unix_ms, "%T"),
+            local_time(step.at_unix_ms, "%T"),
             format::decision(step).join("; ")
         ))
     };

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use giveway_api::{Class, Direction, VERSION};
 use serde::Serialize;
 
-use crate::agent::format::local_time;
 use crate::kernel::bpf::direction_of;
 use crate::kernel::bpf::intf;
 use crate::model::Id;
-use crate::text::{duration, from_c, percent, printable};
+use crate::text::{duration, from_c, local_time, percent, printable};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct CgroupInfo {

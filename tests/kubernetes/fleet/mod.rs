@@ -82,17 +82,8 @@ impl Fixture {
 
     fn add_node(&self, name: &str, labels: Value) -> Result<()> {
         self.plane().create(&[json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name, "labels": labels } })])?;
-        let token = self.token(&format!(
-            "giveway-link --audience giveway --bound-object-kind Node --bound-object-name {name}"
-        ))?;
-        self.links.add_node(name, token);
+        self.links.add_node(name, self.plane().link_token(name)?);
         Ok(())
-    }
-
-    /// As arguments to curl.
-    fn token(&self, arguments: &str) -> Result<String> {
-        let token = self.plane().kubectl(&format!("create token -n {NAMESPACE} {arguments}"))?;
-        Ok(format!("-H 'Authorization: Bearer {}'", token.trim()))
     }
 
     /// Sends it now, and from now on.

@@ -47,13 +47,17 @@ fn a_forged_replayed_oversized_or_malformed_report_is_refused_and_changes_nothin
         ("another node's token", rogue.clone(), 403),
         ("another token's signature", spliced, 401),
         ("no signature", format!("-H 'Authorization: Bearer eyJhbGciOiJub25lIn0.{claims}.'"), 401),
-        ("another audience", fixture.token(&format!("giveway-link {bound}"))?, 401),
+        ("another audience", fixture.plane().token(&format!("giveway-link {bound}"))?, 401),
         (
             "another account",
-            fixture.token(&format!("giveway-reporter --audience giveway {bound}"))?,
+            fixture.plane().token(&format!("giveway-reporter --audience giveway {bound}"))?,
             401,
         ),
-        ("a token bound to nothing", fixture.token("giveway-link --audience giveway")?, 401),
+        (
+            "a token bound to nothing",
+            fixture.plane().token("giveway-link --audience giveway")?,
+            401,
+        ),
         ("another node's certificate", fixture.certificate(trusted, "rogue", "DNS:rogue")?, 403),
         ("another authority", fixture.certificate(&foreign, "fake", "DNS:victim")?, 0),
     ] {
@@ -118,7 +122,7 @@ fn a_flood_is_refused_and_holds_up_no_other_node() -> Result<()> {
 fn the_status_and_metrics_follow_rbac_and_the_charts_accounts_can_do_little() -> Result<()> {
     let fixture = Fixture::new(json!({}))?;
     fixture.plane().kubectl(&format!("create serviceaccount -n {NAMESPACE} watcher"))?;
-    let watcher = fixture.token("watcher")?;
+    let watcher = fixture.plane().token("watcher")?;
     let statuses = |credentials| {
         ["/v1/status", "/metrics"]
             .map(|route| fixture.ask(route, credentials, None).map(|a| a.0).ok())
@@ -205,7 +209,7 @@ fn where_the_signing_keys_cannot_be_read_the_api_server_judges_each_token() -> R
     ] {
         let body = report_request("reviewed", &Value::Null, &lending(1));
         assert_eq!(
-            fixture.ask("/v1/report", &fixture.token(&token)?, Some(&body))?.0,
+            fixture.ask("/v1/report", &fixture.plane().token(&token)?, Some(&body))?.0,
             401,
             "{token}"
         );

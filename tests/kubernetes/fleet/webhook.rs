@@ -1,7 +1,5 @@
 //! The webhook behind a real API server, with its LimitRanges, quotas and priorities.
 
-use giveway_lab::command::run;
-
 use super::*;
 
 impl Fixture {
@@ -18,13 +16,8 @@ impl Fixture {
     }
 
     fn restart_webhook(&mut self, namespace: &str) -> Result<()> {
-        let address = self.plane().kubectl(&format!(
-            "get service -n {NAMESPACE} giveway-webhook -o jsonpath={{.spec.clusterIP}}"
-        ))?;
-        run(&format!("ip address replace {address}/32 dev lo"))?;
+        let flags = self.plane().take_webhook_address()? + " --scratch-class far";
         self.reporters[0].daemon.process.stop()?;
-        let flags =
-            format!("--webhook giveway-webhook --webhook-listen {address}:443 --scratch-class far");
         self.reporters[0] = Reporter::of_chart(self.plane(), 0, &flags)?;
         wait_until("the webhook to be called", || {
             let pod = self.plane().try_out(&in_namespace(namespace, "probe", json!({}), json!({})));

@@ -32,6 +32,7 @@ struct Entry {
 
 /// An Event to be written.
 pub struct PendingEvent {
+    pub api_version: &'static str,
     pub kind: &'static str,
     pub object: ObjectRef,
     pub is_warning: bool,
@@ -41,7 +42,14 @@ pub struct PendingEvent {
 
 impl PendingEvent {
     pub fn about_pod(pod: ObjectRef, reason: &str, message: String) -> PendingEvent {
-        PendingEvent { kind: "Pod", object: pod, is_warning: true, reason: reason.into(), message }
+        PendingEvent {
+            api_version: "v1",
+            kind: "Pod",
+            object: pod,
+            is_warning: true,
+            reason: reason.into(),
+            message,
+        }
     }
 
     pub fn refusal(pod: ObjectRef, message: String) -> PendingEvent {
@@ -62,6 +70,8 @@ pub enum ActionOutcome {
     StatusUpdated(NodeInfo),
     Evicted(String),
     NotEvicted(String),
+    /// Kueue is to stop the pod, with the rest of its gang.
+    Deferred(String),
     Failed,
 }
 
@@ -107,6 +117,25 @@ impl NodeCache {
         let last_pending_at =
             if self.pending_pods.is_empty() { self.last_pending_at } else { Some(ctx.now) };
         self.entries.get(node)?.state.view(Demand::since(last_pending_at, ctx), ctx)
+    }
+
+    pub fn states(&self) -> impl Iterator<Item = (&String, &NodeState)> {
+        self.entries.iter().map(|(name, entry)| (name, &entry.state))
+    }
+
+    pub fn note_demand(&mut self, now: Instant) {
+        self.last_pending_at = Some(now);
+    }
+
+    /// Forgets all but what the watches have shown. A standby has taken the leader's writes for
+    /// another system's, and an earlier term may have ended in mid-action.
+    pub fn start_term(&mut self, ctx: &Context) {
+        for entry in self.entries.values_mut() {
+            let mut old = std::mem::take(entry).state;
+            (entry.state.node, entry.state.pods) = (old.node.take(), std::mem::take(&mut old.pods));
+        }
+        (self.events, self.eviction_events) = Default::default();
+        self.requeue_all(ctx);
     }
 
     pub fn set_desired(&mut self, node: &str, desired: DesiredState, ctx: &Context) {
@@ -178,6 +207,7 @@ impl NodeCache {
                 for Entry { state, .. } in self.entries.values_mut() {
                     state.pods.retain(|uid, _| listed.contains(uid));
                     state.refusals.retain(|uid, _| listed.contains(uid));
+                    state.deferrals.retain(|uid, _| listed.contains(uid));
                 }
                 self.warned_pods.retain(|uid| listed.contains(uid));
                 self.pending_pods.retain(|uid| listed.contains(uid));
@@ -208,6 +238,7 @@ impl NodeCache {
         } else if let Some(Entry { state, .. }) = self.entries.get_mut(node) {
             state.pods.remove(&id.uid);
             state.refusals.remove(&id.uid);
+            state.deferrals.remove(&id.uid);
         }
         // Warnings found in a list are skipped, so a new leader does not repeat the last one's.
         match warning.filter(|_| exists) {
@@ -265,7 +296,10 @@ impl NodeCache {
             ActionOutcome::NotEvicted(uid) if state.pods.contains_key(&uid) => {
                 is_first_refusal = state.record_refusal(uid, ctx.now) == 1;
             }
-            ActionOutcome::NotEvicted(_) => {}
+            ActionOutcome::Deferred(uid) if state.pods.contains_key(&uid) => {
+                state.deferrals.entry(uid).or_insert([ctx.now; 2])[1] = ctx.now;
+            }
+            ActionOutcome::NotEvicted(_) | ActionOutcome::Deferred(_) => {}
             // The first retry is immediate, because most failures are conflicts with the kubelet's
             // writes.
             ActionOutcome::Failed => {
@@ -330,6 +364,20 @@ mod tests {
         cache.finish("web", ActionOutcome::Evicted("1".into()), ctx);
         cache.on_pod_event(event(), ctx);
         assert!(is_terminating(&cache));
+    }
+
+    #[test]
+    fn the_writes_that_a_standby_has_seen_are_not_taken_for_another_systems() {
+        let (config, mut cache) = (Config::default(), NodeCache::default());
+        let ctx = &context(&config);
+        for millis in ["1", "2", "3", "4"] {
+            let node = json!({ "metadata": { "name": "web" }, "spec": {}, "status": { "capacity": { BATCH_CPU: millis } } });
+            cache.on_node_event(Event::Apply(serde_json::from_value(node).unwrap()), ctx);
+        }
+        assert!(cache.view("web", ctx).unwrap().blocker.is_some());
+        cache.start_term(ctx);
+        let view = cache.view("web", ctx).unwrap();
+        assert_eq!((view.blocker, view.advertised.cpu_millis), (None, 4));
     }
 
     #[test]

@@ -8,6 +8,8 @@ use kube::core::{ApiResource, Object};
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 
+use super::kueue::{GangId, POD_SET_LABEL};
+use crate::kubernetes::antagonists::JobKind;
 use crate::kubernetes::pod::{Pod, mirror_uid};
 use crate::kubernetes::quantity::{Quantities, batch_amount};
 use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY};
@@ -17,10 +19,13 @@ pub const CONDITION: &str = "GivewayLending";
 /// giveway's name in a Node's `managedFields`.
 pub const FIELD_MANAGER: &str = "giveway";
 
-pub type Node = Object<IgnoredSpec, NodeStatus>;
+pub type Node = Object<NodeSpec, NodeStatus>;
 
 #[derive(Clone, Debug, Deserialize)]
-pub struct IgnoredSpec {}
+pub struct NodeSpec {
+    #[serde(default)]
+    unschedulable: bool,
+}
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -49,6 +54,7 @@ pub struct NodeInfo {
     pub uid: String,
     pub resource_version: String,
     pub labels: Arc<BTreeMap<String, String>>,
+    pub is_cordoned: bool,
     /// This is `None` if the Node has neither batch resource.
     pub advertised: Option<Amount>,
     pub condition: Option<Condition>,
@@ -57,7 +63,7 @@ pub struct NodeInfo {
 }
 
 impl From<Node> for NodeInfo {
-    fn from(Node { metadata, status, .. }: Node) -> NodeInfo {
+    fn from(Node { metadata, spec, status, .. }: Node) -> NodeInfo {
         let mut status = status.unwrap_or_default();
         // The scheduler goes by allocatable, where the kubelet leaves a resource that capacity has lost.
         status.allocatable.append(&mut status.capacity);
@@ -74,6 +80,7 @@ impl From<Node> for NodeInfo {
             uid: metadata.uid.unwrap_or_default(),
             resource_version: metadata.resource_version.unwrap_or_default(),
             labels: metadata.labels.unwrap_or_default().into(),
+            is_cordoned: spec.unschedulable,
             advertised: batch_amount(&status.allocatable),
             condition: status.conditions.into_iter().find(|condition| condition.kind == CONDITION),
         }
@@ -99,6 +106,10 @@ pub struct PodInfo {
     pub is_static: bool,
     /// A drain skips a DaemonSet's pods, because they would be recreated at once.
     pub is_daemon: bool,
+    /// Whether Kueue has admitted it.
+    pub is_queued: bool,
+    pub gang: Option<GangId>,
+    pub kind: Option<JobKind>,
 }
 
 impl From<&Pod> for ObjectRef {
@@ -121,6 +132,9 @@ impl From<&Pod> for PodInfo {
             is_terminating: pod.metadata.deletion_timestamp.is_some(),
             is_static: mirror_uid(pod).is_some(),
             is_daemon: pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet"),
+            is_queued: pod.labels().contains_key(POD_SET_LABEL),
+            gang: GangId::of_pod(pod),
+            kind: JobKind::of(pod),
         }
     }
 }

@@ -2,12 +2,15 @@
 //! with their desired state, and evicts pods.
 //!
 //! Watch events and desired states go into the `cache`. `plan` decides what a node needs next, and
-//! the `writer` applies the most urgent actions at a limited rate.
+//! the `writer` applies the most urgent actions at a limited rate. A standby runs the watches too, so
+//! that it can lead at once. `kueue` passes the sum of what is lent on to Kueue.
 
 mod cache;
 mod eviction;
 mod info;
+pub mod kueue;
 mod lease;
+mod marks;
 mod plan;
 mod quota;
 mod quota_writer;
@@ -17,21 +20,24 @@ mod tokens;
 mod uninstall;
 mod writer;
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::future::OptionFuture;
 use giveway_common::fault::FaultLatch;
-use kube::Client;
-use kube::runtime::watcher::Config;
+use kube::runtime::watcher::{Config, Event};
+use kube::{Client, ResourceExt};
 use tokio::sync::Notify;
 
 use cache::NodeCache;
+use kueue::Kueue;
 pub use lease::LeaderElector;
 use quota::Claims;
 pub use tokens::ServiceAccountTokens;
 pub use uninstall::uninstall;
 
+use super::antagonists::Antagonists;
 use super::namespaces::NamespaceLimits;
 use super::{pod, watch};
 use crate::config::SchedulerKind;
@@ -43,6 +49,10 @@ pub struct KubernetesController {
     env: Arc<Environment>,
     cache: Mutex<NodeCache>,
     claims: Mutex<Claims>,
+    /// Without the webhook, there are none.
+    limits: Option<NamespaceLimits>,
+    kueue: Kueue,
+    pub antagonists: Antagonists,
     throttle: Throttle,
     has_synced: Notify,
     node_watch_fault: FaultLatch,
@@ -52,12 +62,20 @@ pub struct KubernetesController {
 }
 
 impl KubernetesController {
-    pub fn new(client: Client, env: Arc<Environment>) -> KubernetesController {
+    pub fn new(
+        client: Client,
+        env: Arc<Environment>,
+        limits: Option<NamespaceLimits>,
+        workers: Option<PathBuf>,
+    ) -> KubernetesController {
         KubernetesController {
             client,
             env,
             cache: Mutex::default(),
             claims: Mutex::default(),
+            limits,
+            kueue: Kueue::new(workers),
+            antagonists: Antagonists::default(),
             throttle: Throttle::default(),
             has_synced: Notify::new(),
             node_watch_fault: FaultLatch::new("watch the nodes"),
@@ -67,13 +85,16 @@ impl KubernetesController {
         }
     }
 
-    /// Runs until it is dropped, which stops every watch and write. Without the webhook, there are no `limits`.
-    pub async fn run(&self, limits: Option<&NamespaceLimits>) {
+    /// Keeps the caches up to date, and never returns.
+    pub async fn watch(&self) {
         let nodes = watch(
             info::all_nodes(self.client.clone()),
             Config::default(),
             &self.node_watch_fault,
             |event| {
+                if let Event::Apply(node) | Event::InitApply(node) = &event {
+                    self.antagonists.note(node.labels());
+                }
                 self.with_cache(|cache, ctx| cache.on_node_event(event, ctx));
             },
         );
@@ -92,7 +113,7 @@ impl KubernetesController {
                     Config::default().fields(pod::NON_TERMINATED),
                     &self.pod_watch_fault,
                     |event| {
-                        if limits.is_some() {
+                        if self.limits.is_some() {
                             lock(&self.claims).on_pod_event(&event);
                         }
                         self.with_cache(|cache, ctx| cache.on_pod_event(event, ctx));
@@ -101,8 +122,22 @@ impl KubernetesController {
                 tokio::select! { () = watching => {}, () = unchanged => {} }
             }
         };
-        let quotas = OptionFuture::from(limits.map(|limits| self.enforce_quotas(limits)));
-        tokio::join!(nodes, pods, quotas, self.write());
+        tokio::join!(nodes, pods, self.watch_kueue());
+    }
+
+    /// Starts a term as the leader. The future makes every write, until it is dropped.
+    pub fn start_term(&self) -> impl Future<Output = ()> {
+        self.with_cache(|cache, ctx| cache.start_term(ctx));
+        lock(&self.claims).start_term();
+        async {
+            let quotas = self.limits.as_ref().map(|limits| self.enforce_quotas(limits));
+            tokio::join!(
+                OptionFuture::from(quotas),
+                self.drive_kueue(),
+                self.expire_marks(),
+                self.write()
+            );
+        }
     }
 
     /// Waits until all nodes and pods have been listed. Before that, allocations are unknown.
@@ -120,6 +155,7 @@ impl KubernetesController {
             self.throttle.wake();
         }
         if cache.is_synced() && !was_synced {
+            tracing::info!("all nodes and pods have been listed");
             self.has_synced.notify_one();
         }
         outcome
@@ -147,6 +183,7 @@ impl Scheduler for KubernetesController {
         [&self.node_watch_fault, &self.pod_watch_fault, &self.write_fault, &self.quota_fault]
             .into_iter()
             .filter_map(FaultLatch::text)
+            .chain(self.kueue.problems())
             .collect()
     }
 }

@@ -13,6 +13,7 @@ use kube::ResourceExt;
 use kube::runtime::watcher::Event;
 
 use super::info::ObjectRef;
+use super::kueue::{GangId, STOP_TIMEOUT};
 use crate::kubernetes::QUOTA_GATE;
 use crate::kubernetes::namespaces::{Quota, room_in};
 use crate::kubernetes::pod::Pod;
@@ -45,6 +46,7 @@ struct Claim {
     /// It was created under the quota. A pod from before is counted, and left alone.
     is_evictable: bool,
     refused_at: Option<Instant>,
+    gang: Option<GangId>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -96,6 +98,7 @@ impl Claims {
             has_deadline: false,
             is_evictable: pod.annotations().contains_key(QUOTA_GATE),
             refused_at: None,
+            gang: GangId::of_pod(pod),
         });
         (claim.charge, claim.has_deadline) =
             (spec.quota_charge(), spec.active_deadline_seconds.is_some());
@@ -115,6 +118,16 @@ impl Claims {
         if let Some(claim) = self.by_uid.get_mut(uid).filter(|claim| claim.stage < stage) {
             claim.stage = stage;
         }
+    }
+
+    /// The gang of a pod that is to be evicted, while Kueue still has time to stop it.
+    pub fn gang_of(&self, uid: &str, now: Instant) -> Option<GangId> {
+        let deadline = *self.in_excess_since.get(uid)? + EVICTION_DELAY + STOP_TIMEOUT;
+        self.by_uid.get(uid)?.gang.clone().filter(|_| now < deadline)
+    }
+
+    pub fn start_term(&mut self) {
+        self.in_excess_since.clear();
     }
 
     /// Returns whether it is the first.
@@ -184,7 +197,7 @@ fn plan_namespace(
 ) -> Vec<(ObjectRef, Step)> {
     let charge = |accounts: &mut [Account], claim: &Claim| {
         for account in accounts.iter_mut().filter(|account| claim.is_under(account.quota)) {
-            account.room = account.room.zip(claim.charge, u64::saturating_sub);
+            account.room = account.room.minus(claim.charge);
         }
     };
     let full = |accounts: &[Account], claim: &Claim| {

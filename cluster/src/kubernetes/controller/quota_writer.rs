@@ -64,6 +64,10 @@ impl KubernetesController {
                 let (now, why) =
                     (Instant::now(), format!("its room in the ResourceQuota {quota} has gone"));
                 self.env.budget.spend(now);
+                let gang = lock(&self.claims).gang_of(&uid, now);
+                if gang.is_some_and(|gang| self.ask_to_requeue(&gang, why.clone(), now)) {
+                    return;
+                }
                 match self.try_to_evict(&pod, now).await {
                     Ok(()) => {
                         advance(Stage::Terminating);

@@ -8,24 +8,23 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use tracing::info;
 
 use super::eviction::{evict, is_outdated};
 use super::info::{CONDITION, NodeInfo, ObjectRef, PodInfo, all_nodes};
+use super::{kueue, marks};
 use crate::kubernetes::pod::{self, Pod};
-use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY, with_timeout};
+use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY, list, with_timeout};
 use crate::scheduler::Reason;
 
 const PERIOD: Duration = Duration::from_secs(2);
-const PAGE: u32 = 500;
 /// A pod that is still there this long after its grace period is on a node that is down.
 const OVERDUE: SignedDuration = SignedDuration::from_secs(60);
 
-/// Stops the reporter, takes the batch resources off every Node, and evicts the pods that use them.
-/// If that fails, it starts the reporter again.
+/// Stops the reporter, requeues Kueue's gangs, takes the batch resources off every Node, and evicts the
+/// pods that use them. If that fails, it starts the reporter again.
 pub async fn uninstall(client: Client, reporter: &str, timeout: Duration) -> Result<()> {
     let deadline = Instant::now() + timeout;
     let deployments = Api::<Deployment>::default_namespaced(client.clone());
@@ -39,6 +38,7 @@ pub async fn uninstall(client: Client, reporter: &str, timeout: Duration) -> Res
     let selector = before.status.and_then(|status| status.selector).unwrap_or_default();
     let outcome = async {
         await_reporter(&client, &selector, deadline).await?;
+        kueue::withdraw(&client, deadline).await?;
         withdraw(&client, deadline).await
     };
     let outcome = outcome.await;
@@ -83,6 +83,9 @@ async fn withdraw(client: &Client, deadline: Instant) -> Result<()> {
     sleep(PERIOD).await;
     evict_all(client, &own, deadline).await?;
     evict_pending(client, own.len() == nodes.len()).await?;
+    for (name, node) in &nodes {
+        marks::remove(client, name, marks::expired(node, i64::MAX)).await?;
+    }
     // Last, because another attempt finds its nodes by this.
     let conditions = json!({ "conditions": [{ "type": CONDITION, "$patch": "delete" }] });
     patch_all(client, nodes.iter().map(|(name, _)| &**name), conditions).await
@@ -149,24 +152,4 @@ async fn patch_all(
         }
     }
     Ok(())
-}
-
-/// Keeps only what `keep` makes of each object, a page at a time.
-async fn list<K, T>(
-    api: &Api<K>,
-    which: &ListParams,
-    keep: impl Fn(K) -> Option<T>,
-) -> Result<Vec<T>>
-where
-    K: Clone + DeserializeOwned + std::fmt::Debug,
-{
-    let (mut which, mut all) = (which.clone().limit(PAGE), Vec::new());
-    loop {
-        let page = with_timeout(api.list(&which)).await?;
-        all.extend(page.items.into_iter().filter_map(&keep));
-        which.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if which.continue_token.is_none() {
-            return Ok(all);
-        }
-    }
 }

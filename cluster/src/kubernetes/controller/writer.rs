@@ -69,8 +69,18 @@ impl KubernetesController {
                 event.into_iter().for_each(|event| lock(&self.cache).queue_event(event));
                 finish(outcome.map_or(ActionOutcome::Failed, ActionOutcome::StatusUpdated));
             }
-            Action::Evict { pod, why } => {
+            Action::Evict { pod, why, gang, antagonist } => {
+                // This comes first, so that the pod that takes its place gets the hint.
+                if let Some(kind) = antagonist {
+                    self.mark(node, kind).await;
+                }
                 let uid = pod.uid.clone();
+                if gang.is_some_and(|gang| {
+                    self.ask_to_requeue(&gang, format!("on {node}, {why}"), started)
+                }) {
+                    finish(ActionOutcome::Deferred(uid));
+                    return;
+                }
                 match self.try_to_evict(&pod, started).await {
                     Ok(()) => {
                         finish(ActionOutcome::Evicted(uid));
@@ -144,19 +154,20 @@ impl KubernetesController {
     }
 
     pub(super) fn record_eviction(&self, event: PendingEvent) {
-        info!(namespace = event.object.namespace, pod = event.object.name, "{:?}", event.message);
+        let ObjectRef { namespace, name, .. } = &event.object;
+        info!(kind = event.kind, namespace, name, "{:?}", event.message);
         self.with_cache(|cache, _| cache.queue_event(event));
     }
 
     async fn create_event(
         &self,
-        PendingEvent { kind, object, is_warning, reason, message }: PendingEvent,
+        PendingEvent { api_version, kind, object, is_warning, reason, message }: PendingEvent,
     ) {
         let namespace = if object.namespace.is_empty() { "default" } else { &object.namespace };
         let now = Time(Timestamp::now());
         let event = json!({
             "metadata": { "generateName": "giveway-" },
-            "involvedObject": { "apiVersion": "v1", "kind": kind, "namespace": object.namespace, "name": object.name, "uid": object.uid },
+            "involvedObject": { "apiVersion": api_version, "kind": kind, "namespace": object.namespace, "name": object.name, "uid": object.uid },
             "type": if is_warning { "Warning" } else { "Normal" },
             "reason": reason,
             "message": giveway_common::text::printable(message),
@@ -176,6 +187,7 @@ impl KubernetesController {
 
 fn condition_event(node: &str, info: &NodeInfo, new: Condition) -> Option<PendingEvent> {
     info.condition.as_ref().is_none_or(|old| old.reason != new.reason).then(|| PendingEvent {
+        api_version: "v1",
         kind: "Node",
         object: ObjectRef {
             namespace: String::new(),

@@ -22,6 +22,7 @@ pub use certificate::Certificates;
 use mutate::Scope;
 pub use scratch::RemoteScratch;
 
+use super::antagonists::Antagonists;
 use super::namespaces::NamespaceLimits;
 
 type Review = AdmissionReview<DynamicObject>;
@@ -30,10 +31,16 @@ struct Webhook {
     limits: NamespaceLimits,
     priority_class: String,
     scratch: RemoteScratch,
+    antagonists: Antagonists,
 }
 
 /// The API server chooses the route, by whether the pod's namespace has the batch profile.
-pub fn router(limits: NamespaceLimits, priority_class: String, scratch: RemoteScratch) -> Router {
+pub fn router(
+    limits: NamespaceLimits,
+    priority_class: String,
+    scratch: RemoteScratch,
+    antagonists: Antagonists,
+) -> Router {
     let route = |scope| {
         post(move |State(webhook): State<Arc<Webhook>>, Json(review): Json<Review>| async move {
             webhook.review(review, scope).map(Json)
@@ -42,7 +49,7 @@ pub fn router(limits: NamespaceLimits, priority_class: String, scratch: RemoteSc
     Router::new()
         .route("/v1/mutate/pod", route(Scope::Pod))
         .route("/v1/mutate/namespace", route(Scope::Namespace))
-        .with_state(Arc::new(Webhook { limits, priority_class, scratch }))
+        .with_state(Arc::new(Webhook { limits, priority_class, scratch, antagonists }))
 }
 
 impl Webhook {
@@ -60,8 +67,14 @@ impl Webhook {
         let limits = self.limits.of(request.namespace.as_deref().unwrap_or_default())?;
         let before = serde_json::to_value(request.object.as_ref().context("it has no pod")?)?;
         let mut after = before.clone();
-        let warnings =
-            mutate::mutate(&mut after, scope, &limits, &self.priority_class, &self.scratch)?;
+        let warnings = mutate::mutate(
+            &mut after,
+            scope,
+            &limits,
+            &self.priority_class,
+            &self.scratch,
+            &self.antagonists,
+        )?;
         let mut response = AdmissionResponse::from(request);
         response.warnings = Some(warnings);
         Ok(response.with_patch(json_patch::diff(&before, &after))?)

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::{RemoteScratch, resources};
 use crate::kubernetes::QUOTA_GATE;
+use crate::kubernetes::antagonists::Antagonists;
 use crate::kubernetes::class::{Classification, OWN_MARKER};
 use crate::kubernetes::namespaces::Limits;
 use crate::kubernetes::pod::Pod;
@@ -30,6 +31,7 @@ pub fn mutate(
     limits: &Limits,
     priority_class: &str,
     scratch: &RemoteScratch,
+    antagonists: &Antagonists,
 ) -> Result<Vec<String>> {
     let pod = Pod::deserialize(&*json).context("this is not a pod")?;
     let meta = &pod.metadata;
@@ -75,6 +77,10 @@ pub fn mutate(
         relax_probes(container);
     }
     warnings.extend(scratch.rewrite(json)?);
+    if let Some(hint) = antagonists.hint(&pod) {
+        let affinity = &mut json["spec"]["affinity"]["nodeAffinity"];
+        push_once(&mut affinity["preferredDuringSchedulingIgnoredDuringExecution"], hint);
+    }
     if limits.counts_requests() && Pod::deserialize(&*json)?.spec.uses_batch_resources() {
         ensure!(
             pod.spec.node_name.is_empty(),
@@ -99,10 +105,13 @@ fn relax_probes(container: &mut Value) {
 
 fn add_quota_gate(pod: &mut Value) {
     pod["metadata"]["annotations"][QUOTA_GATE] = "counted".into();
-    let (gates, gate) = (&mut pod["spec"]["schedulingGates"], json!({ "name": QUOTA_GATE }));
-    match gates.as_array_mut() {
-        Some(gates) if gates.contains(&gate) => {}
-        Some(gates) => gates.push(gate),
-        None => *gates = json!([gate]),
+    push_once(&mut pod["spec"]["schedulingGates"], json!({ "name": QUOTA_GATE }));
+}
+
+fn push_once(list: &mut Value, item: Value) {
+    match list.as_array_mut() {
+        Some(items) if items.contains(&item) => {}
+        Some(items) => items.push(item),
+        None => *list = json!([item]),
     }
 }

@@ -10,10 +10,10 @@ use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY};
 fn mutated(mut pod: Value, scope: Scope, limits: Value) -> Value {
     let limits = serde_json::from_value(limits).unwrap();
     let scratch = RemoteScratch { storage_class: None, size: String::new() };
-    mutate(&mut pod, scope, &limits, "low", &scratch).unwrap();
+    mutate(&mut pod, scope, &limits, "low", &scratch, &Default::default()).unwrap();
     for scope in [scope, Scope::Pod] {
         let mut again = pod.clone();
-        mutate(&mut again, scope, &limits, "low", &scratch).unwrap();
+        mutate(&mut again, scope, &limits, "low", &scratch, &Default::default()).unwrap();
         assert_eq!(again, pod);
     }
     pod

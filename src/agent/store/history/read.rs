@@ -15,9 +15,8 @@ use strum::VariantArray;
 
 use super::{FORMAT_VERSION, Figure, Frame, Header, Identity, Line, Row, SEGMENT_MS};
 use super::{segment_path, segments_in};
-use crate::agent::format::local_time;
 use crate::model::{Id, IdMap};
-use crate::text::printable;
+use crate::text::{local_time, printable};
 
 const LINE_BYTES_MAX: u64 = 32 << 20;
 /// A frame stands for a time that is this near, such as the present.

@@ -1,10 +1,14 @@
 //! Decides the next action for one node. It does no I/O, so the same state and time always give the
 //! same action.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
+use giveway_api::Removal;
+
 use super::info::{CONDITION, Condition, NodeInfo, ObjectRef, PodInfo};
+use super::kueue::{GangId, STOP_TIMEOUT};
+use crate::kubernetes::antagonists::JobKind;
 use crate::kubernetes::host::pod_uid_in;
 use crate::scheduler::{
     Amount, Blocker, Context, Demand, DesiredState, LENDING, NodeView, Reason, RetryTimer, Urgency,
@@ -36,18 +40,30 @@ pub struct NodeState {
     overwritten_at: Vec<Instant>,
     /// The pods whose eviction has failed, by UID.
     pub refusals: HashMap<String, RetryTimer>,
+    /// When each pod was first and last left for Kueue to stop, by UID.
+    pub deferrals: HashMap<String, [Instant; 2]>,
+}
+
+/// What a node has for Kueue's gangs.
+#[derive(Debug, Default, PartialEq)]
+pub struct Supply {
+    /// This includes what they hold already.
+    pub for_gangs: Amount,
+    /// What its pods hold beyond what it lends.
+    pub shortfall: Amount,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
     /// Patches the Node's status. A field that is `None` is left unchanged.
-    UpdateStatus {
-        amount: Option<Amount>,
-        condition: Option<Condition>,
-    },
+    UpdateStatus { amount: Option<Amount>, condition: Option<Condition> },
     Evict {
         pod: ObjectRef,
         why: String,
+        /// The gang that is to be requeued in its place.
+        gang: Option<GangId>,
+        /// On the first attempt, the kind of job that is to be kept away from the node.
+        antagonist: Option<JobKind>,
     },
 }
 
@@ -96,6 +112,32 @@ impl NodeState {
             reserve: Amount::default(),
             blocker: conflict.or_else(|| self.offer(node)?.err()),
         })
+    }
+
+    /// Returns `None` until a new leader has heard from the node. The gangs that are `leaving` hold
+    /// nothing, so that a node which takes no new work does not seem to have their room.
+    pub fn supply(&self, leaving: &HashSet<GangId>, ctx: &Context) -> Option<Supply> {
+        let Some(node) = self.node.as_ref().filter(|node| node.condition.is_some()) else {
+            return Some(Supply::default());
+        };
+        let (advertised, running) = (
+            node.advertised.unwrap_or_default(),
+            self.allocated(|pod| {
+                !pod.is_terminating && pod.gang.as_ref().is_none_or(|it| !leaving.contains(it))
+            }),
+        );
+        let was_stale = node.condition.as_ref().is_some_and(|it| it.reason == Reason::Stale.name());
+        let lent = match self.desired.as_ref().map(|desired| (desired.drain, desired.keep)) {
+            None if !was_stale => return None,
+            _ if self.conflict(ctx).is_some() => running,
+            Some((true, _)) => Amount::default(),
+            Some((_, Some(keep))) if node.is_cordoned => keep.min(running),
+            Some((_, Some(keep))) => keep.min(advertised),
+            // It takes no new work, and asks for evictions itself if it needs any.
+            _ => running,
+        };
+        let unqueued = self.allocated(|pod| !pod.is_queued);
+        Some(Supply { for_gangs: lent.minus(unqueued), shortfall: running.minus(lent) })
     }
 
     fn allocated(&self, counts: impl Fn(&PodInfo) -> bool) -> Amount {
@@ -183,23 +225,34 @@ impl NodeState {
 
     /// The pods that the node has asked to evict. It can name only batch pods that the API has on
     /// it.
-    fn requested(&self) -> impl Iterator<Item = (&str, &PodInfo)> {
+    fn requested(&self) -> impl Iterator<Item = (&Removal, &PodInfo)> {
         self.desired.iter().flat_map(|desired| &desired.removals).filter_map(|removal| {
             let pod = self.pods.get(&pod_uid_in(&removal.cgroup)?)?;
-            (!pod.is_terminating && !pod.is_static).then_some((removal.why.as_str(), pod))
+            (!pod.is_terminating && !pod.is_static).then_some((removal, pod))
         })
     }
 
     fn eviction(&self, ctx: &Context) -> Option<(Urgency, Action)> {
         let refusal = |pod: &PodInfo| self.refusals.get(&pod.id.uid);
-        let is_due = |pod: &PodInfo| refusal(pod).is_none_or(|retry| retry.is_due(ctx.now));
-        let evict = |urgency, pod: &PodInfo, why: &str| {
-            let action = Action::Evict { pod: pod.id.clone(), why: why.to_owned() };
+        let deferral = |pod: &PodInfo| self.deferrals.get(&pod.id.uid);
+        let is_due = |pod: &PodInfo| {
+            refusal(pod).is_none_or(|retry| retry.is_due(ctx.now))
+                && deferral(pod).is_none_or(|&[_, last]| ctx.now >= last + EVICTION_RETRY_MIN)
+        };
+        let evict = |urgency, pod: &PodInfo, why: &str, is_harmful: bool| {
+            let may_defer = deferral(pod).is_none_or(|&[first, _]| ctx.now < first + STOP_TIMEOUT);
+            let is_first = refusal(pod).is_none() && deferral(pod).is_none();
+            let action = Action::Evict {
+                pod: pod.id.clone(),
+                why: why.to_owned(),
+                gang: pod.gang.clone().filter(|_| may_defer),
+                antagonist: pod.kind.filter(|_| is_first && is_harmful),
+            };
             Some((refusal(pod).map_or(urgency, |_| Urgency::Retry), action))
         };
         let due = self.requested().filter(|(_, pod)| is_due(pod));
-        if let Some((why, pod)) = due.min_by_key(|(_, pod)| refusal(pod).is_some()) {
-            return evict(Urgency::Request, pod, why);
+        if let Some((removal, pod)) = due.min_by_key(|(_, pod)| refusal(pod).is_some()) {
+            return evict(Urgency::Request, pod, &removal.why, removal.is_harmful);
         }
         self.desired.as_ref().filter(|desired| desired.drain && self.conflict(ctx).is_none())?;
         let movable = self
@@ -208,7 +261,7 @@ impl NodeState {
             .filter(|pod| !(pod.is_terminating || pod.is_static || pod.is_daemon) && is_due(pod));
         let first =
             movable.min_by_key(|pod| (refusal(pod).is_some(), pod.priority, &pod.id.uid))?;
-        evict(Urgency::Drain, first, "all batch work is being drained")
+        evict(Urgency::Drain, first, "all batch work is being drained", false)
     }
 }
 

@@ -1,6 +1,8 @@
 //! A page that has no scripts and loads nothing. maud escapes every name, and the page's policy would
 //! block a script all the same.
 
+pub mod plot;
+
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
@@ -8,7 +10,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use crate::kernel::files;
+use crate::files;
 use crate::text::printable;
 
 /// The command that makes a kind of page, such as `report`.

@@ -8,6 +8,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
+use super::histogram::DecayingHistogram;
+
 const DAY_MINUTES: i64 = 24 * 60;
 pub const SLOT_MINUTES: i64 = 15;
 const SLOTS: usize = (DAY_MINUTES / SLOT_MINUTES) as usize;
@@ -29,46 +31,6 @@ const FIRST_DAY_WEIGHT: f32 = 1.0 / 16.0;
 /// Shorter bursts lower the offer, but do not teach. The scheduler makes room for those.
 const SMOOTHING_SECONDS: f64 = 10.0;
 
-/// Weights in buckets that are 3% wide.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Decaying(BTreeMap<u16, f32>);
-
-impl Decaying {
-    const GROWTH: f64 = 1.03;
-
-    fn add(&mut self, value: u64) {
-        *self.0.entry((value as f64).max(1.0).log(Self::GROWTH).ceil() as u16).or_default() += 1.0;
-    }
-
-    fn decay(&mut self, half_lives: f64) {
-        self.0.retain(|_, weight| {
-            *weight *= (-half_lives).exp2() as f32;
-            *weight > 1e-3
-        });
-    }
-
-    fn weight(&self) -> f64 {
-        self.0.values().map(|&weight| f64::from(weight)).sum()
-    }
-
-    /// Counts all but this part of what it holds as zeros.
-    fn discount(&mut self, kept: f32) {
-        let moved = self.weight() as f32 * (1.0 - kept);
-        self.0.values_mut().for_each(|weight| *weight *= kept);
-        *self.0.entry(0).or_default() += moved;
-    }
-
-    /// The middle of the bucket that holds it.
-    fn quantile(&self, fraction: f64) -> u64 {
-        let mut left = self.weight() * (1.0 - fraction);
-        let found = self.0.iter().rfind(|&(_, &weight)| {
-            left -= f64::from(weight);
-            left < 0.0
-        });
-        found.map_or(0, |(&bucket, _)| Self::GROWTH.powf(f64::from(bucket) - 0.5) as u64)
-    }
-}
-
 /// It learns from each minute's peak.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Predictor {
@@ -76,10 +38,10 @@ pub struct Predictor {
     minute: i64,
     peak: Option<u64>,
     last_peak: u64,
-    recent: Decaying,
+    recent: DecayingHistogram,
     /// By the quarter of an hour, in UTC.
     daily: BTreeMap<u8, u64>,
-    surprises: Decaying,
+    surprises: DecayingHistogram,
     /// These are for the present minute. The allowance is for a rare surprise.
     expected: Option<u64>,
     allowance: u64,

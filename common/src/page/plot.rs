@@ -2,8 +2,7 @@
 
 use maud::{Markup, html};
 
-use crate::agent::format::local_time;
-use crate::text::printable;
+use crate::text::{local_time, printable};
 
 const HEIGHT: f64 = 200.0;
 const MARGINS: Margins = Margins { left: 68.0, right: 10.0, top: 10.0, bottom: 24.0 };
