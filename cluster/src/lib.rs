@@ -33,8 +33,7 @@ pub mod policies {
     pub use crate::scheduler::{Amount, with_hysteresis};
 }
 
-/// Call this before any use of TLS. The default key exchange, P-384, is too slow for a whole fleet
-/// to reconnect to a new leader in time.
+/// Call this before any use of TLS. A client offers X25519 first, which the reporter takes.
 #[allow(
     deprecated,
     reason = "the post-quantum provider needs a C library that nothing else here does"

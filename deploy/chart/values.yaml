@@ -53,7 +53,7 @@ reporter:
   tolerations: []
   priorityClassName: system-cluster-critical
   resources:
-    # About 30 KiB for each node.
+    # About 30 KiB for each node, and 1.3 KiB for each batch pod.
     requests: {cpu: 200m, memory: 128Mi}
     limits: {memory: 1Gi}
 

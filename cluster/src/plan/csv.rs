@@ -12,7 +12,7 @@ use giveway_common::spreadsheet::Sheet;
 use giveway_common::text::printable;
 use jiff::tz::TimeZone;
 
-use super::history::{CPUS_MAX, History, MEMORY_BYTES, Sample};
+use super::history::{CPUS_MAX, History, Host, MEMORY_BYTES, Sample};
 use super::time::TimeParser;
 use crate::scheduler::Amount;
 
@@ -157,6 +157,11 @@ impl Reader {
             };
             history.notes.push(format!("These columns were ignored: {names}.{unnamed}"));
         }
+        let is_coarse =
+            |host: &Host| matches!(host.samples[..], [a, b, ..] if a.at.abs_diff(b.at) > 90);
+        if history.hosts.iter().any(is_coarse) {
+            history.notes.push("Samples are minutes apart. If they are means, they hide bursts, and less will be lent.".into());
+        }
         if rows_without_cpu > 0 {
             history.notes.push(format!(
                 "{rows_without_cpu} rows were skipped, as they have no cpu_percent."
@@ -209,10 +214,13 @@ mod tests {
         let History { hosts, notes, .. } = history(&text).unwrap();
         let covered: usize = hosts[0].spans().map(|(_, span)| span.len()).sum();
         assert_eq!((hosts.len(), hosts[0].size.cpu_millis, covered), (1, 8000, 2400));
-        for (note, part) in
-            notes.iter().zip(["ignored: load.", "\"old\", are left out", "changed size"])
-        {
-            assert!(notes.len() == 3 && note.contains(part), "{notes:?}");
+        for (note, part) in notes.iter().zip([
+            "ignored: load.",
+            "hide bursts",
+            "\"old\", are left out",
+            "changed size",
+        ]) {
+            assert!(notes.len() == 4 && note.contains(part), "{notes:?}");
         }
     }
 

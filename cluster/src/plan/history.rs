@@ -1,4 +1,4 @@
-//! A fleet's recorded use, at 8 bytes a sample.
+//! A fleet's recorded use, at 12 bytes a sample.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -26,14 +26,26 @@ pub struct Sample {
     /// In seconds since 1970.
     pub at: u32,
     cpu: u16,
+    cpu_peak: u16,
     memory: u16,
+}
+
+fn pack(part: f64) -> u16 {
+    (part.clamp(0.0, 1.0) * WHOLE).round() as u16
 }
 
 impl Sample {
     /// Each use is a part of the host, from 0 to 1.
     pub fn new(at: u32, cpu: f64, memory: Option<f64>) -> Sample {
-        let pack = |part: f64| (part.clamp(0.0, 1.0) * WHOLE).round() as u16;
-        Sample { at, cpu: pack(cpu), memory: memory.map_or(UNKNOWN, pack) }
+        Sample { at, cpu: pack(cpu), cpu_peak: pack(cpu), memory: memory.map_or(UNKNOWN, pack) }
+    }
+
+    pub fn with_cpu_peak(self, peak: f64) -> Sample {
+        Sample { cpu_peak: pack(peak).max(self.cpu), ..self }
+    }
+
+    pub fn cpu_peak(self) -> f64 {
+        f64::from(self.cpu_peak) / WHOLE
     }
 
     pub fn cpu(self) -> f64 {
@@ -177,7 +189,8 @@ impl Host {
                 let memories = other.memory().zip(kept.memory());
                 clashes +=
                     usize::from(other.cpu != kept.cpu || memories.is_some_and(|(a, b)| a != b));
-                kept.cpu = kept.cpu.max(other.cpu);
+                (kept.cpu, kept.cpu_peak) =
+                    (kept.cpu.max(other.cpu), kept.cpu_peak.max(other.cpu_peak));
                 kept.memory = memories
                     .map_or(kept.memory.min(other.memory), |_| kept.memory.max(other.memory));
             }

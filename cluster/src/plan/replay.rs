@@ -116,8 +116,11 @@ impl<'a> Outcome<'a> {
                 };
                 let [cpu, memory] =
                     &mut self.hours[(at / HOUR - self.period.start / HOUR) as usize];
-                let budget = learned.lend_cpu(reading(host.size.cpu_millis, sample.cpu()), config);
+                let budget =
+                    learned.lend_cpu(reading(host.size.cpu_millis, sample.cpu_peak()), config);
                 let mut of_cpu = take_backs[0].record(at, seconds, &budget);
+                of_cpu.online =
+                    (host.size.times(sample.cpu()).cpu_millis * u64::from(seconds)).into();
                 if let Some(part) = sample.memory() {
                     let budget = learned.lend_memory(reading(host.size.memory_bytes, part), config);
                     memory.add(&take_backs[1].record(at, seconds, &budget));

@@ -77,7 +77,11 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 
 impl Files {
     fn load(&self) -> Result<TlsAcceptor> {
-        let provider = provider()?;
+        // rustls picks P-384 whenever a client has it, whatever the order. That is too slow for a whole
+        // fleet to reconnect to a new leader in time.
+        let mut provider = CryptoProvider::clone(&*provider()?);
+        provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+        let provider = Arc::new(provider);
         let verifier = match &self.client_ca {
             Some(path) => {
                 let mut roots = RootCertStore::empty();

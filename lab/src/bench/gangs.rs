@@ -104,7 +104,12 @@ fn pods_per_second(site: &Site) -> Result<f64> {
     set_policy("None")?;
     let (start, mut seen) = (Instant::now(), std::collections::HashSet::new());
     while seen.len() < pods as usize {
-        seen.insert(running.line()?);
+        match running.line() {
+            Ok(name) => _ = seen.insert(name),
+            // The API server ends a watch that falls behind.
+            Err(_) if start.elapsed().as_secs() < 600 => running = Process::start(&mut watch)?,
+            Err(error) => return Err(error),
+        }
     }
     let rate = f64::from(pods) / start.elapsed().as_secs_f64();
     drop(running);

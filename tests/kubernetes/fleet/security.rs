@@ -216,3 +216,12 @@ fn where_the_signing_keys_cannot_be_read_the_api_server_judges_each_token() -> R
     }
     fixture.plane().kubectl("delete clusterrole giveway-reporter").map(drop)
 }
+
+#[test]
+fn a_client_that_also_has_the_slow_key_exchange_gets_a_quick_one() -> Result<()> {
+    let fixture = Fixture::new(json!({}))?;
+    let address = fixture.reporters[0].url.trim_start_matches("https://");
+    let client = format!("openssl s_client -connect {address} -groups X25519:P-256:P-384");
+    assert_contains(&output_of(&mut fixture.plane().admin(&client))?, "Temp Key: X25519");
+    Ok(())
+}

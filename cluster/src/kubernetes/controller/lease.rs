@@ -18,6 +18,8 @@ use crate::kubernetes::{status_code, with_timeout};
 const LEASE_DURATION: Duration = Duration::from_secs(15);
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const PERIOD: Duration = Duration::from_secs(2);
+/// Until a standby sees that the Lease is free, it sends every link away to connect again.
+const STANDBY_PERIOD: Duration = Duration::from_millis(250);
 
 pub struct LeaderElector {
     api: Api<v1::Lease>,
@@ -53,7 +55,7 @@ impl LeaderElector {
             if outcome == Some(true) {
                 return;
             }
-            sleep(PERIOD / 2).await;
+            sleep(if outcome.is_some() { STANDBY_PERIOD } else { PERIOD / 2 }).await;
         }
     }
 

@@ -146,8 +146,9 @@ impl Server {
         page: Steps,
         history: &mut History,
     ) -> Result<Vec<String>> {
-        let (cpu, memory) =
-            tokio::try_join!(self.points(&queries.cpu, page), self.points(&queries.memory, page))?;
+        let [cpu, peak, memory] =
+            [&queries.cpu, &queries.cpu_peak, &queries.memory].map(|it| self.points(it, page));
+        let (cpu, peak, memory) = tokio::try_join!(cpu, peak, memory)?;
         let is_sized =
             |name: &String| history.host(name.as_bytes()).is_some_and(|it| it.size.cpu_millis > 0);
         let when = if cpu.keys().all(is_sized) { Steps { first: page.last, ..page } } else { page };
@@ -156,16 +157,18 @@ impl Server {
             self.points(&queries.memory_bytes, when).await?,
         ];
         for (name, points) in &cpu {
-            let memory = memory.get(name).map_or(&[][..], Vec::as_slice);
+            let others = [&peak, &memory].map(|all| all.get(name).map_or(&[][..], Vec::as_slice));
             let last = |all: &Points| Some(all.get(name)?.last()?.1 as u64);
             let size = Amount {
                 cpu_millis: 1000 * last(&sizes[0]).unwrap_or(0).min(CPUS_MAX),
                 memory_bytes: last(&sizes[1]).unwrap_or(0).min(*MEMORY_BYTES.end()),
             };
             for &(at, used) in points {
-                let held = memory.binary_search_by_key(&at, |&(at, _)| at).map(|it| memory[it].1);
+                let [peak, held] =
+                    others.map(|it| Some(it[it.binary_search_by_key(&at, |&(at, _)| at).ok()?].1));
                 // A rate is that of the step which has just ended.
-                let sample = Sample::new(at - page.step, used, held.ok());
+                let sample =
+                    Sample::new(at - page.step, used, held).with_cpu_peak(peak.unwrap_or(used));
                 history.add(name.as_bytes(), sample)?.set_size(at, size);
             }
         }
