@@ -13,5 +13,3 @@ fairSharing:
 # The jobs of a worker cluster that has been unreachable for this long go elsewhere.
 multiKueue:
   workerLostTimeout: 5m
-integrations:
-  frameworks: [batch/job, pod, deployment]

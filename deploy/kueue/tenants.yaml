@@ -1,8 +1,4 @@
 # Two tenants that share the lent capacity 3 to 1. giveway fills in each nominalQuota.
-apiVersion: kueue.x-k8s.io/v1beta2
-kind: ResourceFlavor
-metadata: {name: giveway}
----
 apiVersion: v1
 kind: Namespace
 metadata: {name: analytics}

@@ -1,4 +1,4 @@
-# With these, Kueue admits a gang only when it has found a node for each pod.
+# With these in place of flavor.yaml, Kueue admits a gang only when it has found a node for each pod.
 apiVersion: kueue.x-k8s.io/v1beta2
 kind: Topology
 metadata: {name: hosts}

@@ -16,6 +16,7 @@ use crate::services::{self, HOSTS, Load, SIZE, WARM_UP};
 const BACKLOG: usize = 200;
 /// Kueue's `waitForPodsReady`, as in deploy/kueue/config.yaml.
 const START_TIMEOUT_MINUTES: usize = 2;
+const SAMPLE_MINUTES: usize = 5;
 const LONG_MINUTES: f64 = 60.0;
 
 #[derive(Clone, Copy)]
@@ -23,6 +24,8 @@ pub struct Setup {
     pub rule: Rule,
     /// The part of its request for CPU that a job uses.
     pub jobs_use: f64,
+    /// The part of the quota for which there is work.
+    pub demand: f64,
     pub pairs_peaks: bool,
     pub steers_long_jobs: bool,
 }
@@ -33,7 +36,7 @@ pub struct Outcome {
     pub services: f64,
     pub finished: f64,
     pub lost: f64,
-    /// The part of the hosts' minutes in which services and batch together want more than there is.
+    /// The part of the hosts' samples in which services and batch together ever want more than there is.
     pub unmet: f64,
     /// The part of the runs that ended in the queue.
     pub requeued: f64,
@@ -46,14 +49,21 @@ struct Node<'a> {
     lent: Amount,
     allocated: Amount,
     pods: usize,
+    last_unmet_sample: usize,
 }
 
 struct Run {
     job: Job,
-    /// That of each pod. It is empty while they do not all fit.
+    /// That of each pod that has one. The gang makes no progress until all have.
     nodes: Vec<usize>,
     admitted_at: usize,
     minutes_done: f64,
+}
+
+impl Run {
+    fn is_whole(&self) -> bool {
+        self.nodes.len() == self.job.pods
+    }
 }
 
 struct Fleet<'a> {
@@ -74,7 +84,14 @@ pub fn run(series: &[Load], setup: Setup, seed: u64) -> Outcome {
         (lender::night_start(&loads), loads[0].len(), Amount::default());
     let node = |load| {
         let lender = Lender::new(setup.rule, load, night_start);
-        Node { lender, advertised: none, lent: none, allocated: none, pods: 0 }
+        Node {
+            lender,
+            advertised: none,
+            lent: none,
+            allocated: none,
+            pods: 0,
+            last_unmet_sample: 0,
+        }
     };
     let (queue, runs, runs_ended, sums) = Default::default();
     let (random, nodes) = (Rng::with_seed(seed), loads.iter().map(node).collect());
@@ -101,7 +118,7 @@ pub fn run(series: &[Load], setup: Setup, seed: u64) -> Outcome {
         services: part(sums.services),
         finished: part(sums.finished),
         lost: part(sums.lost),
-        unmet: sums.unmet / samples,
+        unmet: sums.unmet * SAMPLE_MINUTES as f64 / samples,
         requeued: sums.requeued / fleet.runs_ended.max(1) as f64,
     }
 }
@@ -110,21 +127,25 @@ impl Fleet<'_> {
     /// The new minute's load meets the pods that were placed before it was known. Batch gets the CPU
     /// that is left, and a gang goes at the pace of its slowest pod.
     fn work(&mut self) {
-        let paces = Vec::from_iter(self.nodes.iter().map(|node| {
+        let paces = Vec::from_iter(self.nodes.iter_mut().map(|node| {
             let used = node.lender.load[self.now];
             let wanted = Amount {
                 cpu_millis: node.allocated.times(self.setup.jobs_use).cpu_millis,
                 ..node.allocated
             };
             self.sums.services += used.cpu_millis as f64;
-            self.sums.unmet += f64::from(!SIZE.minus(used).covers(wanted));
+            if !SIZE.minus(used).covers(wanted) {
+                let sample = self.now / SAMPLE_MINUTES;
+                self.sums.unmet +=
+                    f64::from(std::mem::replace(&mut node.last_unmet_sample, sample) != sample);
+            }
             (SIZE.minus(used).cpu_millis as f64 / wanted.cpu_millis as f64).min(1.0)
         }));
-        for run in &mut self.runs {
+        for run in self.runs.iter_mut().filter(|run| run.is_whole()) {
             run.minutes_done +=
                 run.nodes.iter().map(|&node| paces[node]).reduce(f64::min).unwrap_or(0.0);
         }
-        let is_over = |run: &Run| match run.nodes.is_empty() {
+        let is_over = |run: &Run| match !run.is_whole() {
             true => self.now >= run.admitted_at + START_TIMEOUT_MINUTES,
             false => run.minutes_done >= run.job.minutes,
         };
@@ -141,11 +162,12 @@ impl Fleet<'_> {
             }
             let work =
                 job.usage().cpu_millis as f64 * self.setup.jobs_use * minutes_done.min(job.minutes);
-            self.runs_ended += usize::from(!nodes.is_empty());
+            let was_whole = nodes.len() == job.pods;
+            self.runs_ended += usize::from(was_whole);
             if minutes_done >= job.minutes {
                 self.sums.finished += work;
                 continue;
-            } else if nodes.is_empty() {
+            } else if !was_whole {
                 job.due_at = self.now + (1 << job.false_starts.min(7)) / 2;
                 job.false_starts += 1;
             } else {
@@ -228,7 +250,7 @@ impl Fleet<'_> {
 
     /// As Kueue's `BestEffortFIFO` does: by priority and age, and past any gang that does not fit.
     fn admit(&mut self) {
-        let (mut room, now) = (self.quota.minus(self.held()), self.now);
+        let (mut room, now) = (self.quota.times(self.setup.demand).minus(self.held()), self.now);
         self.queue.sort_by_key(|job| Reverse(job.priority));
         let fits = |job: &mut Job| {
             let fits = now >= job.due_at && room.covers(job.usage());
@@ -238,31 +260,22 @@ impl Fleet<'_> {
         let run = |job| Run { job, nodes: Vec::new(), admitted_at: now, minutes_done: 0.0 };
         self.runs.extend(self.queue.extract_if(.., fits).map(run));
         for index in 0..self.runs.len() {
-            if self.runs[index].nodes.is_empty() {
-                self.place(index);
-            }
+            self.place(index);
         }
     }
 
     /// kube-scheduler does not score the batch resources, so it spreads such pods by their number.
     fn place(&mut self, index: usize) {
         let Run { job, nodes: placed, .. } = &mut self.runs[index];
-        let room = |node: &Node| {
-            let free = node.advertised.minus(node.allocated);
-            (free.cpu_millis / job.pod.cpu_millis).min(free.memory_bytes / job.pod.memory_bytes)
-                as usize
-        };
-        if self.nodes.iter().map(room).sum::<usize>() < job.pods {
-            return;
-        }
+        let fits = |node: &Node| node.advertised.minus(node.allocated).covers(job.pod);
         let is_steered = self.setup.steers_long_jobs && job.minutes >= LONG_MINUTES;
-        for _ in 0..job.pods {
+        for _ in placed.len()..job.pods {
             let rank = |(_, node): &(usize, &mut Node)| {
                 let needed = node.allocated.cpu_millis + job.pod.cpu_millis;
                 let will_fall_short = is_steered && node.lender.lasting_cpu(job.minutes) < needed;
                 (will_fall_short, node.pods, self.random.u32(..))
             };
-            let fitting = self.nodes.iter_mut().enumerate().filter(|(_, node)| room(node) > 0);
+            let fitting = self.nodes.iter_mut().enumerate().filter(|(_, node)| fits(node));
             let Some((index, node)) = fitting.min_by_key(rank) else { return };
             (node.allocated, node.pods) =
                 ([node.allocated, job.pod].into_iter().sum(), node.pods + 1);

@@ -95,9 +95,9 @@ impl<'a> Lender<'a> {
         }
     }
 
-    /// The least CPU that is expected to be spare in the coming minutes.
+    /// Nine tenths of the least CPU that is expected to be spare in the coming minutes.
     pub fn lasting_cpu(&self, minutes: f64) -> u64 {
         let slots = 2 + minutes as usize / SLOT_MINUTES as usize;
-        self.outlook.iter().take(slots).copied().min().unwrap_or(0)
+        self.outlook.iter().take(slots).copied().min().unwrap_or(0) * 9 / 10
     }
 }

@@ -51,7 +51,7 @@ fn daily_shape(load: &Load) -> Vec<u64> {
 }
 
 /// Each replica goes to a host that has a free slot: to any, or to the one whose daily peak would be
-/// lowest with it. That is the most that a hint could make kube-scheduler do.
+/// lowest with it. No stock plugin of kube-scheduler could follow a hint so closely.
 pub fn place(series: &[Load], pairs_peaks: bool, seed: u64) -> Vec<Load> {
     let (mut random, shapes) =
         (Rng::with_seed(seed), Vec::from_iter(series.iter().map(daily_shape)));

@@ -160,7 +160,7 @@ impl Reader {
         let is_coarse =
             |host: &Host| matches!(host.samples[..], [a, b, ..] if a.at.abs_diff(b.at) > 90);
         if history.hosts.iter().any(is_coarse) {
-            history.notes.push("Samples are minutes apart. If they are means, they hide bursts, and less will be lent.".into());
+            history.notes.push("Samples are minutes apart. If they are means, they hide bursts, so this plan may be too high.".into());
         }
         if rows_without_cpu > 0 {
             history.notes.push(format!(

@@ -14,7 +14,7 @@ mod time;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use giveway_common::amount::{Percent, RawValue, Size};
 use giveway_common::lending::LendingConfig;
@@ -69,6 +69,10 @@ fn memory_bytes(text: &str) -> Result<u64, String> {
 }
 
 pub async fn run(options: PlanOptions) -> Result<()> {
+    ensure!(
+        options.memory_watermark.is_none_or(|it| it.0 >= 0.5),
+        "--memory-watermark must be at least 50%"
+    );
     options.html.iter().try_for_each(|path| PAGE.check_target(path))?;
     let mut history = match options.files.is_empty() {
         true => prometheus::read(&options.source).await?,

@@ -58,12 +58,13 @@ struct TakeBacks {
 }
 
 impl TakeBacks {
-    fn record(&mut self, at: u32, seconds: u32, budget: &Budget) -> Sums {
+    /// Batch has to give way before the last `kept_free` of the capacity is used.
+    fn record(&mut self, at: u32, seconds: u32, budget: &Budget, kept_free: u64) -> Sums {
         while self.offers.front().is_some_and(|&(made_at, _)| at > made_at + HOUR) {
             self.offers.pop_front();
         }
         let held = self.offers.front().map_or(0, |&(_, offer)| offer);
-        let is_short = budget.online + held > budget.capacity;
+        let is_short = held > budget.capacity.saturating_sub(budget.online + kept_free);
         let was_short = std::mem::replace(&mut self.is_taking_back, is_short);
         while self.offers.back().is_some_and(|&(_, offer)| offer <= budget.reclaimable) {
             self.offers.pop_back();
@@ -118,12 +119,12 @@ impl<'a> Outcome<'a> {
                     &mut self.hours[(at / HOUR - self.period.start / HOUR) as usize];
                 let budget =
                     learned.lend_cpu(reading(host.size.cpu_millis, sample.cpu_peak()), config);
-                let mut of_cpu = take_backs[0].record(at, seconds, &budget);
+                let mut of_cpu = take_backs[0].record(at, seconds, &budget, 0);
                 of_cpu.online =
                     (host.size.times(sample.cpu()).cpu_millis * u64::from(seconds)).into();
                 if let Some(part) = sample.memory() {
                     let budget = learned.lend_memory(reading(host.size.memory_bytes, part), config);
-                    memory.add(&take_backs[1].record(at, seconds, &budget));
+                    memory.add(&take_backs[1].record(at, seconds, &budget, budget.reserve));
                     let alike = host.size.times(budget.reclaimable as f64 / budget.capacity as f64);
                     of_cpu.matched =
                         of_cpu.lent.min((alike.cpu_millis * u64::from(seconds)).into());

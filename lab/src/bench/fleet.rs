@@ -22,9 +22,11 @@ const NODES_PER_TRANSACTION: usize = 3;
 pub fn measure(nodes: u32) -> Result<()> {
     if !is_isolated() {
         fetched("kueue")?;
-        return rerun_isolated(&[(SWARM_VARIABLE, &built("build --example", "swarm")?)]);
+        // Left alone, the API server grows past 20 GiB with 400,000 pods.
+        let swarm = built("build --example", "swarm")?;
+        return rerun_isolated(&[(SWARM_VARIABLE, &swarm), ("GOMEMLIMIT", "15GiB")]);
     }
-    let plane = Plane::start(false)?;
+    let mut plane = Plane::start(false)?;
     // With tenants, the reporter adds up the whole fleet each second.
     kueue::install_crds(&plane).and_then(|()| plane.apply("deploy/kueue/tenants.yaml"))?;
     eprintln!("Storing {} batch pods", nodes * PODS_PER_NODE);
@@ -41,6 +43,10 @@ pub fn measure(nodes: u32) -> Result<()> {
     for reporter in &mut reporters {
         while !reporter.daemon.log().contains("all nodes and pods have been listed") {
             ensure!(reporter.daemon.process.ended()?.is_none(), "{}", reporter.daemon.log());
+            ensure!(
+                plane.apiserver.process.ended()?.is_none(),
+                "the API server has died, perhaps for lack of memory"
+            );
             ensure!(start.elapsed().as_secs() < 1800, "no list in time: {}", reporter.daemon.log());
             std::thread::sleep(std::time::Duration::from_secs(1));
         }

@@ -40,6 +40,7 @@ metrics: {{bindAddress: '0'}}
 health: {{healthProbeBindAddress: '0'}}
 clientConnection: {{qps: -1}}
 controller: {{groupKindConcurrency: {{Job.batch: 5, Pod: 5, Workload.kueue.x-k8s.io: 5}}}}
+integrations: {{frameworks: [batch/job, pod, deployment]}}
 featureGates: {{VisibilityOnDemand: false}}
 "
     );
@@ -65,7 +66,9 @@ featureGates: {{VisibilityOnDemand: false}}
         }
         plane.create(&[configuration])?;
     }
-    kueue.until(|| plane.apply("deploy/kueue/tenants.yaml").is_ok())?;
+    for file in ["deploy/kueue/flavor.yaml", "deploy/kueue/tenants.yaml"] {
+        kueue.until(|| plane.apply(file).is_ok())?;
+    }
     Ok(kueue)
 }
 

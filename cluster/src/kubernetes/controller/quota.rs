@@ -47,6 +47,8 @@ struct Claim {
     is_evictable: bool,
     refused_at: Option<Instant>,
     gang: Option<GangId>,
+    /// When it was first left for Kueue to stop.
+    deferred_at: Option<Instant>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -98,11 +100,12 @@ impl Claims {
             has_deadline: false,
             is_evictable: pod.annotations().contains_key(QUOTA_GATE),
             refused_at: None,
-            gang: GangId::of_pod(pod),
+            gang: None,
+            deferred_at: None,
         });
         (claim.charge, claim.has_deadline) =
             (spec.quota_charge(), spec.active_deadline_seconds.is_some());
-        claim.ordinary = spec.ordinary_requests();
+        (claim.ordinary, claim.gang) = (spec.ordinary_requests(), GangId::of_pod(pod));
         let uid = claim.pod.uid.clone();
         match (&meta.deletion_timestamp, spec.waits_for_quota()) {
             // One that goes from behind its gate has never held anything.
@@ -121,9 +124,10 @@ impl Claims {
     }
 
     /// The gang of a pod that is to be evicted, while Kueue still has time to stop it.
-    pub fn gang_of(&self, uid: &str, now: Instant) -> Option<GangId> {
-        let deadline = *self.in_excess_since.get(uid)? + EVICTION_DELAY + STOP_TIMEOUT;
-        self.by_uid.get(uid)?.gang.clone().filter(|_| now < deadline)
+    pub fn defer_to_gang(&mut self, uid: &str, now: Instant) -> Option<GangId> {
+        let claim = self.by_uid.get_mut(uid)?;
+        let deadline = *claim.deferred_at.get_or_insert(now) + STOP_TIMEOUT;
+        claim.gang.clone().filter(|_| now < deadline)
     }
 
     pub fn start_term(&mut self) {
@@ -315,6 +319,19 @@ mod tests {
         assert_eq!(steps(&mut claims, json!({}), "900m"), ["b Evict"]);
         claims.advance("b", Stage::Terminating);
         assert_eq!(steps(&mut claims, json!({}), "900m"), [""; 0]);
+    }
+
+    #[test]
+    fn kueue_has_a_minute_from_when_it_is_first_asked_to_stop_a_gang() {
+        let (mut claims, now) = (Claims::default(), Instant::now());
+        add(&mut claims, "a", 600, Stage::Released);
+        let metadata = json!({ "uid": "a", "annotations": { "kueue.x-k8s.io/workload": "job" } });
+        let spec = json!({ "schedulingGates": [{ "name": QUOTA_GATE }] });
+        let admitted = serde_json::from_value(json!({ "metadata": metadata, "spec": spec }));
+        claims.on_pod_event(&Event::Apply(admitted.unwrap()));
+        let defers =
+            [9, 9, 10].map(|n| claims.defer_to_gang("a", now + n * STOP_TIMEOUT).is_some());
+        assert_eq!(defers, [true, true, false]);
     }
 
     #[test]
