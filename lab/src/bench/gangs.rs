@@ -12,7 +12,7 @@ use crate::rig::{Process, wait_until};
 const NODES: u64 = 5;
 const GANGS: u32 = 100;
 const PODS_PER_GANG: u32 = 10;
-const ROUNDS: usize = 4;
+const ROUNDS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Arm {
