@@ -187,7 +187,11 @@ mod tests {
         let (mut host, mut run, mut is_exclusive) = (fixture(config), Run::default(), false);
         for second in 0..seconds {
             run.cpis.push(cpi(second, is_exclusive));
-            let plan = host.plan(1, counted(run.cpis[second as usize]));
+            let plan = host.plan(1, |snapshot| {
+                counted(run.cpis[second as usize])(snapshot);
+                // It seeds the coin. The fake kernel's ids are inodes, which differ from run to run.
+                snapshot.services[0].id = 1;
+            });
             is_exclusive = !plan.limits.exclusive_cores.is_empty();
             run.exclusive_seconds += u32::from(is_exclusive);
             run.decisions.extend(plan.reasons.decisions.iter().map(|step| (second, step.action)));

@@ -67,14 +67,19 @@ fn whole_gangs_are_requeued_by_priority_and_least_work_and_none_fails() -> Resul
         cluster.until_running(&all[2..])?;
 
         let is_asked_for = |pod: &Value| pod["metadata"]["labels"]["app"] == "urgent";
-        let pod = cluster.pods()?.into_iter().find(is_asked_for).context("no pod")?;
-        let (node, removal) = removal_of(&pod)?;
+        let doomed = Vec::from_iter(cluster.pods()?.into_iter().filter(is_asked_for));
+        let (node, removal) = removal_of(&doomed[0])?;
         let report = json!({ "version": 1, "not_admitting_because": "batch has harmed a service", "removals": [removal] });
         cluster.links.send(node, json!({ "report": report }))?;
         assert_eq!(event_of("urgent")?, format!("Requeued: on {node}, it harms web"));
-        cluster.until_running(&all[3..])?;
+        let is_old =
+            |it: &Value| doomed.iter().any(|old| old["metadata"]["uid"] == it["metadata"]["uid"]);
+        cluster.until("the whole gang to stop", || Ok(!cluster.pods()?.iter().any(is_old)))?;
         sleep(8.0);
-        assert_eq!(cluster.running()?.len(), 1, "the room that it has left is not lent");
+        let events = cluster
+            .plane
+            .kubectl("get events -A -o name --field-selector reason=GivewayEvicted")?;
+        assert_eq!(events.lines().count(), 3, "no gang is let into the room that it has left");
         lend(EIGHT)?;
         cluster.until_running(&all)
     })?;
