@@ -49,7 +49,9 @@ struct Trial {
 impl Trial {
     /// The coin comes from `seed`, so that a replay tosses the same.
     fn start_pair(&mut self, seed: u64) {
-        self.is_exclusive = fastrand::Rng::with_seed(seed).bool();
+        // The first bits of seeds that are close follow a pattern, so the seed is mixed first.
+        let mixed = fastrand::Rng::with_seed(seed).u64(..);
+        self.is_exclusive = fastrand::Rng::with_seed(mixed).bool();
     }
 
     fn end_second(&mut self, cpi: f64, seed: u64) {
