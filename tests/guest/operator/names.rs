@@ -32,7 +32,9 @@ fn a_timers_service_is_labelled_before_it_runs_and_each_command_takes_a_units_na
     let _scope = Process::start(&mut shell("exec systemd-run -q --scope -u chore sleep 999")?)?;
     wait_until("the scope", || Ok(sh("giveway label chore.scope batch").is_ok()))?;
     await_class("chore.scope", Class::Batch)?;
-    let waits = sh("giveway trace --cgroup nginx.service --only cpu --over 1us --duration 1s")?;
+    // Not every second has a wait.
+    let trace = "giveway trace --cgroup nginx.service --only cpu --over 1us --duration 1s";
+    let waits = wait_for("a wait", || Ok(Some(sh(trace)?).filter(|waits| !waits.is_empty())))?;
     assert_contains(&waits, "nginx.service");
     assert_contains(&sh("giveway trial nginx --dry-run")?, NGINX);
     sh("systemctl stop backup").map(drop)
