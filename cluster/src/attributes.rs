@@ -87,9 +87,7 @@ pub fn clear_batch_io(dir: &Path) -> Result<()> {
         set_attribute(dir, BATCH_IO_ATTRIBUTE, None)?;
         set_attribute(dir, OWNED_IO_ATTRIBUTE, None)?;
     }
-    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
-    let mut children = entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir()));
-    children.try_for_each(|child| clear_batch_io(&child.path()))
+    giveway_common::files::child_cgroups(dir).try_for_each(|child| clear_batch_io(&child))
 }
 
 fn has(dir: &Path, name: &str) -> bool {

@@ -1,13 +1,27 @@
-//! Writes a file so that a crash cannot damage it.
+//! Lists folders, and writes a file so that a crash cannot damage it.
 
 use std::fs::{self, File};
-use std::io::Write;
-use std::path::Path;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::text::printable;
+
+/// What a folder holds, in order of name and without the hidden files.
+pub fn visible_entries(dir: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut entries = fs::read_dir(dir)?.collect::<io::Result<Vec<_>>>()?;
+    entries.retain(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    entries.sort_by_key(fs::DirEntry::file_name);
+    Ok(entries.iter().map(fs::DirEntry::path).collect())
+}
+
+/// A cgroup that has been removed has none.
+pub fn child_cgroups(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir())).map(|entry| entry.path())
+}
 
 /// After a crash at any moment, the file is whole: the old one or the new.
 pub fn replace(path: &Path, contents: &[u8]) -> Result<()> {

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use giveway_common::files::visible_entries;
 use giveway_common::spreadsheet::Sheet;
 use giveway_common::text::printable;
 
@@ -86,12 +87,7 @@ impl Set {
 }
 
 fn entries(dir: &Path) -> Result<Vec<PathBuf>> {
-    let list = || fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>();
-    let mut paths = list().with_context(|| format!("cannot read {}", printable(dir)))?;
-    paths
-        .retain(|path| path.file_name().is_some_and(|it| !it.as_encoded_bytes().starts_with(b".")));
-    paths.sort();
-    Ok(paths)
+    visible_entries(dir).with_context(|| format!("cannot read {}", printable(dir)))
 }
 
 impl Trace {

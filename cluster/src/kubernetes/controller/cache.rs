@@ -297,7 +297,7 @@ impl NodeCache {
                 is_first_refusal = state.record_refusal(uid, ctx.now) == 1;
             }
             ActionOutcome::Deferred(uid) if state.pods.contains_key(&uid) => {
-                state.deferrals.entry(uid).or_insert([ctx.now; 2])[1] = ctx.now;
+                state.deferrals.insert(uid, ctx.now);
             }
             ActionOutcome::NotEvicted(_) | ActionOutcome::Deferred(_) => {}
             // The first retry is immediate, because most failures are conflicts with the kubelet's

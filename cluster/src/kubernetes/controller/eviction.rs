@@ -28,6 +28,13 @@ pub fn is_outdated(error: &anyhow::Error) -> bool {
     matches!(status_code(error), Some(404 | 409))
 }
 
+pub fn ignore_if_outdated<T>(outcome: Result<T>) -> Result<()> {
+    match outcome {
+        Err(error) if !is_outdated(&error) => Err(error),
+        _ => Ok(()),
+    }
+}
+
 pub fn is_refused_by_budget(error: &anyhow::Error) -> bool {
     status_code(error) == Some(429)
 }

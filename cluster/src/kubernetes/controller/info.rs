@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1;
+use kube::api::PatchParams;
 use kube::core::{ApiResource, Object};
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,10 @@ use crate::scheduler::Amount;
 pub const CONDITION: &str = "GivewayLending";
 /// giveway's name in a Node's `managedFields`.
 pub const FIELD_MANAGER: &str = "giveway";
+
+pub fn as_field_manager() -> PatchParams {
+    PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() }
+}
 
 pub type Node = Object<NodeSpec, NodeStatus>;
 

@@ -9,7 +9,7 @@ use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
 use super::KubernetesController;
-use super::eviction::is_outdated;
+use super::eviction::ignore_if_outdated;
 use super::info::{NodeInfo, all_nodes};
 use crate::kubernetes::antagonists::{JobKind, marks};
 use crate::kubernetes::with_timeout;
@@ -21,10 +21,7 @@ const EXPIRY_PERIOD: Duration = Duration::from_secs(60);
 async fn set_labels(client: &Client, node: &str, labels: Value) -> Result<()> {
     let (api, patch) =
         (all_nodes(client.clone()), Patch::Merge(json!({ "metadata": { "labels": labels } })));
-    match with_timeout(api.patch_status(node, &PatchParams::default(), &patch)).await {
-        Err(error) if !is_outdated(&error) => Err(error),
-        _ => Ok(()),
-    }
+    ignore_if_outdated(with_timeout(api.patch_status(node, &PatchParams::default(), &patch)).await)
 }
 
 /// The keys of the marks that have expired by then.

@@ -13,7 +13,7 @@ use kube::ResourceExt;
 use kube::runtime::watcher::Event;
 
 use super::info::ObjectRef;
-use super::kueue::{GangId, STOP_TIMEOUT};
+use super::kueue::GangId;
 use crate::kubernetes::QUOTA_GATE;
 use crate::kubernetes::namespaces::{Quota, room_in};
 use crate::kubernetes::pod::Pod;
@@ -47,8 +47,6 @@ struct Claim {
     is_evictable: bool,
     refused_at: Option<Instant>,
     gang: Option<GangId>,
-    /// When it was first left for Kueue to stop.
-    deferred_at: Option<Instant>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -101,7 +99,6 @@ impl Claims {
             is_evictable: pod.annotations().contains_key(QUOTA_GATE),
             refused_at: None,
             gang: None,
-            deferred_at: None,
         });
         (claim.charge, claim.has_deadline) =
             (spec.quota_charge(), spec.active_deadline_seconds.is_some());
@@ -123,11 +120,8 @@ impl Claims {
         }
     }
 
-    /// The gang of a pod that is to be evicted, while Kueue still has time to stop it.
-    pub fn defer_to_gang(&mut self, uid: &str, now: Instant) -> Option<GangId> {
-        let claim = self.by_uid.get_mut(uid)?;
-        let deadline = *claim.deferred_at.get_or_insert(now) + STOP_TIMEOUT;
-        claim.gang.clone().filter(|_| now < deadline)
+    pub fn gang_of(&self, uid: &str) -> Option<GangId> {
+        self.by_uid.get(uid)?.gang.clone()
     }
 
     pub fn start_term(&mut self) {
@@ -322,16 +316,14 @@ mod tests {
     }
 
     #[test]
-    fn kueue_has_a_minute_from_when_it_is_first_asked_to_stop_a_gang() {
-        let (mut claims, now) = (Claims::default(), Instant::now());
+    fn a_pod_that_kueue_admits_later_joins_its_gang() {
+        let mut claims = Claims::default();
         add(&mut claims, "a", 600, Stage::Released);
         let metadata = json!({ "uid": "a", "annotations": { "kueue.x-k8s.io/workload": "job" } });
         let spec = json!({ "schedulingGates": [{ "name": QUOTA_GATE }] });
         let admitted = serde_json::from_value(json!({ "metadata": metadata, "spec": spec }));
         claims.on_pod_event(&Event::Apply(admitted.unwrap()));
-        let defers =
-            [9, 9, 10].map(|n| claims.defer_to_gang("a", now + n * STOP_TIMEOUT).is_some());
-        assert_eq!(defers, [true, true, false]);
+        assert!(claims.gang_of("a").is_some());
     }
 
     #[test]

@@ -64,7 +64,7 @@ impl KubernetesController {
                 let (now, why) =
                     (Instant::now(), format!("its room in the ResourceQuota {quota} has gone"));
                 self.env.budget.spend(now);
-                let gang = lock(&self.claims).defer_to_gang(&uid, now);
+                let gang = lock(&self.claims).gang_of(&uid);
                 if gang.is_some_and(|gang| self.ask_to_requeue(&gang, why.clone(), now)) {
                     return;
                 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 use tracing::info;
 
-use super::eviction::{evict, is_outdated};
+use super::eviction::{evict, ignore_if_outdated};
 use super::info::{CONDITION, NodeInfo, ObjectRef, PodInfo, all_nodes};
 use super::{kueue, marks};
 use crate::kubernetes::pod::{self, Pod};
@@ -106,7 +106,7 @@ async fn evict_all(client: &Client, nodes: &HashSet<&str>, deadline: Instant) ->
         };
         let mut obstacle = describe(&first.id, "it is in its grace period");
         for pod in pods.iter().filter(|pod| !pod.is_terminating) {
-            if let Some(error) = evict(client, &pod.id).await.err().filter(|it| !is_outdated(it)) {
+            if let Err(error) = ignore_if_outdated(evict(client, &pod.id).await) {
                 obstacle = describe(&pod.id, &format!("{error:#}"));
             }
         }
@@ -126,9 +126,7 @@ async fn evict_pending(client: &Client, is_only_lender: bool) -> Result<()> {
     };
     let pending = ListParams::default().fields("spec.nodeName=,status.phase=Pending");
     for pod in list(&pod::all(client.clone()), &pending, stranded).await? {
-        evict(client, &pod)
-            .await
-            .or_else(|error| if is_outdated(&error) { Ok(()) } else { Err(error) })?;
+        ignore_if_outdated(evict(client, &pod).await)?;
     }
     Ok(())
 }
@@ -144,12 +142,8 @@ async fn patch_all(
 ) -> Result<()> {
     let (api, patch) = (all_nodes(client.clone()), Patch::Strategic(json!({ "status": status })));
     for node in nodes {
-        match with_timeout(api.patch_status(node, &PatchParams::default(), &patch)).await {
-            Err(error) if !is_outdated(&error) => {
-                return Err(error.context(format!("cannot change {node}")));
-            }
-            _ => {}
-        }
+        let outcome = with_timeout(api.patch_status(node, &PatchParams::default(), &patch)).await;
+        ignore_if_outdated(outcome).with_context(|| format!("cannot change {node}"))?;
     }
     Ok(())
 }

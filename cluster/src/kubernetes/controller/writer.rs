@@ -7,14 +7,14 @@ use k8s_openapi::api::core::v1;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::Api;
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::{Patch, PostParams};
 use serde_json::json;
 use tracing::{debug, info};
 
 use super::KubernetesController;
 use super::cache::{ActionOutcome, PendingEvent, WorkItem};
 use super::eviction::{evict, is_outdated, is_refused_by_budget};
-use super::info::{Condition, FIELD_MANAGER, NodeInfo, ObjectRef, all_nodes};
+use super::info::{Condition, FIELD_MANAGER, NodeInfo, ObjectRef, all_nodes, as_field_manager};
 use super::plan::Action;
 use crate::kubernetes::{BATCH_CPU, BATCH_MEMORY, status_code, with_timeout};
 use crate::lock;
@@ -145,8 +145,7 @@ impl KubernetesController {
         let patch = Patch::Strategic(
             json!({ "metadata": { "resourceVersion": info.resource_version }, "status": status }),
         );
-        let options =
-            PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() };
+        let options = as_field_manager();
         debug!(node, ?amount, ?condition, "updating the Node's status");
         Ok(with_timeout(all_nodes(self.client.clone()).patch_status(node, &options, &patch))
             .await?

@@ -40,11 +40,10 @@ pub fn pod_uid_in(path: &str) -> Option<String> {
 /// Lists the child cgroups that have the same owner. In a delegated subtree, anyone could name a
 /// cgroup after a pod.
 fn children(dir: &Path) -> Vec<(String, PathBuf)> {
-    let owner = fs::metadata(dir).map(|meta| meta.uid()).ok();
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    let owned = dirs.filter(|entry| entry.metadata().map(|meta| meta.uid()).ok() == owner);
-    owned.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path()))).collect()
+    let owner_of = |dir: &Path| fs::metadata(dir).map(|meta| meta.uid()).ok();
+    let owner = owner_of(dir);
+    let owned = giveway_common::files::child_cgroups(dir).filter(|it| owner_of(it) == owner);
+    owned.filter_map(|child| Some((child.file_name()?.to_str()?.to_owned(), child))).collect()
 }
 
 fn search(dir: &Path, depth: usize, kubepods_dirs: &mut Vec<PathBuf>) {

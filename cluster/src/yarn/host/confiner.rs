@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use giveway_api::{CLASS_ATTRIBUTE, Class};
+use giveway_common::files::child_cgroups;
 
 use super::processes::{self, Role};
 use crate::attributes::{self, ignore_if_removed, set_attribute};
@@ -43,15 +44,8 @@ pub struct Confiner {
     roles: HashMap<PathBuf, bool>,
 }
 
-fn children(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .map(|entry| entry.path())
-}
-
 pub fn cgroups_in_pod(pod: &Path) -> impl Iterator<Item = NodeManagerCgroup> + use<> {
-    children(pod).map(|dir| NodeManagerCgroup { dir, is_in_pod: true })
+    child_cgroups(pod).map(|dir| NodeManagerCgroup { dir, is_in_pod: true })
 }
 
 fn container_of(dir: &Path) -> Option<ContainerId> {
@@ -92,7 +86,7 @@ impl Confiner {
         for hierarchy in &hierarchies {
             outcome =
                 outcome.and(set_attribute(hierarchy, CLASS_ATTRIBUTE, Some(Class::Batch.name())));
-            for dir in children(hierarchy) {
+            for dir in child_cgroups(hierarchy) {
                 outcome = outcome.and(self.reconcile_container(&dir));
             }
         }
@@ -121,7 +115,7 @@ impl Confiner {
             hierarchies.insert(dir.to_owned());
         } else if depth <= DEPTH_MAX {
             self.watched.push(WatchedCgroup { dir: dir.to_owned(), is_in_pod, pids: None });
-            children(dir)
+            child_cgroups(dir)
                 .for_each(|child| self.discover(&child, is_in_pod, depth + 1, hierarchies));
         }
     }

@@ -76,7 +76,7 @@ struct Condition {
 pub struct GangId(Box<str>);
 
 impl GangId {
-    fn new(namespace: Option<&str>, name: &str) -> GangId {
+    pub(super) fn new(namespace: Option<&str>, name: &str) -> GangId {
         GangId(format!("{}/{name}", namespace.unwrap_or_default()).into())
     }
 
@@ -191,10 +191,15 @@ impl Gang {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
-    fn gang(active: bool, is_marked: bool, flavor: Option<&str>, condition: &str) -> Option<Gang> {
+    pub fn gang(
+        active: bool,
+        is_marked: bool,
+        flavor: Option<&str>,
+        condition: &str,
+    ) -> Option<Gang> {
         // Of 10 pods, 6 had finished before this admission, and one more has since.
         let set = json!({ "name": "main", "count": 4, "flavors": { "cpu": flavor }, "resourceUsage": { "cpu": "8" } });
         let status = json!({

@@ -49,7 +49,7 @@ const DISCOVERY_PERIOD: Duration = Duration::from_secs(10);
 const CHECKED_WITHIN: SignedDuration = SignedDuration::from_secs(60);
 
 /// How long Kueue has to stop a gang, before its pods are evicted one by one.
-pub const STOP_TIMEOUT: Duration = Duration::from_secs(60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Kueue {
     workers: Option<PathBuf>,
@@ -61,6 +61,8 @@ struct State {
     gangs: Store<GangId, Gang>,
     /// The gangs that a node wants gone, and why. Each has been counted against the cap on evictions.
     requests: HashMap<GangId, String>,
+    /// When Kueue's time to stop each gang ends.
+    deadlines: HashMap<GangId, Instant>,
     lent_by_workers: Option<Amount>,
     /// The API server has said that it has no Kueue.
     is_absent: bool,
@@ -77,6 +79,7 @@ impl Default for State {
             tenants: Store::default(),
             gangs: Store::default(),
             requests: HashMap::new(),
+            deadlines: HashMap::new(),
             lent_by_workers: None,
             is_absent: false,
             queue_fault: FaultLatch::new("watch Kueue's ClusterQueues"),
@@ -93,6 +96,39 @@ impl State {
         let stopping = self.gangs.iter().filter(|(_, gang)| gang.phase == Phase::Stopping);
         stopping.map(|(id, _)| id).chain(self.requests.keys()).cloned().collect()
     }
+
+    fn ask_to_requeue(&mut self, id: &GangId, why: String, now: Instant) -> Requeue {
+        let listed = self.gangs.items.as_ref();
+        match listed.map(|all| all.get(id).filter(|gang| !gang.is_lone_pod)) {
+            None if self.is_absent => Requeue::Impossible,
+            Some(None) => Requeue::Impossible,
+            Some(Some(gang)) if gang.phase == Phase::Holding && !self.requests.contains_key(id) => {
+                self.requests.insert(id.clone(), why);
+                self.deadlines.insert(id.clone(), now + STOP_TIMEOUT);
+                Requeue::Requested
+            }
+            // It is stopping already, or the Workloads have yet to be listed.
+            _ if now < *self.deadlines.entry(id.clone()).or_insert(now + STOP_TIMEOUT) => {
+                Requeue::Awaited
+            }
+            _ => Requeue::Impossible,
+        }
+    }
+
+    /// A gang that has left gets its whole time again, if it is admitted and asked again.
+    fn drop_old_deadlines(&mut self) {
+        if self.gangs.items.is_some() {
+            let leaving = self.leaving();
+            self.deadlines.retain(|id, _| leaving.contains(id));
+        }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+enum Requeue {
+    Requested,
+    Awaited,
+    Impossible,
 }
 
 fn kind(kind: &str) -> ApiResource {
@@ -213,16 +249,36 @@ impl KubernetesController {
     /// Returns whether the eviction of one of its pods should wait for Kueue to stop the gang. The caller
     /// has spent from the cap on evictions at `spent_at`. A gang counts once, however many pods it has.
     pub(super) fn ask_to_requeue(&self, id: &GangId, why: String, spent_at: Instant) -> bool {
-        let State { gangs, requests, is_absent, .. } = &mut *lock(&self.kueue.state);
-        match gangs.items.as_ref().map(|all| all.get(id).filter(|gang| !gang.is_lone_pod)) {
-            None if *is_absent => return false,
-            Some(None) => return false,
-            Some(Some(gang)) if gang.phase == Phase::Holding && !requests.contains_key(id) => {
-                requests.insert(id.clone(), why);
-            }
-            // It is stopping already, or the Workloads have yet to be listed.
-            _ => self.env.budget.refund(spent_at),
+        let answer = lock(&self.kueue.state).ask_to_requeue(id, why, spent_at);
+        if answer == Requeue::Awaited {
+            self.env.budget.refund(spent_at);
         }
-        true
+        answer != Requeue::Impossible
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::gang::tests::gang;
+    use super::*;
+
+    #[test]
+    fn kueue_has_a_minute_to_stop_a_gang_each_time_that_it_has_been_admitted() {
+        let (mut state, id, start) = (State::default(), GangId::new(None, "job"), Instant::now());
+        let mut ask = |condition: Option<&str>, minutes| {
+            state.gangs.items = condition.map(|condition| {
+                [(id.clone(), gang(true, false, Some(FLAVOR), condition).unwrap())].into()
+            });
+            state.requests.retain(|_, _| condition == Some("Admitted"));
+            state.drop_old_deadlines();
+            state.ask_to_requeue(&id, String::new(), start + minutes * STOP_TIMEOUT)
+        };
+        assert_eq!(ask(None, 0), Requeue::Awaited);
+        assert_eq!(ask(Some("Admitted"), 5), Requeue::Requested);
+        assert_eq!(ask(Some("Evicted"), 5), Requeue::Awaited);
+        assert_eq!(ask(Some("Evicted"), 6), Requeue::Impossible);
+        assert_eq!(ask(Some("Admitted"), 9), Requeue::Requested);
+        assert_eq!(ask(Some("Admitted"), 9), Requeue::Awaited);
+        assert_eq!(ask(Some("Admitted"), 10), Requeue::Impossible);
     }
 }

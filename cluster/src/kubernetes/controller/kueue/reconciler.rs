@@ -60,6 +60,7 @@ impl<'a> Reconciler<'a> {
         if tenants.iter().any(|tenant| tenant.has_pending_work) {
             self.controller.with_cache(|cache, ctx| cache.note_demand(ctx.now));
         }
+        self.state().drop_old_deadlines();
         let leaving = self.state().leaving();
         let lent = (!tenants.is_empty()).then(|| self.lent(&leaving)).flatten();
         let mut is_quota_set = tenants.is_empty();

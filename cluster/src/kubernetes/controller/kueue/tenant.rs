@@ -1,13 +1,13 @@
 //! A tenant is a ClusterQueue that has giveway's flavor. This is the only code that writes a quota.
 
 use anyhow::Result;
-use kube::api::{Patch, PatchParams};
+use kube::api::Patch;
 use kube::{Api, Client, ResourceExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{FLAVOR, kind};
-use crate::kubernetes::controller::info::FIELD_MANAGER;
+use crate::kubernetes::controller::info::as_field_manager;
 use crate::kubernetes::quantity::{self, CPU, MEMORY, Resource};
 use crate::kubernetes::slim::Slim;
 use crate::kubernetes::with_timeout;
@@ -150,8 +150,7 @@ impl Tenant {
             ]);
         }
         let patch = Patch::<()>::Json(serde_json::from_value(steps.into())?);
-        let options =
-            PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() };
+        let options = as_field_manager();
         with_timeout(all(client).patch(&self.name, &options, &patch)).await.map(drop)
     }
 }

@@ -9,7 +9,7 @@ use kube::api::ListParams;
 use super::gang::{self, Gang, Phase};
 use super::tenant::{self, Tenant};
 use super::{PERIOD, is_installed};
-use crate::kubernetes::controller::eviction::is_outdated;
+use crate::kubernetes::controller::eviction::ignore_if_outdated;
 use crate::kubernetes::list;
 
 pub async fn withdraw(client: &Client, deadline: Instant) -> Result<()> {
@@ -34,7 +34,7 @@ pub async fn withdraw(client: &Client, deadline: Instant) -> Result<()> {
                 Phase::Stopping => Ok(()),
                 Phase::Stopped => gang.set_active(client, true).await,
             };
-            outcome.or_else(|error| if is_outdated(&error) { Ok(()) } else { Err(error) })?;
+            ignore_if_outdated(outcome)?;
         }
     }
 }

@@ -60,9 +60,7 @@ impl Workers {
 }
 
 fn kubeconfigs_in(dir: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = std::fs::read_dir(dir)?.map(|it| Ok(it?.path())).collect::<Result<Vec<_>>>()?;
-    files
-        .retain(|it| it.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b".")));
+    let files = giveway_common::files::visible_entries(dir)?;
     ensure!(!files.is_empty(), "it has no kubeconfig");
     Ok(files)
 }

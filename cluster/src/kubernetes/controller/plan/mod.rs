@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use giveway_api::Removal;
 
 use super::info::{CONDITION, Condition, NodeInfo, ObjectRef, PodInfo};
-use super::kueue::{GangId, STOP_TIMEOUT};
+use super::kueue::GangId;
 use crate::kubernetes::antagonists::JobKind;
 use crate::kubernetes::host::pod_uid_in;
 use crate::scheduler::{
@@ -40,8 +40,8 @@ pub struct NodeState {
     overwritten_at: Vec<Instant>,
     /// The pods whose eviction has failed, by UID.
     pub refusals: HashMap<String, RetryTimer>,
-    /// When each pod was first and last left for Kueue to stop, by UID.
-    pub deferrals: HashMap<String, [Instant; 2]>,
+    /// When each pod was last left for Kueue to stop, by UID.
+    pub deferrals: HashMap<String, Instant>,
 }
 
 /// What a node has for Kueue's gangs.
@@ -237,15 +237,14 @@ impl NodeState {
         let deferral = |pod: &PodInfo| self.deferrals.get(&pod.id.uid);
         let is_due = |pod: &PodInfo| {
             refusal(pod).is_none_or(|retry| retry.is_due(ctx.now))
-                && deferral(pod).is_none_or(|&[_, last]| ctx.now >= last + EVICTION_RETRY_MIN)
+                && deferral(pod).is_none_or(|&last| ctx.now >= last + EVICTION_RETRY_MIN)
         };
         let evict = |urgency, pod: &PodInfo, why: &str, is_harmful: bool| {
-            let may_defer = deferral(pod).is_none_or(|&[first, _]| ctx.now < first + STOP_TIMEOUT);
             let is_first = refusal(pod).is_none() && deferral(pod).is_none();
             let action = Action::Evict {
                 pod: pod.id.clone(),
                 why: why.to_owned(),
-                gang: pod.gang.clone().filter(|_| may_defer),
+                gang: pod.gang.clone(),
                 antagonist: pod.kind.filter(|_| is_first && is_harmful),
             };
             Some((refusal(pod).map_or(urgency, |_| Urgency::Retry), action))
