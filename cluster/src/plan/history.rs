@@ -40,6 +40,11 @@ impl Sample {
         Sample { at, cpu: pack(cpu), cpu_peak: pack(cpu), memory: memory.map_or(UNKNOWN, pack) }
     }
 
+    /// `History::tidy` gives the figure to the next samples of CPU, and drops this one.
+    pub fn of_memory(at: u32, memory: f64) -> Sample {
+        Sample { at, cpu: UNKNOWN, cpu_peak: UNKNOWN, memory: pack(memory) }
+    }
+
     pub fn with_cpu_peak(self, peak: f64) -> Sample {
         Sample { cpu_peak: pack(peak).max(self.cpu), ..self }
     }
@@ -74,6 +79,8 @@ pub struct History {
     pub hosts: Vec<Host>,
     /// What a source has to tell the reader.
     pub notes: Vec<String>,
+    /// The source does not say whether a sample is a peak.
+    pub may_be_means: bool,
     index: HashMap<Vec<u8>, usize>,
     samples: u64,
 }
@@ -114,6 +121,12 @@ impl History {
             );
             clashes += own;
         }
+        self.hosts.retain(|host| !host.samples.is_empty());
+        ensure!(!self.hosts.is_empty(), "there is no sample of any host's CPU");
+        let hides_bursts = |host: &Host| host.spans().any(|(_, span)| span.len() > 90);
+        if self.may_be_means && self.hosts.iter().any(hides_bursts) {
+            notes.push("Samples are minutes apart. If they are means, they hide bursts, so this plan may be too high.".into());
+        }
         let about = |is_so: fn(&Host) -> bool| {
             let mut hosts = self.hosts.iter().filter(|host| is_so(host));
             hosts.next().map(|first| {
@@ -129,6 +142,9 @@ impl History {
             about(|host| host.was_resized)
                 .map(|it| format!("{it} changed size. The last size counts.")),
         );
+        notes.extend(about(Host::is_patchy).map(|it| {
+            format!("{it} have gaps after many of their samples. Are several hosts under one name?")
+        }));
         self.hosts.retain(|host| !is_coarse(host));
         ensure!(!self.hosts.is_empty(), "no host has a sample of its CPU at least once an hour");
         let Range { start, end } = self.period();
@@ -140,7 +156,7 @@ impl History {
         );
         if clashes > 0 {
             notes.push(format!(
-                "{clashes} times had two samples, as when clocks go back, and the higher was kept."
+                "Of two samples for one time, as when clocks go back, the higher was kept. Such times: {clashes}."
             ));
         }
         Ok(notes)
@@ -183,25 +199,46 @@ impl Host {
     /// Returns how many were dropped for another of the same time that is higher.
     fn sort_samples(&mut self) -> usize {
         let mut clashes = 0;
-        self.samples.sort_unstable_by_key(|sample| sample.at);
+        self.samples.sort_unstable_by_key(|sample| (sample.at, sample.cpu));
         self.samples.dedup_by(|other, kept| {
             if other.at == kept.at {
                 let memories = other.memory().zip(kept.memory());
-                clashes +=
-                    usize::from(other.cpu != kept.cpu || memories.is_some_and(|(a, b)| a != b));
-                (kept.cpu, kept.cpu_peak) =
-                    (kept.cpu.max(other.cpu), kept.cpu_peak.max(other.cpu_peak));
+                let has_cpu = other.cpu != UNKNOWN;
+                let differs = has_cpu && other.cpu != kept.cpu;
+                clashes += usize::from(differs || memories.is_some_and(|(a, b)| a != b));
+                if has_cpu {
+                    (kept.cpu, kept.cpu_peak) = (other.cpu, kept.cpu_peak.max(other.cpu_peak));
+                }
                 kept.memory = memories
                     .map_or(kept.memory.min(other.memory), |_| kept.memory.max(other.memory));
             }
             other.at == kept.at
         });
+        self.carry_memory_forward();
         let mut steps = Vec::from_iter(self.samples.windows(2).map(|pair| pair[1].at - pair[0].at));
         self.step = match steps.len() {
             0 => 60,
             count => *steps.select_nth_unstable((count - 1) / 2).1,
         };
         clashes
+    }
+
+    /// Memory is often sampled less often than CPU, or at other times.
+    fn carry_memory_forward(&mut self) {
+        let (mut last, mut until) = (UNKNOWN, 0);
+        self.samples.retain_mut(|sample| {
+            if sample.memory != UNKNOWN {
+                (last, until) = (sample.memory, sample.at + STEP_SECONDS_MAX);
+            } else if sample.at <= until {
+                sample.memory = last;
+            }
+            sample.cpu != UNKNOWN
+        });
+    }
+
+    fn is_patchy(&self) -> bool {
+        let pairs = self.spans().zip(&self.samples[1..]);
+        4 * pairs.filter(|((_, span), next)| span.end < next.at).count() > self.samples.len()
     }
 
     /// Each sample with the seconds for which it holds, which is until the next unless that is late.

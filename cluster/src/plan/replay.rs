@@ -13,12 +13,14 @@ use super::history::{History, Host};
 
 pub const HOUR: u32 = 3600;
 /// The predictor learns from each minute, so a longer sample is given to it once for each.
-const MINUTE: u32 = 60;
+pub const MINUTE: u32 = 60;
 
 /// Sums over hosts. An amount is multiplied by the seconds for which it held.
 #[derive(Clone, Copy, Default)]
 pub struct Sums {
     pub seconds: u64,
+    /// A bit for each minute of the hour in which some host has a sample.
+    pub minutes: u64,
     pub capacity: u128,
     pub online: u128,
     pub lent: u128,
@@ -31,6 +33,7 @@ pub struct Sums {
 impl Sums {
     pub fn add(&mut self, other: &Sums) {
         self.seconds += other.seconds;
+        self.minutes |= other.minutes;
         self.capacity += other.capacity;
         self.online += other.online;
         self.lent += other.lent;
@@ -73,6 +76,7 @@ impl TakeBacks {
         let held_for = |amount: u64| u128::from(amount) * u128::from(seconds);
         Sums {
             seconds: seconds.into(),
+            minutes: 1 << (at % HOUR / MINUTE),
             capacity: held_for(budget.capacity),
             online: held_for(budget.online),
             lent: held_for(budget.reclaimable),

@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use giveway_common::text::local_time;
+use giveway_common::text::{local_time, span};
 use serde::Serialize;
 
-use super::replay::{HOUR, Outcome, Sums};
+use super::replay::{HOUR, MINUTE, Outcome, Sums};
 
 const VERSION: u32 = 1;
 const GAPS_MAX: usize = 1000;
@@ -101,22 +101,24 @@ fn unix_ms(seconds: u32) -> i64 {
 }
 
 impl Report {
-    /// An hour in which no host has a sample is left out of every mean.
+    /// A minute in which no host has a sample is left out of every mean.
     pub fn new(Outcome { period, hosts, hours, gaps }: Outcome, mut notes: Vec<String>) -> Report {
         let starts = (period.start / HOUR * HOUR..).step_by(HOUR as usize);
         let (mut whole, mut by_time) = (Stretch::default(), BTreeMap::<String, Stretch>::new());
         let sampled = starts.zip(hours).filter(|(_, [cpu, _])| cpu.seconds > 0);
+        let mut learned = Vec::new();
         let hours = Vec::from_iter(sampled.map(|(start, sums)| {
-            let seconds = (start + HOUR).min(period.end) - start.max(period.start);
+            let in_period = (start + HOUR).min(period.end) - start.max(period.start);
+            let seconds = in_period.min(sums[0].minutes.count_ones() * MINUTE);
             let stretch = Stretch { seconds, sums };
             whole.add(&stretch);
             by_time.entry(local_time(unix_ms(start), "%H:%M")).or_default().add(&stretch);
-            Hour { at_unix_ms: unix_ms(start), figures: stretch.figures() }
+            let figures = stretch.figures();
+            if start >= period.start + DAY && seconds >= HOUR / 2 {
+                learned.push(figures.machines);
+            }
+            Hour { at_unix_ms: unix_ms(start), figures }
         }));
-        let learned = hours.iter().filter(|hour| {
-            (unix_ms(period.start + DAY)..=unix_ms(period.end) - unix_ms(HOUR))
-                .contains(&hour.at_unix_ms)
-        });
         let [cpu, memory] = whole.sums.map(|sums| sums.seconds);
         if memory < cpu - cpu / 100 {
             let missing = 100 - 100 * memory / cpu;
@@ -124,10 +126,11 @@ impl Report {
                 "{missing}% of the samples have no figure for memory, which may allow less."
             ));
         }
-        let empty_hours = (period.end - period.start - whole.seconds) / HOUR;
-        if empty_hours > 0 {
+        let empty_seconds = period.end - period.start - whole.seconds;
+        if empty_seconds >= HOUR {
+            let span = span(1000 * u64::from(empty_seconds));
             notes.push(format!(
-                "{empty_hours} hours in which no host has a sample are left out of every figure."
+                "No host has a sample for {span}, which is left out of every figure."
             ));
         }
         if period.end - period.start < 7 * DAY {
@@ -150,7 +153,7 @@ impl Report {
             to_unix_ms: unix_ms(period.end),
             hosts,
             mean: whole.figures(),
-            machines_at_least: learned.map(|hour| hour.figures.machines).reduce(f64::min),
+            machines_at_least: learned.into_iter().reduce(f64::min),
             by_time_of_day: by_time.into_iter().map(|(time, it)| (time, it.figures())).collect(),
             hours,
             gap_count: gaps.len(),
@@ -216,6 +219,15 @@ mod tests {
         let report = report(&["a"], 300, |_, at| Some(if spike.contains(&at) { 0.9 } else { 0.2 }));
         let Usage { take_backs_per_host_day, taken_back_share, .. } = report.mean.cpu_millis;
         assert_eq!((take_backs_per_host_day, taken_back_share), (0.1, 600.0 / 864_000.0));
+    }
+
+    #[test]
+    fn an_outage_of_the_monitoring_is_not_the_worst_hour() {
+        for start in [0, 300, 2400] {
+            let outage = 5 * DAY + start..5 * DAY + 2 * HOUR;
+            let report = report(&["a"], 300, |_, at| (!outage.contains(&at)).then_some(0.25));
+            assert!(report.machines_at_least.unwrap() > 0.6, "{:?}", report.machines_at_least);
+        }
     }
 
     #[test]

@@ -5,8 +5,10 @@ use jiff::civil::DateTime;
 use jiff::tz::{AmbiguousOffset, TimeZone};
 
 const NOT_A_TIME: &str = "not a time such as 2026-03-01 14:05, or all the digits of a Unix time";
-/// A larger number is a time in milliseconds.
-const MILLISECONDS_MIN: f64 = 1e11;
+/// A larger number counts milliseconds, microseconds or nanoseconds.
+const SECONDS_MAX: f64 = 1e11;
+/// Such as 202603011405. As milliseconds, these are from before the year 2000.
+const COMPACT_DATES: std::ops::Range<f64> = SECONDS_MAX..9e11;
 /// A spreadsheet counts days, and these are its years 1954 to 2119.
 const SPREADSHEET_DAYS: std::ops::Range<f64> = 20_000.0..80_000.0;
 
@@ -28,13 +30,23 @@ impl TimeParser {
                 "which may be a spreadsheet's count of days: format it as 2026-03-01 14:05",
             );
         }
-        self.bounded(if number < MILLISECONDS_MIN { number } else { number / 1e3 } as i64)
+        let mut in_each_unit = [1.0, 1e3, 1e6, 1e9].map(|unit| number / unit).into_iter();
+        let seconds = in_each_unit.find(|&seconds| seconds < SECONDS_MAX);
+        let seconds = seconds.filter(|_| !COMPACT_DATES.contains(&number));
+        self.bounded(seconds.ok_or(NOT_A_TIME)? as i64)
     }
 
     /// A date must start with its year, because 01/02 could be in January or in February.
     pub fn text(&self, text: &str) -> Result<u32, &'static str> {
         let text = text.trim().to_uppercase().replace('/', "-");
-        let text = text.replace(" UTC", "Z").replace(" GMT", "Z").replace(" +", "+");
+        let text = text.replace(" UTC", "Z").replace(" GMT", "Z");
+        // As Go prints it, an offset is followed by the zone's name.
+        let text = match text.split(' ').collect::<Vec<_>>()[..] {
+            [date, time, offset, ..] if offset.starts_with(['+', '-']) => {
+                format!("{date} {time}{}", offset.trim_end_matches('Z'))
+            }
+            _ => text.replace(" +", "+").replace(" -", "-"),
+        };
         if let Ok(time) = text.parse::<Timestamp>() {
             return self.bounded(time.as_second());
         }
@@ -75,6 +87,9 @@ mod tests {
             "2025/03/01 13:05:00+05:00",
             "2025-03-01 08:05:00 +0000",
             "2025-03-01 08:05 utc",
+            "2025-03-01T03:05:00 -05:00",
+            "2025-03-01 03:05:00 -0500 EST",
+            "2025-03-01 08:05:00 +0000 UTC",
         ] {
             assert_eq!(parser.text(text), Ok(1_740_816_300), "{text}");
         }
@@ -83,7 +98,9 @@ mod tests {
                 .iter()
                 .all(|it| parser.text(it).is_err())
         );
-        assert_eq!(parser.number(1_740_816_300_250.0), Ok(1_740_816_300));
+        for unit in [1.0, 1e3, 1e6, 1e9] {
+            assert_eq!(parser.number(1_740_816_300.25 * unit), Ok(1_740_816_300));
+        }
         assert!([45_717.04, 4_200_000_000.0].iter().all(|&it| parser.number(it).is_err()));
     }
 }
