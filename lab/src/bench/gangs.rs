@@ -1,5 +1,6 @@
 //! `tools/bench --gangs`: how fast Kueue starts gangs, with and without giveway.
 
+use std::collections::BTreeMap;
 use std::process::Stdio;
 use std::time::Instant;
 
@@ -103,6 +104,7 @@ fn pods_per_second(site: &Site) -> Result<f64> {
     std::thread::sleep(std::time::Duration::from_secs(2));
     set_policy("None")?;
     let (start, mut seen) = (Instant::now(), std::collections::HashSet::new());
+    let before = cpu_ms_by_program()?;
     while seen.len() < pods as usize {
         match running.line() {
             Ok(name) => _ = seen.insert(name),
@@ -112,6 +114,12 @@ fn pods_per_second(site: &Site) -> Result<f64> {
         }
     }
     let rate = f64::from(pods) / start.elapsed().as_secs_f64();
+    let mut used = cpu_ms_by_program()?;
+    used.retain(|program, ms| {
+        *ms = (*ms - before.get(program).unwrap_or(&0.0)) / f64::from(pods);
+        *ms >= 0.05
+    });
+    eprintln!("CPU for each pod, in ms: {used:.1?}");
     drop(running);
     plane.kubectl(
         "delete --raw /apis/batch/v1/namespaces/analytics/jobs?propagationPolicy=Background",
@@ -121,4 +129,14 @@ fn pods_per_second(site: &Site) -> Result<f64> {
         count("pods,workloads").map(|it| it == 0)
     })?;
     Ok(rate)
+}
+
+/// It includes the children that have ended. The benchmark has a process namespace of its own.
+fn cpu_ms_by_program() -> Result<BTreeMap<String, f64>> {
+    let mut all = BTreeMap::new();
+    for stat in procfs::process::all_processes()?.filter_map(|process| process.ok()?.stat().ok()) {
+        let ticks = (stat.utime + stat.stime) as f64 + (stat.cutime + stat.cstime) as f64;
+        *all.entry(stat.comm).or_default() += 1e3 * ticks / procfs::ticks_per_second() as f64;
+    }
+    Ok(all)
 }
