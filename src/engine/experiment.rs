@@ -7,7 +7,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::Id;
+use crate::model::{Id, toss};
 
 /// In bits. A job that does harm whenever it runs gets there in about 36 slots.
 const ODDS_TO_CONFIRM: f64 = 24.0;
@@ -63,7 +63,7 @@ impl Experiment {
             }
             self.is_random |= was_harm;
         }
-        self.is_paused = self.is_random && fastrand::Rng::with_seed(seed ^ self.job << 44).bool();
+        self.is_paused = self.is_random && toss(seed ^ self.job << 44);
         if self.odds >= ODDS_TO_CONFIRM && self.cures >= CURES_TO_CONFIRM {
             Some(Verdict::Confirmed)
         } else if self.calm_slots >= CALM_SLOTS_TO_CLEAR || self.void_slots >= VOID_SLOTS_MAX {

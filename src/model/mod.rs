@@ -1,6 +1,7 @@
 //! Plain data: the cgroup tree, classes, what was measured, and what should be in force.
 
 mod classes;
+mod coin;
 mod failure;
 mod plan;
 pub mod snapshot;
@@ -8,6 +9,7 @@ mod tree;
 mod units;
 
 pub use classes::{Assignment, Classes};
+pub use coin::toss;
 pub use failure::Failure;
 pub use plan::{
     CacheLimit, Cap, DiskSetup, Freeze, JobPlan, Limits, LinkLimit, Migration, Plan, Reasons,

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::config::SchedulerConfig;
 use super::policy::cpi_of;
 use crate::engine::{Context, Harm, Policy, Proposal, SUSPECT_MILLIS};
-use crate::model::IdMap;
 use crate::model::snapshot::Service;
+use crate::model::{IdMap, toss};
 use crate::wire;
 
 /// Sharing must raise the CPI by this factor in a pair: to start protection, and to keep it.
@@ -47,19 +47,12 @@ struct Trial {
 }
 
 impl Trial {
-    /// The coin comes from `seed`, so that a replay tosses the same.
-    fn start_pair(&mut self, seed: u64) {
-        // The first bits of seeds that are close follow a pattern, so the seed is mixed first.
-        let mixed = fastrand::Rng::with_seed(seed).u64(..);
-        self.is_exclusive = fastrand::Rng::with_seed(mixed).bool();
-    }
-
     fn end_second(&mut self, cpi: f64, seed: u64) {
         match self.first.take() {
             None => (self.first, self.is_exclusive) = (Some(cpi), !self.is_exclusive),
             Some(first) => {
                 self.pairs.push(if self.is_exclusive { (first, cpi) } else { (cpi, first) });
-                self.start_pair(seed);
+                self.is_exclusive = toss(seed);
             }
         }
     }
@@ -94,7 +87,7 @@ impl ServiceState {
         let seed = now ^ service.id.rotate_left(32);
         let Some(trial) = &mut self.trial else {
             if now >= self.next_trial_at {
-                self.trial.insert(Trial::default()).start_pair(seed);
+                self.trial = Some(Trial { is_exclusive: toss(seed), ..Trial::default() });
             }
             return;
         };
