@@ -136,6 +136,11 @@ fn scheduler() -> Check {
             format!("the scheduler {name} is loaded"),
             "stop it, or only measure, with `giveway run --observe`",
         ),
+        _ if build_config::is_named_by_uname("PREEMPT_RT") => Check::warning(
+            NAME,
+            "a PREEMPT_RT kernel refuses the scheduler, so giveway runs in fallback mode",
+            "boot a kernel built without CONFIG_PREEMPT_RT",
+        ),
         _ => Check::ok(NAME, "available, and no other scheduler is loaded"),
     }
 }
@@ -152,7 +157,13 @@ fn isolation() -> Check {
 }
 
 fn lockdown() -> Check {
-    let modes = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    match fs::read_to_string("/sys/kernel/security/lockdown") {
+        Ok(modes) => lockdown_in(&modes),
+        Err(_) => Check::ok("lockdown", "unknown, as /sys/kernel/security/lockdown cannot be read"),
+    }
+}
+
+fn lockdown_in(modes: &str) -> Check {
     if !modes.contains("[confidentiality]") {
         return Check::ok("lockdown", "BPF may read the kernel's memory");
     }
@@ -210,6 +221,12 @@ fn privileges() -> Check {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_strictest_lockdown_fails() {
+        let listings = ["none [integrity] confidentiality", "none integrity [confidentiality]"];
+        assert_eq!(listings.map(|it| lockdown_in(it).verdict), [Verdict::Ok, Verdict::Failed]);
+    }
 
     #[test]
     fn kernel_releases_compare_as_numbers() {

@@ -12,6 +12,12 @@ pub fn of_running_kernel(release: &str) -> Option<String> {
     built_in.or_else(|_| fs::read_to_string(format!("/boot/config-{release}"))).ok()
 }
 
+/// `uname -v` names a preemption mode that is fixed, such as PREEMPT or PREEMPT_RT.
+pub fn is_named_by_uname(option: &str) -> bool {
+    let version = nix::sys::utsname::uname().map(|name| crate::text::unicode(name.version()));
+    version.unwrap_or_default().split(' ').any(|word| word == option)
+}
+
 /// Each line of `wanted` that `actual` lacks, with the comment above it.
 pub fn missing<'a>(wanted: &'a str, actual: &str) -> Vec<(&'a str, &'a str)> {
     let mut why = "";

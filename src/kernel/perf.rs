@@ -18,7 +18,7 @@ use super::sched_ext;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub enum CounterKind {
-    /// The hardware's, unless this is a virtual machine. There each read traps to the hypervisor.
+    /// The hardware's, unless this may be a virtual machine. There each read traps to the hypervisor.
     Auto,
     Hardware,
     /// Stand-ins, for trying the path where there is no PMU. Nothing is decided from them.
@@ -38,9 +38,10 @@ impl TryFrom<String> for CounterKind {
     }
 }
 
-/// Only x86 says so.
-fn is_virtual_machine() -> bool {
-    CpuInfo::current().is_ok_and(|cpus| cpus.flags(0).unwrap_or_default().contains(&"hypervisor"))
+/// Only x86 says whether it is one.
+fn may_be_virtual_machine() -> bool {
+    let has_flag = |cpus: CpuInfo| cpus.flags(0).unwrap_or_default().contains(&"hypervisor");
+    !cfg!(target_arch = "x86_64") || CpuInfo::current().is_ok_and(has_flag)
 }
 
 pub struct PerfCounters {
@@ -57,8 +58,8 @@ impl PerfCounters {
     pub fn open(kind: CounterKind, cpus: &[usize], skel: &CgroupStatsSkel) -> Result<PerfCounters> {
         let events: [Event; 3] = match kind {
             CounterKind::Off => bail!("the config turns them off"),
-            CounterKind::Auto if is_virtual_machine() => bail!(
-                "this is a virtual machine, where reading them would slow each context switch"
+            CounterKind::Auto if may_be_virtual_machine() => bail!(
+                "this may be a virtual machine, where reading them would slow each context switch"
             ),
             CounterKind::Auto | CounterKind::Hardware => {
                 [Hardware::CPU_CYCLES, Hardware::INSTRUCTIONS, Hardware::CACHE_MISSES]

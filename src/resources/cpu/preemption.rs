@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use crate::engine::protection::{Coverage, enabled};
-use crate::kernel::{Debugfs, Dir, undo};
+use crate::kernel::{Debugfs, Dir, build_config, undo};
 
 /// It is kept on the root cgroup.
 pub const RECORD: &str = "preempt";
@@ -123,8 +123,6 @@ pub fn is_allowed(by_config: bool) -> Result<(), String> {
     enabled(by_config, "scheduler.kernel_preemption")
 }
 
-/// `uname -v` names the modes that are fixed and preemptible as PREEMPT and PREEMPT_RT.
 fn is_built_preemptible() -> bool {
-    let version = nix::sys::utsname::uname().map(|name| crate::text::unicode(name.version()));
-    version.unwrap_or_default().split(' ').any(|word| matches!(word, "PREEMPT" | "PREEMPT_RT"))
+    ["PREEMPT", "PREEMPT_RT"].into_iter().any(build_config::is_named_by_uname)
 }
