@@ -19,6 +19,12 @@ static int even_turn(CPUState *cpu)
 		icount_prepare_for_run(cpu, left);
 		why = tcg_cpu_exec(cpu);
 		icount_process_data(cpu);
+		/* An arm64 vCPU queues even its own flush of the TLB, and must not run before it. */
+		if (!cpu_work_list_empty(cpu)) {
+			bql_lock();
+			process_queued_cpu_work(cpu);
+			bql_unlock();
+		}
 		left = end - icount_get_raw();
 	}
 	even_skip(left);

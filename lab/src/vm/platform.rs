@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 
 use anyhow::Result;
 
@@ -15,13 +16,18 @@ pub enum Platform {
 }
 
 impl Platform {
-    /// For arm64, this builds the programs first.
+    /// For arm64, this builds the programs first. It does so once, as guests share their root.
     pub fn of(kernel: &str) -> Result<Platform> {
         if kernel != ARM64_KERNEL {
             return Ok(Platform::X86);
         }
-        let mut build = Command::new(crate::checkout()?.join("tools/lib/build-arm64"));
-        Ok(Platform::Arm64(output_of(build.stderr(Stdio::inherit()))?.trim().into()))
+        static ROOT: Mutex<Option<PathBuf>> = Mutex::new(None);
+        let mut root = giveway_common::lock(&ROOT);
+        if root.is_none() {
+            let mut build = Command::new(crate::checkout()?.join("tools/lib/build-arm64"));
+            *root = Some(output_of(build.stderr(Stdio::inherit()))?.trim().into());
+        }
+        Ok(Platform::Arm64(root.clone().unwrap_or_default()))
     }
 
     pub fn root(&self) -> &Path {
