@@ -86,13 +86,17 @@ static __always_inline u64 idle_core_mask(u32 domain)
 }
 
 /*
- * Whether the task cannot leave its CPU. The BPF prologue may add one to the current task's
- * migration_disabled, so that task counts as pinned only if the value is above one.
+ * Whether the task cannot leave its CPU. The BPF prologue adds one to the current task's
+ * migration_disabled, except from Linux 6.18 on a kernel without PREEMPT_RCU.
  */
 static __always_inline bool is_pinned(struct task_struct *p)
 {
+	bool prologue_pins = bpf_core_field_exists(p->rcu_blocked_node) ||
+			     LINUX_KERNEL_VERSION < KERNEL_VERSION(6, 18, 0);
+
 	return p->nr_cpus_allowed == 1 ||
-	       (p->migration_disabled && p->migration_disabled > (p == bpf_get_current_task_btf()));
+	       (p->migration_disabled &&
+		p->migration_disabled > (prologue_pins && p == bpf_get_current_task_btf()));
 }
 
 /* Claims one of `candidates` in a domain, trying the CPU with the bit `from` first. */

@@ -28,8 +28,7 @@ static __always_inline void update_cpuperf(struct cpu_ctx *c, struct task_ctx *t
 	} else if (t->class != CLASS_LATENCY || c->cpuperf == CPUPERF_MAX) {
 		return;
 	}
-	/* It is sent in each window, changed or not, because a governor's rate limit may drop it.
-	 */
+	/* It is sent in each window, because a governor's rate limit may drop it. */
 	c->cpuperf = cpuperf;
 	scx_bpf_cpuperf_set(c->id, cpuperf);
 }

@@ -143,7 +143,7 @@ __noinline int enqueue_slow(struct task_struct *p __arg_trusted, struct task_ctx
 		target.queue = domain_queue(AT(cpus, idle_core_cpu)->domain, t->tier);
 
 	if (unlikely(t->blocked_on) && t->tier == TIER_BATCH)
-		*batch_wait_stamp(t->blocked_on) = now;
+		record_batch_wait(t->blocked_on, c->domain, now);
 	t->may_park_until_ns = p->se.sum_exec_runtime + SLICE_NS;
 	t->queue = target.queue;
 	account_enqueue(p, target.queue, now);

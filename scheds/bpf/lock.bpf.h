@@ -33,12 +33,33 @@
 
 u64 lock_waiter_mask __attribute__((aligned(64)));
 u64 awaited_locks[64];
-/* When a batch task that had waited for a lock last joined a queue, by a hash of the lock. */
-u64 batch_waited_at[1024];
 
-static __always_inline u64 *batch_wait_stamp(u64 lock)
+/* When and where batch tasks that had waited for a lock have joined a queue. */
+struct batch_waits {
+	u64 last_at;
+	u64 domains;
+};
+
+/* By a hash of the lock. */
+struct batch_waits batch_waits[1024];
+
+static __always_inline struct batch_waits *batch_waits_for(u64 lock)
 {
-	return AT(batch_waited_at, lock * 0x61c8864680b583ebULL >> 54);
+	return AT(batch_waits, lock * 0x61c8864680b583ebULL >> 54);
+}
+
+static __always_inline u64 domains_with_batch_waits(struct batch_waits *waits, u64 now)
+{
+	return time_delta(now, waits->last_at) < BATCH_SEEN_TIMEOUT_NS ? waits->domains : 0;
+}
+
+/* If two CPUs race here, one's domain is left out until its next wait. */
+static __always_inline void record_batch_wait(u64 lock, u32 domain, u64 now)
+{
+	struct batch_waits *waits = batch_waits_for(lock);
+
+	waits->domains = domains_with_batch_waits(waits, now) | 1ULL << domain;
+	waits->last_at = now;
 }
 
 /*
@@ -127,8 +148,7 @@ __noinline long add_lock_waiter(u64 lock, u32 cpu)
 	else if (word & ~OWNER_FLAGS && !(word & RWSEM_READER_OWNED))
 		return bit;
 	/* A batch task that was woken for this lock may own it without being named in it. */
-	if (time_delta(now, *batch_wait_stamp(lock)) < BATCH_SEEN_TIMEOUT_NS)
-		AT(cpus, cpu)->holder_domains = ~0ULL;
+	AT(cpus, cpu)->holder_domains |= domains_with_batch_waits(batch_waits_for(lock), now);
 	return bit;
 }
 

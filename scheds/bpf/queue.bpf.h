@@ -318,16 +318,14 @@ __noinline int scan_for_lock_holder(u32 cpu, u64 now)
 	u32 domain;
 
 	c->holder_domains = 0;
-	if (!has_lock_budget(c, now))
-		return 0;
-	c->nr_scanned = 0;
 	bpf_for(domain, 0, nr_domains) {
-		if (!(among & 1ULL << domain))
+		if (!(among & 1ULL << domain) || !has_lock_budget(c, now))
 			continue;
+		c->nr_scanned = 0;
 		scan_tier(domain, TIER_BATCH, now);
 		if (AT(domains, domain)->nr_queued[QUEUE_THROTTLED])
 			scan_queue(domain_queue(domain, QUEUE_THROTTLED), SCAN_ALL, now);
+		spend_lock_budget(c, c->nr_scanned * SCAN_COST_NS, now);
 	}
-	spend_lock_budget(c, c->nr_scanned * SCAN_COST_NS, now);
 	return 0;
 }

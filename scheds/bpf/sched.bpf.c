@@ -159,7 +159,7 @@
  * A tracepoint records the kernel lock that a task is about to sleep on. When an online task sleeps
  * on one, its CPU scans the batch and throttled queues, unless another online task is known to own
  * the lock. A batch task that owns the mutex or rwsem, or that waits for the same lock, moves to
- * the lock holders' queue. The scan visits the owner's domain, or every domain if batch has lately
+ * the lock holders' queue. The scan visits the owner's domain and those in which batch has lately
  * waited for that lock, and its cost is charged to the same budget as the turns. If the waiter is
  * woken from a CPU that is in a lock holder's turn, it preempts the holder there.
  *

@@ -90,9 +90,12 @@ static int domain_timer_fn(void *map, u32 *domain, struct timer *timer)
 	if (deferred_work)
 		__sync_fetch_and_or(&d->deferred_work, deferred_work);
 
-	/* A CPU that runs an online task dispatches within a slice anyway. */
+	/*
+	 * A CPU that runs an online task dispatches within a slice anyway. A task can be queued
+	 * beside a spare CPU if a hypervisor stalled its waker between the kick and the insertion.
+	 */
 	spare = d->state_masks[CPU_STATE_IDLE] ?: d->state_masks[CPU_STATE_BATCH];
-	if (d->deferred_work && spare)
+	if ((d->deferred_work || d->nr_queued[QUEUE_ONLINE]) && spare)
 		scx_bpf_kick_cpu(*AT(AT(domain_layouts, *domain)->cpus, ctzll(spare)),
 				 SCX_KICK_PREEMPT);
 
