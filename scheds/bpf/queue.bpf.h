@@ -204,7 +204,7 @@ __noinline int needs_requeue(struct task_struct *p __arg_trusted, struct task_ct
 
 enum scan_scope {
 	SCAN_ALL,
-	/* Up to the first task that stays and that this CPU may run. */
+	/* Up to the first task that stays in its tier and that this CPU may run. */
 	SCAN_HEAD,
 	/* Up to the first key that is in the future. */
 	SCAN_EXPIRED,
@@ -226,7 +226,8 @@ __noinline int scan_queue(u32 queue, enum scan_scope scope, u64 now)
 			break;
 		}
 		AT(cpus, cpu)->nr_scanned++;
-		if (!t || !needs_requeue(p, t, queue, now, &target)) {
+		if (!t || !needs_requeue(p, t, queue, now, &target) ||
+		    (scope == SCAN_HEAD && queue_kind_of(target.queue) == queue_kind_of(queue))) {
 			if (scope == SCAN_HEAD && bpf_cpumask_test_cpu(cpu, p->cpus_ptr))
 				break;
 			continue;

@@ -33,10 +33,11 @@
  *   lock holders   tasks that block a lock or RCU       when they joined
  *
  * Each CPU also has its own online and batch queue for the tasks that are pinned to it, so that
- * other CPUs need not skip over them. Only a task whose context could not be allocated uses the
- * kernel's global DSQ. To search other domains, a CPU reads a summary word with one bit for each,
- * and tries its own NUMA node first. A CPU that may run none of the tasks in a domain's queue, as
- * with a backlog in a small cpuset, skips that queue until a task that it may run arrives there.
+ * other CPUs need not skip over them, and for those that it parks or hosts. Only a task whose
+ * context could not be allocated uses the kernel's global DSQ. To search other domains, a CPU reads
+ * a summary word with one bit for each, and tries its own NUMA node first. A CPU that may run none
+ * of the tasks in a domain's queue, as with a backlog in a small cpuset, skips that queue until a
+ * task that it may run arrives there.
  *
  * Wake-up and preemption
  * ----------------------
@@ -51,7 +52,8 @@
  *      runs a hog, if the task ran briefly last time or has over twice the hog's share. A hog is an
  *      online task that has run for a whole slice since it woke, or that is SCHED_IDLE or below a
  *      cpu.idle that giveway did not set.
- *   4. A place in a queue. It then looks once more for a CPU as in 1 and 2, and kicks it.
+ *   4. A place in a queue. It then looks once more for a CPU as in 1 and 2, and kicks it. The queue
+ *      is that of the waker's CPU if the wake-up is synchronous and the waker is no hog.
  *
  * select_cpu claims the CPU, and enqueue inserts the task into that CPU's local DSQ with
  * SCX_ENQ_PREEMPT. The usual wake-up is that of an online task with no quota which gets an idle or
@@ -100,9 +102,10 @@
  *   6. Any overdue task.
  *
  * In steps 4 and 5, the lowest virtual time wins among the CPU's queue, the domain's queue and the
- * previous task. If none of them has a task of that tier, the CPU steals from another domain. At
- * most every 12 ms it also compares one other domain's queue, with a margin for the cost of
- * migration, so that weights hold across domains.
+ * previous task. If none of them has a task of that tier, the CPU steals from another domain, and
+ * then from the tasks that wait for their waker's CPU. At most every 12 ms it also compares one
+ * other domain's queue, with a margin for the cost of migration, so that weights hold across
+ * domains.
  *
  * Virtual time and weights
  * ------------------------
@@ -195,6 +198,7 @@
  *   claim.bpf.h       CPU states, claims, kicks and SMT
  *   preempt.bpf.h     finding the batch tasks that are slow to give way
  *   enqueue.bpf.h     whether a task takes its CPU or joins a queue
+ *   affine.bpf.h      keeping a task on its waker's CPU when no CPU is free
  *   dispatch.bpf.h    choosing the next task, granting turns and starting a slice
  *   queue.bpf.h       which queue a task belongs in, and the scans that move it
  *   skip.bpf.h        skipping a queue that has nothing for this CPU
@@ -221,6 +225,7 @@ s32 BPF_STRUCT_OPS(gw_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_
 
 	if (!t)
 		return prev_cpu;
+	t->wakeup = WAKEUP_PLAIN;
 	refresh_task_if_stale(p, t, now);
 	if (task_budget(t, now) <= 0)
 		return prev_cpu;
@@ -237,10 +242,19 @@ s32 BPF_STRUCT_OPS(gw_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_
 	if (nr_domains > 1 && wake_flags & SCX_WAKE_SYNC)
 		near = sync_wakeup_target(prev, t->tier);
 	cpu = claim_idle_or_batch_cpu(p, near, t->tier, false);
+	if (likely(cpu >= 0))
+		return cpu;
+	if (wake_flags & SCX_WAKE_SYNC)
+		t->wakeup = WAKEUP_SYNC;
+	/* Staying put is better than preempting a hog. If the task must move anyway, it is not. */
+	if (t->wakeup && prev_cpu == bpf_get_smp_processor_id())
+		cpu = select_affine_cpu(p, t, prev_cpu);
 	if (cpu < 0 && cpu_domain_ctx(prev)->state_masks[CPU_STATE_HOG]) {
 		clamp_task_vtime(p, t, prev);
 		cpu = claim_hog_cpu(p, t, prev_cpu);
 	}
+	if (cpu < 0 && t->wakeup)
+		cpu = select_affine_cpu(p, t, prev_cpu);
 	return cpu < 0 ? prev_cpu : cpu;
 }
 
@@ -304,6 +318,8 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 		run_deferred_work(cpu, now);
 	if (unlikely(c->holder_domains))
 		scan_for_lock_holder(cpu, now);
+	if (unlikely(c->hosting_since) && time_after(now, c->hosting_since + HOSTING_NS))
+		release_hosted(c, now);
 
 	if (unlikely(t && is_lock_holder(prev, t) && has_lock_budget(c, now))) {
 		c->next_turn = TURN_LOCK_HOLDER;
@@ -313,9 +329,13 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 		result = dispatch_turn(cpu, now) ? PICK_QUEUED : PICK_NONE;
 	}
 	result = result ?: pick_task(c, TIER_ONLINE, t, now);
+	if (!result && d->hosting_mask && steal_hosted(cpu))
+		result = PICK_QUEUED;
 	if (result == PICK_QUEUED && d->nr_queued[QUEUE_ONLINE] > 1)
 		kick_cpu_for_queue_head(c, true);
 	if (!result) {
+		if (unlikely(c->hosting_since))
+			release_hosted(c, now);
 		set_reserves_core(c, false);
 		batch_allowed = !(batch_excluded_mask(d) & c->bit);
 		if (batch_allowed)
@@ -432,7 +452,7 @@ void BPF_STRUCT_OPS(gw_cpu_release, s32 cpu, struct scx_cpu_release_args *args)
 	set_cpu_state(c, CPU_STATE_BUSY);
 	set_reserves_core(c, false);
 	c->may_park = false;
-	if (c->parked_at)
+	if (c->parked_at || (c->hosting_since && c->nr_queued[TIER_ONLINE]))
 		__sync_fetch_and_or(&cpu_domain_ctx(c)->deferred_work, WORK_SCAN_QUEUES);
 	scx_bpf_reenqueue_local();
 	/* This CPU may have been kicked for a queued task, which it cannot serve now. */

@@ -35,7 +35,7 @@ enum turn {
 	TURN_LOCK_HOLDER,
 };
 
-/* Each domain has one queue of each kind. A CPU has the first two, for pinned tasks. */
+/* Each domain has one queue of each kind. A CPU has its own of the first two. */
 enum queue_kind {
 	QUEUE_ONLINE = TIER_ONLINE,
 	QUEUE_BATCH = TIER_BATCH,
@@ -44,6 +44,15 @@ enum queue_kind {
 	QUEUE_LOCK_HOLDERS,
 	NR_QUEUE_KINDS,
 	QUEUE_KIND_SLOTS = 8,
+};
+
+/* How a task last woke. See affine.bpf.h. */
+enum wakeup {
+	WAKEUP_PLAIN,
+	/* Its waker had passed it data, and no CPU was idle or ran batch. */
+	WAKEUP_SYNC,
+	/* It was also sent to its waker's CPU. */
+	WAKEUP_AFFINE,
 };
 
 struct task_ctx {
@@ -71,6 +80,7 @@ struct task_ctx {
 
 	/* Whether the run before its last sleep was a whole slice or more. */
 	bool was_hog;
+	enum wakeup wakeup;
 	/* The queue whose nr_queued includes this task, or 0. */
 	u32 queue;
 	/* The group, tier and weight with which it is counted in the group loads, or 0. */
@@ -127,6 +137,8 @@ struct cpu_ctx {
 	u64 preempted_at;
 	/* When a preempted batch task was put in this CPU's own queue, or 0. */
 	u64 parked_at;
+	/* When it began to host tasks that can migrate, or 0. */
+	u64 hosting_since;
 	/* The domains in which the next dispatch must look for a lock holder. */
 	u64 holder_domains;
 	/* That of the last hog that it has run. */
@@ -153,6 +165,8 @@ struct domain_ctx {
 	u64 reserving_mask;
 	/* The CPUs whose latest batch task is slow to give way. */
 	u64 slow_batch_mask;
+	/* The CPUs whose own online queue may hold a task that can migrate. */
+	u64 hosting_mask;
 
 	/* Tasks in each queue. Reading this is cheaper than asking the kernel. */
 	u32 nr_queued[QUEUE_KIND_SLOTS] __attribute__((aligned(64)));

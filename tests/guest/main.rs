@@ -2,6 +2,7 @@
 
 mod support;
 
+mod affine;
 mod arm64;
 mod cache;
 mod cgroup_stats;

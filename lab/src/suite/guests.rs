@@ -74,6 +74,7 @@ const STAGES: [Stage; 22] = [
         cpu_need: CpuNeed::Busy,
         modules: &[
             "giving_way",
+            "affine",
             "relabelling",
             "weights",
             "limits",
@@ -239,7 +240,7 @@ const STAGES: [Stage; 22] = [
         name: "lockstep",
         form: Form::Arm64,
         cpu_need: CpuNeed::Busy,
-        modules: &["giving_way", "relabelling", "weights", "limits", "locks"],
+        modules: &["giving_way", "affine", "relabelling", "weights", "limits", "locks"],
         equip: |_| {},
         kernels: Kernels::Arm64,
     },
@@ -264,7 +265,7 @@ const STAGES: [Stage; 22] = [
         form: Form::Guest,
         cpu_need: CpuNeed::Busy,
         modules: &["isolcpus"],
-        equip: |machine| (machine.lockstep, machine.append) = (false, "isolcpus=3".into()),
+        equip: |machine| (machine.lockstep, machine.append) = (false, "isolcpus=3 psi=0".into()),
         kernels: Kernels::EachIfLong("6.12"),
     },
 ];
