@@ -244,10 +244,10 @@ __noinline s32 claim_hog_cpu(struct task_struct *p __arg_trusted, struct task_ct
 
 	for (int i = 0; t && hogs && i < HOGS_TRIED_MAX; i++) {
 		u32 index = ctzll(hogs & -prev->bit ?: hogs);
+		struct cpu_ctx *c = AT(cpus, *AT(AT(domain_layouts, prev->domain)->cpus, index));
 
 		hogs &= ~(1ULL << index);
-		if (may_preempt_hog(t,
-				    AT(cpus, *AT(AT(domain_layouts, prev->domain)->cpus, index))))
+		if (may_preempt_hog(t, vtime_on(t, prev, c), c))
 			yielding |= 1ULL << index;
 	}
 	if (!yielding)

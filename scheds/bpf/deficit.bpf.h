@@ -13,7 +13,7 @@
  */
 #pragma once
 
-#include "weight.bpf.h"
+#include "vtime.bpf.h"
 
 /* Run time is added to the groups in batches of at least this, to spare their cache lines. */
 #define DEFICIT_CHARGE_MIN_NS MS
@@ -22,6 +22,8 @@
 #define DEFICIT_UNIT_NS (8 * MS)
 #define DEFICIT_UNITS_MAX 8
 #define SURPLUS_UNITS_MAX 3
+/* Each run on spare time takes away an eighth of a deficit. */
+#define SPARE_DECAY_SHIFT 3
 /* A task that has lately been out of quota is held back by that, and not by its share. */
 #define THROTTLED_MEMORY_NS SECOND
 
@@ -44,7 +46,7 @@ static __always_inline u64 boost_for(s64 deficit_ns, u64 unit_ns)
 	return deficit_ns < 0 ? BOOST_ONE * BOOST_ONE / factor : factor;
 }
 
-__noinline int update_deficit(u32 index, struct task_ctx *t, u64 now)
+__noinline int update_deficit(u32 index, struct task_ctx *t, bool on_spare_time, u64 now)
 {
 	s64 unit_ns = DEFICIT_UNIT_NS * (nr_online_cpus + 1), gain_ns;
 	s64 most_ns = DEFICIT_UNITS_MAX * unit_ns, least_ns = -SURPLUS_UNITS_MAX * unit_ns;
@@ -56,7 +58,7 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, u64 now)
 		return 0;
 	d = AT(g->deficit, t->tier);
 	is_new = time_after(t->waiting_since, d->updated_at + BOOST_LIFETIME_NS);
-	if (time_before(now, d->updated_at + DEFICIT_SAMPLE_NS) ||
+	if ((!on_spare_time && time_before(now, d->updated_at + DEFICIT_SAMPLE_NS)) ||
 	    !(is_new || time_after(t->vtime, d->vtime)))
 		return g->parent;
 
@@ -68,6 +70,8 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, u64 now)
 		  __sync_lock_test_and_set(&d->used_ns, 0);
 	/* The group could not have used much more than the time for which its task waited. */
 	gain_ns = MIN(gain_ns, (s64)(time_delta(now, t->waiting_since) + 2 * SLICE_NS));
+	if (on_spare_time)
+		gain_ns = -(MAX(d->ns, 0) >> SPARE_DECAY_SHIFT);
 	d->vtime = t->vtime;
 	d->ns = is_new ? 0 : MAX(MIN(d->ns + gain_ns, most_ns), least_ns);
 	d->boost = boost_for(d->ns, unit_ns);
@@ -75,12 +79,20 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, u64 now)
 }
 
 /* Called when a task gets a CPU after a wait in a queue. */
-static __always_inline void update_deficits(struct task_ctx *t, u64 now)
+static __always_inline void update_deficits(struct task_struct *p, struct task_ctx *t,
+					    struct cpu_ctx *c, u64 now)
 {
+	u64 soon = *AT(c->vtime_now, t->tier) + HOG_CREDIT_SLICES * vtime_per_slice(p);
+	/*
+	 * The task is far from due, and runs only because others sleep. The clock will jump to it,
+	 * and that must not count as a share that its groups were denied.
+	 */
+	bool on_spare_time = c->prev_slept && time_after(t->vtime, soon);
+
 	/* A task that was not ahead of the clock has waited for a CPU, and not for its share. */
 	if (!time_after(t->vtime, t->enqueue_clock) ||
 	    (t->throttled_at && time_before(now, t->throttled_at + THROTTLED_MEMORY_NS)))
 		return;
 	for (u32 index = t->group; index > ROOT_GROUP && can_loop;)
-		index = update_deficit(index, t, now);
+		index = update_deficit(index, t, on_spare_time, now);
 }

@@ -31,7 +31,7 @@ static __always_inline bool try_take_cpu(struct task_struct *p, struct task_ctx 
 		count_decision(c, DECISION_PREEMPT_BATCH);
 	} else if (t->waiter_bit && c->turn == TURN_LOCK_HOLDER) {
 		count_decision(c, DECISION_PREEMPT_BATCH);
-	} else if (c->state == CPU_STATE_HOG && may_preempt_hog(t, c)) {
+	} else if (c->state == CPU_STATE_HOG && may_preempt_hog(t, t->vtime, c)) {
 		add_task_load(t);
 		count_decision(c, DECISION_PREEMPT_HOG);
 	} else {

@@ -255,7 +255,10 @@ s32 BPF_STRUCT_OPS(gw_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_
 	}
 	if (cpu < 0 && t->wakeup)
 		cpu = select_affine_cpu(p, t, prev_cpu);
-	return cpu < 0 ? prev_cpu : cpu;
+	if (cpu < 0)
+		return prev_cpu;
+	t->vtime = vtime_on(t, prev, AT(cpus, cpu));
+	return cpu;
 }
 
 void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
@@ -314,6 +317,7 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	c->has_next_task = true;
 	c->may_park = false;
 	c->resumes_parked = false;
+	c->prev_slept = !t;
 	if (unlikely(d->deferred_work))
 		run_deferred_work(cpu, now);
 	if (unlikely(c->holder_domains))
@@ -370,7 +374,7 @@ __noinline int running_slow(struct task_struct *p __arg_trusted, struct task_ctx
 		return 0;
 	}
 	if (t->queue && !task_cpu_ctx(p)->next_turn)
-		update_deficits(t, now);
+		update_deficits(p, t, task_cpu_ctx(p), now);
 	t->waiting_since = 0;
 	account_dequeue(t);
 	/* Its share may have changed while it waited. */

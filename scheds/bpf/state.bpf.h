@@ -126,6 +126,8 @@ struct cpu_ctx {
 	bool timer_armed;
 	u8 nr_retries;
 	bool yielded;
+	/* At its last dispatch, the previous task could not go on. */
+	bool prev_slept;
 	bool reserves_core;
 	bool runs_slow_batch;
 	/* An online task is about to take it from a batch task. */

@@ -214,15 +214,15 @@ static __always_inline bool is_hog(struct task_ctx *t)
  * than its share. It also yields to one that would end a whole slice before the hog has ended half
  * of its own, in virtual time.
  */
-static __always_inline bool may_preempt_hog(struct task_ctx *t, struct cpu_ctx *c)
+static __always_inline bool may_preempt_hog(struct task_ctx *t, u64 vtime, struct cpu_ctx *c)
 {
 	u64 vtime_now = c->vtime_now[TIER_ONLINE];
 
 	if (t->tier != TIER_ONLINE || t->since_wakeup_ns || t->sched_idle)
 		return false;
-	if (!t->was_hog && time_before_eq(t->vtime, vtime_now))
+	if (!t->was_hog && time_before_eq(vtime, vtime_now))
 		return true;
 	return 2 * t->inv_share < c->hog_inv_share &&
-	       time_before(t->vtime + slice_vtime(t->inv_share),
+	       time_before(vtime + slice_vtime(t->inv_share),
 			   vtime_now + slice_vtime(c->hog_inv_share) / 2);
 }

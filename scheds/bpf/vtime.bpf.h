@@ -70,6 +70,15 @@ static __always_inline void clamp_task_vtime(struct task_struct *p, struct task_
 }
 
 /*
+ * A waking task's virtual time as it would be on another CPU. The clock that it leaves may have
+ * jumped far ahead, and that is no debt of the task's.
+ */
+static __always_inline u64 vtime_on(struct task_ctx *t, struct cpu_ctx *from, struct cpu_ctx *to)
+{
+	return t->vtime - time_delta(from->vtime_now[TIER_ONLINE], to->vtime_now[TIER_ONLINE]);
+}
+
+/*
  * Moves a throttled task's virtual time on with the clock. Otherwise the clock would pass all the
  * tasks that share a limit, and they would start each period as equals, whatever their weights.
  */

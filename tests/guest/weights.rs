@@ -195,3 +195,19 @@ fn a_heavy_task_with_long_bursts_does_not_wait_for_light_hogs() -> Result<()> {
     assert_within("median, us", latencies.p50_us(), ..4300.0);
     Ok(())
 }
+
+/// Under EEVDF the sleepers get about 1.4 CPUs.
+#[test]
+fn heavy_sleepers_lose_little_to_the_light_hogs_that_fill_their_pauses() -> Result<()> {
+    let _agent = scheduler()?;
+    let (heavy, light) =
+        (weighted(&Cgroup::root(), "heavy", 300)?, weighted(&Cgroup::root(), "light", 10)?);
+    let _hogs = (
+        light.load_under("taskset -c 0,1 nice -n -5", "spin 1")?,
+        light.load_under("taskset -c 0,1 nice -n 19", "spin 4")?,
+    );
+    let _sleepers = heavy.load_under("taskset -c 0,1", "fitful 2")?;
+    sleep(0.4);
+    assert_within("the sleepers' CPUs", cpus_used([&heavy], 1.5)?[0], 1.3..);
+    Ok(())
+}
