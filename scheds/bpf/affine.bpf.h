@@ -74,7 +74,7 @@ __noinline int steal_hosted(u32 cpu)
 		u32 host = *AT(AT(domain_layouts, c->domain)->cpus, index);
 
 		if (READ_ONCE(AT(cpus, host)->nr_queued[TIER_ONLINE]) &&
-		    scx_bpf_dsq_move_to_local(cpu_queue(host, TIER_ONLINE), 0))
+		    move_to_local(cpu_queue(host, TIER_ONLINE)))
 			return true;
 	}
 	return false;

@@ -224,11 +224,6 @@ static __always_inline void prepare_queues(struct cpu_ctx *c, enum tier tier, u6
 		prepare_queue(domain_queue(c->domain, tier), now);
 }
 
-static __always_inline bool move_to_local(u32 queue)
-{
-	return scx_bpf_dsq_move_to_local(queue, 0);
-}
-
 __noinline int take_from_domain(u32 domain, enum tier tier, u32 cpu, u64 now)
 {
 	if (move_to_local(domain_queue(domain, tier)))

@@ -61,6 +61,11 @@ static __always_inline u32 *queue_nr_queued(u32 queue)
 	return AT(AT(domains, queue_domain(queue))->nr_queued, queue);
 }
 
+static __always_inline bool move_to_local(u32 queue)
+{
+	return scx_bpf_dsq_move_to_local(queue, 0);
+}
+
 static __always_inline void account_enqueue(struct task_struct *p, u32 queue, u64 now)
 {
 	bool is_shared = queue < FIRST_CPU_QUEUE && queue_kind_of(queue) <= QUEUE_BATCH;

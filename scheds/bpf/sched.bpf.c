@@ -253,7 +253,7 @@ s32 BPF_STRUCT_OPS(gw_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_
 		clamp_task_vtime(p, t, prev);
 		cpu = claim_hog_cpu(p, t, prev_cpu);
 	}
-	if (cpu < 0 && t->wakeup)
+	if (cpu < 0 && t->wakeup && prev_cpu != bpf_get_smp_processor_id())
 		cpu = select_affine_cpu(p, t, prev_cpu);
 	if (cpu < 0)
 		return prev_cpu;
