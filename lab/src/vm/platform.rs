@@ -22,12 +22,13 @@ impl Platform {
             return Ok(Platform::X86);
         }
         static ROOT: Mutex<Option<PathBuf>> = Mutex::new(None);
-        let mut root = giveway_common::lock(&ROOT);
-        if root.is_none() {
-            let mut build = Command::new(crate::checkout()?.join("tools/lib/build-arm64"));
-            *root = Some(output_of(build.stderr(Stdio::inherit()))?.trim().into());
+        let mut built = giveway_common::lock(&ROOT);
+        if let Some(root) = &*built {
+            return Ok(Platform::Arm64(root.clone()));
         }
-        Ok(Platform::Arm64(root.clone().unwrap_or_default()))
+        let mut build = Command::new(crate::checkout()?.join("tools/lib/build-arm64"));
+        let root = output_of(build.stderr(Stdio::inherit()))?.trim().into();
+        Ok(Platform::Arm64(built.insert(root).clone()))
     }
 
     pub fn root(&self) -> &Path {
