@@ -10,6 +10,10 @@
  *
  * A surplus lowers them in the same way. A group gets one if its tasks sleep while they are ahead
  * of the clock, because they then work off their lead without counting in its load.
+ *
+ * A group can span CPUs whose clocks run at different rates. Its entitlement is then taken from the
+ * slowest. A fast clock means only that few tasks want that CPU, and a boost that was earned there
+ * would let the group take the contended CPUs from everyone else.
  */
 #pragma once
 
@@ -27,12 +31,37 @@
 /* A task that has lately been out of quota is held back by that, and not by its share. */
 #define THROTTLED_MEMORY_NS SECOND
 
-__noinline int charge_deficits(u32 index, enum tier tier, u64 ran_ns)
+/* Virtual times that differ by more than this are not from clocks that move together. */
+static __always_inline u64 clock_gap_max(void)
 {
+	return HOG_CREDIT_SLICES * SLICE_NS * nr_online_cpus;
+}
+
+/* Whether the group has lately run on a CPU that is still busy, and whose clock is far behind. */
+static __always_inline bool has_slower_cpu(struct deficit *d, struct cpu_ctx *c, enum tier tier,
+					   u64 now)
+{
+	struct cpu_ctx *other = AT(cpus, d->slowest_cpu);
+
+	return time_before(now, d->slowest_cpu_at + BOOST_LIFETIME_NS) &&
+	       other->state > (tier == TIER_ONLINE ? CPU_STATE_BATCH : CPU_STATE_IDLE) &&
+	       time_before(*AT(other->vtime_now, tier) + clock_gap_max(), *AT(c->vtime_now, tier));
+}
+
+__noinline int charge_deficits(u32 index, enum tier tier, u64 ran_ns, u32 cpu)
+{
+	u64 now = scx_bpf_now();
 	struct group_ctx *g;
 
-	for (; index > ROOT_GROUP && (g = lookup_group(index)) && can_loop; index = g->parent)
-		__sync_fetch_and_add(&AT(g->deficit, tier)->used_ns, ran_ns);
+	for (; index > ROOT_GROUP && (g = lookup_group(index)) && can_loop; index = g->parent) {
+		struct deficit *d = AT(g->deficit, tier);
+
+		__sync_fetch_and_add(&d->used_ns, ran_ns);
+		if (!has_slower_cpu(d, AT(cpus, cpu), tier, now)) {
+			d->slowest_cpu = cpu;
+			d->slowest_cpu_at = now;
+		}
+	}
 	return 0;
 }
 
@@ -46,7 +75,7 @@ static __always_inline u64 boost_for(s64 deficit_ns, u64 unit_ns)
 	return deficit_ns < 0 ? BOOST_ONE * BOOST_ONE / factor : factor;
 }
 
-__noinline int update_deficit(u32 index, struct task_ctx *t, bool on_spare_time, u64 now)
+__noinline int update_deficit(u32 index, struct task_ctx *t, u32 cpu, bool on_spare_time, u64 now)
 {
 	s64 unit_ns = DEFICIT_UNIT_NS * (nr_online_cpus + 1), gain_ns;
 	s64 most_ns = DEFICIT_UNITS_MAX * unit_ns, least_ns = -SURPLUS_UNITS_MAX * unit_ns;
@@ -57,7 +86,14 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, bool on_spare_time,
 	if (!t || !g || !(parent = lookup_group(g->parent)))
 		return 0;
 	d = AT(g->deficit, t->tier);
+	if (has_slower_cpu(d, AT(cpus, cpu), t->tier, now))
+		return g->parent;
 	is_new = time_after(t->waiting_since, d->updated_at + BOOST_LIFETIME_NS);
+	/* The last update was by a faster clock. */
+	if (time_before(t->vtime + clock_gap_max(), d->vtime)) {
+		d->vtime = t->vtime;
+		d->used_ns = 0;
+	}
 	if ((!on_spare_time && time_before(now, d->updated_at + DEFICIT_SAMPLE_NS)) ||
 	    !(is_new || time_after(t->vtime, d->vtime)))
 		return g->parent;
@@ -94,5 +130,5 @@ static __always_inline void update_deficits(struct task_struct *p, struct task_c
 	    (t->throttled_at && time_before(now, t->throttled_at + THROTTLED_MEMORY_NS)))
 		return;
 	for (u32 index = t->group; index > ROOT_GROUP && can_loop;)
-		index = update_deficit(index, t, on_spare_time, now);
+		index = update_deficit(index, t, c->id, on_spare_time, now);
 }

@@ -40,6 +40,9 @@ struct deficit {
 	u64 inv_share;
 	/* The factor on its members' shares, in units of BOOST_ONE. */
 	u64 boost;
+	/* Of the CPUs that have lately run it, one whose clock is the slowest, and when it did. */
+	u64 slowest_cpu_at;
+	u32 slowest_cpu;
 };
 
 struct group_ctx {

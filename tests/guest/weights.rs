@@ -211,3 +211,23 @@ fn heavy_sleepers_lose_little_to_the_light_hogs_that_fill_their_pauses() -> Resu
     assert_within("the sleepers' CPUs", cpus_used([&heavy], 1.5)?[0], 1.3..);
     Ok(())
 }
+
+#[test]
+fn a_light_cgroup_earns_nothing_on_contended_cpus_by_running_on_a_spare_one() -> Result<()> {
+    let _agent = scheduler()?;
+    let (heavy, light, other) = (
+        weighted(&Cgroup::root(), "heavy", 1000)?,
+        weighted(&Cgroup::root(), "light", 300)?,
+        weighted(&Cgroup::root(), "other", 100)?,
+    );
+    let _work = (
+        other.load("fitful 1")?,
+        light.load_under("nice -n 19", "spin 1")?,
+        light.load_under("taskset -c 0-1", "spin 2")?,
+        heavy.load_under("taskset -c 0-2", "spin 6")?,
+    );
+    sleep(0.4);
+    // Its weight gives it 2.3 of its three CPUs, or more.
+    assert_within("the heavy cgroup's CPUs", cpus_used([&heavy], 1.0)?[0], 2.05..);
+    Ok(())
+}
