@@ -288,6 +288,16 @@ __noinline int kick_one_cpu(struct task_struct *p __arg_trusted, enum tier tier)
 	return runs_batch && c->runs_slow_batch;
 }
 
+/* A quick test, which spares a busy machine the search for a CPU to kick. */
+static __always_inline bool may_have_spare_cpu(struct cpu_ctx *c)
+{
+	u64 *masks = cpu_domain_ctx(c)->state_masks;
+
+	return READ_ONCE(masks[CPU_STATE_IDLE]) | READ_ONCE(masks[CPU_STATE_BATCH]) |
+	       READ_ONCE(domains_by_state[CPU_STATE_IDLE]) |
+	       READ_ONCE(domains_by_state[CPU_STATE_BATCH]);
+}
+
 /* The first CPU to answer takes the task, and the others go back to their batch. */
 static __always_inline void kick_cpus(struct task_struct *p, enum tier tier)
 {

@@ -71,6 +71,16 @@ static __always_inline void prepare_idle(struct cpu_ctx *c, bool batch_allowed, 
 		arm_cpu_timer(c, RETRY_DELAY_NS);
 }
 
+/* Whether no queue that this CPU serves has a task, and no work has been left for it. */
+static __always_inline bool has_nothing_to_do(struct cpu_ctx *c, struct domain_ctx *d)
+{
+	return !(c->nr_queued[TIER_ONLINE] | c->nr_queued[TIER_BATCH] | d->nr_queued[QUEUE_ONLINE] |
+		 d->nr_queued[QUEUE_BATCH] | d->nr_queued[QUEUE_OVERDUE] |
+		 d->nr_queued[QUEUE_LOCK_HOLDERS] | d->deferred_work | d->hosting_mask |
+		 d->reserving_mask | c->holder_domains | c->parked_at |
+		 domains_with_tasks[TIER_ONLINE] | domains_with_tasks[TIER_BATCH]);
+}
+
 /* On a nohz_full CPU, no tick may come to end the slice. */
 static __always_inline void arm_nohz_timer(struct cpu_ctx *c)
 {
@@ -127,6 +137,7 @@ static __always_inline void begin_slice(struct task_struct *p, struct task_ctx *
 	if (turn <= TURN_FLOOR && !c->resumes_parked)
 		update_cpu_vtime(t, c, t->tier, max_vtime_credit(p, t));
 	c->may_park = false;
+	c->hands_off = false;
 	c->resumes_parked = false;
 	set_cpu_state(c, turn			 ? CPU_STATE_BUSY
 			 : t->tier == TIER_BATCH ? CPU_STATE_BATCH
@@ -155,6 +166,7 @@ static __always_inline void begin_slice_fast(struct task_struct *p, struct task_
 	c->has_next_task = false;
 	c->timer_armed = false;
 	c->may_park = false;
+	c->hands_off = false;
 	update_cpu_vtime(t, c, TIER_ONLINE, vtime_per_slice(p));
 	set_cpu_state(c, CPU_STATE_BUSY);
 	set_reserves_core(c, t->wants_core);
@@ -342,8 +354,7 @@ __noinline int pick_min_vtime(u32 cpu, enum tier tier, struct task_ctx *prev_ctx
 		peek_remote_domain(&best, c, tier, now);
 
 	if (prev_ctx && best.queue) {
-		raise_vtime(&prev_ctx->vtime,
-			    best.enqueue_clock - HOG_CREDIT_SLICES * SLICE_NS * nr_online_cpus);
+		raise_vtime(&prev_ctx->vtime, best.enqueue_clock - clock_gap_max());
 		if (time_before_eq(prev_ctx->vtime, best.keep_until) &&
 		    !(c->yielded && lend_slice(prev_ctx, best.queue, cpu)))
 			return PICK_PREV;

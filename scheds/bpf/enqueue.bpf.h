@@ -7,6 +7,7 @@
 #pragma once
 
 #include "affine.bpf.h"
+#include "handoff.bpf.h"
 
 /* Takes this CPU for the task if it may run at once. The CPU's run-queue lock is held. */
 static __always_inline bool try_take_cpu(struct task_struct *p, struct task_ctx *t,
@@ -75,6 +76,8 @@ static __always_inline bool enqueue_fast(struct task_struct *p, struct task_ctx 
 	} else if (c->state != CPU_STATE_BUSY || p->nr_cpus_allowed > 1 ||
 		   !would_run_next(t, c, now)) {
 		return false;
+	} else if (try_hand_off(t, c)) {
+		flags |= SCX_ENQ_PREEMPT;
 	}
 	/* No task of its tier waits for this CPU, so its virtual time needs no clamping. */
 	t->waiting_since = now;
@@ -159,7 +162,7 @@ __noinline int enqueue_slow(struct task_struct *p __arg_trusted, struct task_ctx
 		scx_bpf_dsq_insert_vtime(p, target.queue, SLICE_NS, t->vtime, flags);
 		if (idle_core_cpu >= 0)
 			scx_bpf_kick_cpu(idle_core_cpu, SCX_KICK_PREEMPT);
-		else
+		else if (may_have_spare_cpu(c))
 			kick_cpus(p, t->tier);
 		return 0;
 	}

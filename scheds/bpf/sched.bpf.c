@@ -60,6 +60,8 @@
  * batch CPU and soon sleeps again. It has fast paths in enqueue, running and stopping. It finds its
  * CPU from a mask without a scan, and touches no shared queue and no group's load.
  *
+ * A pinned task may also preempt the task that woke it, if that one would sleep at once anyway.
+ *
  * The preempted batch task is parked in that CPU's own queue, and goes on when the online task
  * sleeps. It joins the domain's queue once it has run for a slice, or has been parked for one.
  *
@@ -199,6 +201,7 @@
  *   preempt.bpf.h     finding the batch tasks that are slow to give way
  *   enqueue.bpf.h     whether a task takes its CPU or joins a queue
  *   affine.bpf.h      keeping a task on its waker's CPU when no CPU is free
+ *   handoff.bpf.h     running a pinned task in its waker's place
  *   dispatch.bpf.h    choosing the next task, granting turns and starting a slice
  *   queue.bpf.h       which queue a task belongs in, and the scans that move it
  *   skip.bpf.h        skipping a queue that has nothing for this CPU
@@ -277,7 +280,10 @@ void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 		return;
 	if (t->tier == TIER_BATCH && !flags && try_park(p, t, c, now))
 		return;
-	enqueue_slow(p, t, flags, now);
+	if (!flags && has_handed_off(t, c, now))
+		insert_local(p, c, 0);
+	else
+		enqueue_slow(p, t, flags, now);
 }
 
 /* Charges the task whose slice has ended, and returns its context if it may keep running. */
@@ -318,6 +324,11 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	c->may_park = false;
 	c->resumes_parked = false;
 	c->prev_slept = !t;
+	if (!t && has_nothing_to_do(c, d)) {
+		c->yielded = false;
+		prepare_idle(c, true, now);
+		return;
+	}
 	if (unlikely(d->deferred_work))
 		run_deferred_work(cpu, now);
 	if (unlikely(c->holder_domains))
@@ -392,6 +403,7 @@ void BPF_STRUCT_OPS(gw_running, struct task_struct *p)
 		t->charged_ns = p->se.sum_exec_runtime;
 		if (likely(fast_path_ok(t) && t->waiting_since &&
 			   !(c->next_turn | t->since_wakeup_ns | t->sched_idle))) {
+			earn_handoffs(t);
 			begin_slice_fast(p, t, c);
 			return;
 		}

@@ -80,6 +80,10 @@ struct task_ctx {
 
 	/* Whether the run before its last sleep was a whole slice or more. */
 	bool was_hog;
+	/* See handoff.bpf.h. */
+	bool may_earn_handoffs;
+	u8 handoffs_left;
+	s32 waker;
 	enum wakeup wakeup;
 	/* The queue whose nr_queued includes this task, or 0. */
 	u32 queue;
@@ -132,6 +136,8 @@ struct cpu_ctx {
 	bool runs_slow_batch;
 	/* An online task is about to take it from a batch task. */
 	bool may_park;
+	/* Its task is about to be preempted by one that it has woken. */
+	bool hands_off;
 	/* Its next task is the one that was parked. */
 	bool resumes_parked;
 	u32 cpuperf;

@@ -4,20 +4,16 @@ use std::io::{self, Read, Write};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use giveway_lab::load::Echo;
 use nix::sched::sched_getcpu;
 
 use crate::support::*;
 
 /// Passes a byte to another thread and back, and returns how often this one changed its CPU.
 fn migrations_in(rounds: u32) -> Result<u32> {
-    let ((mut ping_out, mut ping_in), (mut pong_out, mut pong_in)) = (io::pipe()?, io::pipe()?);
-    thread::spawn(move || {
-        while ping_out.read_exact(&mut [0]).and_then(|()| pong_in.write_all(&[0])).is_ok() {}
-    });
-    let (mut cpu, mut migrations) = (sched_getcpu()?, 0);
+    let (mut echo, mut cpu, mut migrations) = (Echo::start()?, sched_getcpu()?, 0);
     for _ in 0..rounds {
-        ping_in.write_all(&[0])?;
-        pong_out.read_exact(&mut [0])?;
+        echo.round_trip()?;
         migrations += u32::from(std::mem::replace(&mut cpu, sched_getcpu()?) != cpu);
     }
     Ok(migrations)

@@ -15,6 +15,7 @@ mod escalation;
 mod fallback;
 mod freezing;
 mod giving_way;
+mod handoff;
 mod history;
 mod interface;
 mod isolcpus;

@@ -24,6 +24,7 @@ use nix::time::ClockId;
 pub use awkward::LockKind;
 pub use client::{Protocol, VALUE};
 pub use requests::{Latencies, READY, Requests};
+pub use switch::Echo;
 
 /// A workload. Those that print no result run until they are killed.
 #[derive(Subcommand)]

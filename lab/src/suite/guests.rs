@@ -75,6 +75,7 @@ const STAGES: [Stage; 22] = [
         modules: &[
             "giving_way",
             "affine",
+            "handoff",
             "relabelling",
             "weights",
             "limits",
@@ -240,7 +241,7 @@ const STAGES: [Stage; 22] = [
         name: "lockstep",
         form: Form::Arm64,
         cpu_need: CpuNeed::Busy,
-        modules: &["giving_way", "affine", "relabelling", "weights", "limits", "locks"],
+        modules: &["giving_way", "affine", "handoff", "relabelling", "weights", "limits", "locks"],
         equip: |_| {},
         kernels: Kernels::Arm64,
     },
