@@ -52,7 +52,7 @@
 		__type(value, value_type);                                                         \
 	} name SEC(".maps")
 
-/* What `lookup_or_add` has added to any map. It tells the agent when to look for new keys. */
+/* The entries added to the maps that the agent reads. It tells when to look for new keys. */
 u64 entries_added;
 
 /* Returns the entry, first adding `initial` if there is none. NULL if the map is full. */

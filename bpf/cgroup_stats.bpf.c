@@ -38,16 +38,15 @@ struct cgroup___older {
 extern void css_rstat_flush(struct cgroup_subsys_state *css) __weak __ksym;
 extern void cgroup_rstat_flush(struct cgroup *cgrp) __weak __ksym;
 
+const volatile u64 page_bytes = 4096;
+
 struct cgstat_row rows[CGROUP_SLOTS];
 /* How many cgroups the last walk visited. This may exceed the number of rows. */
 u32 row_count;
 
 static __always_inline struct cgroup_subsys_state *css_of(struct cgroup *cgrp, u32 controller)
 {
-	struct cgroup_subsys_state *css = NULL;
-
-	bpf_probe_read_kernel(&css, sizeof(css), &cgrp->subsys[0] + controller);
-	return css;
+	return *(&cgrp->subsys[0] + controller);
 }
 
 static __always_inline void read_memory(struct cgstat_row *row, struct cgroup *cgrp)
@@ -61,7 +60,8 @@ static __always_inline void read_memory(struct cgstat_row *row, struct cgroup *c
 	if (!css)
 		return;
 	row->flags |= CGSTAT_HAS_MEMORY;
-	row->memory_pages = bpf_core_cast(css, struct mem_cgroup___full)->memory.usage.counter;
+	row->memory_bytes =
+		bpf_core_cast(css, struct mem_cgroup___full)->memory.usage.counter * page_bytes;
 }
 
 static __always_inline void read_throttling(struct cgstat_row *row, struct cgroup *cgrp)

@@ -9,12 +9,7 @@
  */
 #pragma once
 
-#include "class.bpf.h"
-#include "histogram.bpf.h"
-#include "ancestors.bpf.h"
-
-HASH_MAP(runq_by_cgroup, u64, struct runq_stats, CGROUP_SLOTS);
-static const struct runq_stats zero_runq_stats;
+#include "runq_counts.bpf.h"
 
 /* A task as of the last time it got a CPU. */
 struct task_wait_state {
@@ -24,6 +19,8 @@ struct task_wait_state {
 	u64 behind_batch_ns;
 	/* The run_delay up to which that part has been worked out. */
 	u64 accounted_ns;
+	/* The id of its cgroup, if that has an entry for each CPU. */
+	u64 busy_cgroup;
 	bool seen;
 };
 
@@ -70,19 +67,6 @@ static __always_inline void update_batch_history(struct batch_history *h, bool b
 	h->in_batch = batch;
 }
 
-static __always_inline struct runq_stats *runq_stats_of(struct task_struct *p)
-{
-	u64 id = p->cgroups->dfl_cgrp->kn->id, generation = label_generation;
-	struct runq_stats *stats = lookup_or_add(&runq_by_cgroup, &id, &zero_runq_stats);
-
-	if (stats && unlikely(stats->label_generation != generation)) {
-		record_ancestors(cgroup_of(p));
-		stats->class = class_of(cgroup_of(p));
-		stats->label_generation = generation;
-	}
-	return stats;
-}
-
 SEC("tp_btf/sched_switch")
 int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_struct *next)
 {
@@ -92,6 +76,7 @@ int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_st
 	u64 now, wait_ns, behind_ns, run_delay, nvcsw;
 	struct runq_stats *stats;
 	struct task_wait_state *w;
+	struct runq_key key;
 
 	if (!history)
 		return 0;
@@ -103,9 +88,8 @@ int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_st
 		update_batch_history(history, false, now);
 		return 0;
 	}
-	stats = runq_stats_of(next);
 	w = bpf_task_storage_get(&runq_waiters, next, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
-	if (unlikely(!stats || !w)) {
+	if (unlikely(!w || !(stats = runq_stats_of(next, cpu, &w->busy_cgroup, &key)))) {
 		__sync_fetch_and_add(&dropped_samples, 1);
 		update_batch_history(history, false, now);
 		return 0;
@@ -121,11 +105,10 @@ int BPF_PROG(runq_switch, bool preempt, struct task_struct *prev, struct task_st
 		if (likely(w->seen) || !next->sched_info.pcount)
 			wait_ns = time_delta(run_delay, w->run_delay_ns);
 
-		histogram_record(w->seen && nvcsw == w->nvcsw ? &stats->after_preemption
-							      : &stats->after_wakeup,
-				 wait_ns);
-		if (behind_ns)
-			__sync_fetch_and_add(&stats->behind_batch_ns, MIN(behind_ns, wait_ns));
+		runq_record(stats, &key,
+			    w->seen && nvcsw == w->nvcsw ? RUNQ_AFTER_PREEMPTION
+							 : RUNQ_AFTER_WAKEUP,
+			    wait_ns, MIN(behind_ns, wait_ns));
 		w->run_delay_ns = run_delay;
 		w->accounted_ns = run_delay;
 		w->nvcsw = nvcsw;

@@ -118,8 +118,10 @@ static __always_inline struct inode_usage *track_inode(struct task_struct *task,
 	if (is_kernel_thread(task) || class_of(cgrp) != CLASS_BATCH)
 		return NULL;
 	if (!bpf_map_lookup_elem(&space_by_cgroup, &new.owner) &&
-	    !bpf_map_update_elem(&space_by_cgroup, &new.owner, &new.charged, BPF_NOEXIST))
+	    !bpf_map_update_elem(&space_by_cgroup, &new.owner, &new.charged, BPF_NOEXIST)) {
+		__sync_fetch_and_add(&entries_added, 1);
 		bpf_ringbuf_output(&space_new_devs, &new.owner.device, sizeof(u64), 0);
+	}
 	usage = bpf_map_lookup_elem(&tracked_inodes, &key);
 	if (!usage && !bpf_map_update_elem(&tracked_inodes, &key, &new, BPF_NOEXIST))
 		__sync_fetch_and_add(&nr_tracked_inodes, 1);

@@ -28,16 +28,13 @@ static __always_inline u64 histogram_bucket(u64 ns)
 	}
 	shift_if_above(&units, &exponent, 2);
 	shift_if_above(&units, &exponent, 1);
-	return (exponent << HIST_SUB_BITS) + units;
+	units += exponent << HIST_SUB_BITS;
+	barrier_var(units);
+	return MIN(units, HIST_BUCKETS - 1);
 }
 
 static __always_inline void histogram_record(struct histogram *h, u64 ns)
 {
-	u64 bucket = histogram_bucket(ns);
-
-	barrier_var(bucket);
-	if (bucket >= HIST_BUCKETS)
-		bucket = HIST_BUCKETS - 1;
-	__sync_fetch_and_add(&h->buckets[bucket], 1);
+	__sync_fetch_and_add(&h->buckets[histogram_bucket(ns)], 1);
 	__sync_fetch_and_add(&h->total_ns, ns);
 }

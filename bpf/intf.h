@@ -64,13 +64,48 @@ struct histogram {
 	u32 buckets[HIST_BUCKETS];
 };
 
+enum runq_kind {
+	RUNQ_AFTER_WAKEUP,
+	RUNQ_AFTER_PREEMPTION,
+	NR_RUNQ_KINDS,
+};
+
+enum runq_shape {
+	RUNQ_BUCKETS = NR_RUNQ_KINDS * HIST_BUCKETS,
+	RUNQ_BUCKETS_PER_BIT = 8,
+	RUNQ_DRAIN_MAX = 128,
+	/* It stands for the CPU in the key of an entry that all CPUs add to. */
+	RUNQ_SHARED = MAX_CPUS,
+};
+
+enum runq_queue {
+	RUNQ_OF_SERVICES,
+	RUNQ_OF_OTHERS,
+	NR_RUNQ_QUEUES,
+};
+
+/* Asks for the counts of so many entries from a queue. */
+struct runq_request {
+	enum runq_queue queue;
+	u32 count;
+};
+
+struct runq_key {
+	u64 cgroup_id;
+	u64 cpu;
+};
+
+/* The waits of a cgroup's own tasks since the entry was last drained. */
 struct runq_stats {
 	u64 label_generation;
 	enum qos_class class;
-	u32 unused;
+	u32 is_busy;
+	/* A bit for each run of buckets that may hold anything. All others mean nothing. */
+	u64 changed;
 	u64 behind_batch_ns;
-	struct histogram after_wakeup;
-	struct histogram after_preemption;
+	u64 total_ns[NR_RUNQ_KINDS];
+	/* The histogram of each kind, one after the other. */
+	u32 buckets[RUNQ_BUCKETS];
 };
 
 enum io_direction {
@@ -123,7 +158,7 @@ struct cgstat_row {
 	u64 id;
 	u64 flags;
 	u64 cpu_ns;
-	u64 memory_pages;
+	u64 memory_bytes;
 	/* As the fair class counts them. */
 	u64 throttled_periods;
 	/* Time in which some task waited for a CPU, memory and IO, as of pressure_at. */

@@ -29,6 +29,29 @@ struct {
 	__type(value, struct counter_snapshot);
 } counter_last SEC(".maps");
 
+/* A task adds to its cgroup's totals, which all CPUs share, at most once in this time. */
+#define COUNTER_FLUSH_NS (10 * MS)
+
+struct pending_counts {
+	u64 counters[NR_COUNTERS];
+	u64 flushed_at;
+};
+
+TASK_MAP(counter_pending, struct pending_counts);
+
+static __always_inline void flush_if_due(struct task_struct *task, struct pending_counts *pending)
+{
+	u64 now = rq_of(task)->clock;
+	struct cgroup_counters *own;
+
+	if ((now - pending->flushed_at < COUNTER_FLUSH_NS && !(task->flags & PF_EXITING)) ||
+	    !(own = current_cgroup_counters()))
+		return;
+	for (u32 i = 0; i < NR_COUNTERS; i++)
+		__sync_fetch_and_add(&own->counters[i], pending->counters[i]);
+	*pending = (struct pending_counts){.flushed_at = now};
+}
+
 /*
  * The agent also runs this on each CPU with no next task, to count a task that never switches out.
  */
@@ -38,7 +61,7 @@ int BPF_PROG(counter_switch, bool preempt, struct task_struct *prev, struct task
 	struct task_struct *current = bpf_get_current_task_btf();
 	u32 zero = 0, first = bpf_get_smp_processor_id() * NR_COUNTERS;
 	struct counter_snapshot *last = bpf_map_lookup_elem(&counter_last, &zero), now = {};
-	struct cgroup_counters *own;
+	struct pending_counts *pending;
 	u64 current_css_set = (u64)current->cgroups;
 	bool valid;
 
@@ -60,10 +83,11 @@ int BPF_PROG(counter_switch, bool preempt, struct task_struct *prev, struct task
 		valid &= before->enabled && value->enabled > before->enabled &&
 			 value->enabled - before->enabled == value->running - before->running;
 	}
-	if (valid && (own = current_cgroup_counters())) {
+	if (valid && (pending = bpf_task_storage_get(&counter_pending, current, 0,
+						     BPF_LOCAL_STORAGE_GET_F_CREATE))) {
 		for (u32 i = 0; i < NR_COUNTERS; i++)
-			__sync_fetch_and_add(&own->counters[i],
-					     now.values[i].counter - last->values[i].counter);
+			pending->counters[i] += now.values[i].counter - last->values[i].counter;
+		flush_if_due(current, pending);
 	}
 	*last = now;
 	return 0;

@@ -4,8 +4,9 @@ use std::sync::mpsc::Sender;
 
 use giveway_api::{Mode, NodeReport, Policy, Removal, Response, Signal, VERSION};
 
+use super::control::Control;
 use super::format;
-use crate::model::{Plan, Tree};
+use crate::model::Tree;
 use crate::wire;
 
 /// Keeps a report small. The rest follow as these go.
@@ -19,9 +20,10 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn report(&mut self, plan: &Plan, tree: &Tree, mode: Mode, dry_run: bool) {
+    pub fn report(&mut self, control: &Control, tree: &Tree, mode: Mode, dry_run: bool) {
+        let (plan, vitals) = (&control.plan, control.controller.vitals());
         let worst_ns = |signal| {
-            let readings = plan.services.iter().flat_map(|service| &service.signals);
+            let readings = vitals.iter().flat_map(|service| &service.signals);
             readings.filter(|e| e.signal == signal).map(|e| (e.measured * 1e9) as u64).max()
         };
         let removals = plan.evictions.iter().take(REMOVALS_MAX).map(|eviction| {

@@ -215,11 +215,12 @@ impl Control {
 
     pub fn explain(&self, enforcer: &Enforcer) -> Explanation {
         let mut explanation = self.explain_round(enforcer);
+        explanation.services = self.controller.vitals().to_vec();
         explanation.decisions.extend(self.decisions.0.iter().cloned());
         explanation
     }
 
-    /// The same, with no decisions.
+    /// The same, with no decisions and no services.
     pub fn explain_round(&self, enforcer: &Enforcer) -> Explanation {
         wire!(Explanation {
             version: VERSION,
@@ -228,7 +229,6 @@ impl Control {
             memory: self.plan.memory.clone(),
             pressure: self.pressure.clone(),
             resources: self.plan.resources.clone(),
-            services: self.plan.services.clone(),
         })
     }
 }

@@ -104,7 +104,7 @@ impl Enforcer {
     pub fn reconcile_classes(&mut self, view: View, plan: &Plan) -> bool {
         let accounted = match self.level {
             EnforcementLevel::Observe => BTreeSet::new(),
-            _ => view.classes.accounted(view.tree),
+            _ => view.classes.accounted(),
         };
         self.accounted.retain(|id, _| accounted.contains(id));
         self.notify(view, Change::Classes);

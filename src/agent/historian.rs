@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use giveway_api::{Decision, Explanation, Mode, Origin};
+use giveway_api::{Decision, Explanation, Mode, Origin, Vitals};
 use giveway_common::fault::FaultLatch;
 use giveway_common::try_lock;
 
@@ -93,8 +93,6 @@ impl Historian {
         if config.history.days == 0 {
             return;
         }
-        explanation.services.sort_by(format::by_nearness_to_threshold);
-        explanation.services.drain(..explanation.services.len().saturating_sub(SERVICES_KEPT));
         explanation.controller.restraints.truncate(RESTRAINTS_KEPT);
         explanation.decisions = decisions;
         let host = Host {
@@ -126,7 +124,9 @@ impl Historian {
     /// The figures that are cheap, for every cgroup.
     fn measure(&mut self, listing: &Listing, ms: u64) -> IdMap<Row> {
         let (mut rows, mut counts, blank) = (IdMap::default(), IdMap::default(), Row::default());
-        for id in listing.tree.iter().map(|node| node.id) {
+        rows.reserve(listing.tree.len());
+        counts.reserve(listing.tree.len());
+        for id in listing.tree.unordered().map(|node| node.id) {
             let (usage, totals) =
                 (listing.sampler.usage_of(id).unwrap_or_default(), listing.totals.of(id));
             let throttling = listing.throttles.get(&id).cloned().unwrap_or_default();
@@ -166,6 +166,18 @@ impl Historian {
     }
 }
 
+/// Those that are nearest to a threshold, with the nearest last.
+pub fn services_to_keep(all: &[Vitals]) -> Vec<Vitals> {
+    let mut services = Vec::from_iter(all);
+    let order = |a: &&Vitals, b: &&Vitals| format::by_nearness_to_threshold(a, b);
+    if let Some(first_kept) = all.len().checked_sub(SERVICES_KEPT) {
+        services.select_nth_unstable_by(first_kept, order);
+        services.drain(..first_kept);
+    }
+    services.sort_by(order);
+    services.into_iter().cloned().collect()
+}
+
 /// With all their ancestors, so that each class's use can be worked out.
 fn choose(listing: &Listing, rows: &IdMap<Row>, jobs: &IdSet) -> IdSet {
     let is_notable = |node: &Node| {
@@ -179,12 +191,16 @@ fn choose(listing: &Listing, rows: &IdMap<Row>, jobs: &IdSet) -> IdSet {
         if is_notable(node) && notable.len() < NOTABLE_MAX {
             notable.push(node.id);
         } else if listing.sampler.has_processes(node.id) {
-            others.push(node.id);
+            others.push((node.id, &rows[&node.id]));
         }
     }
     for figure in BUSY {
-        others.sort_by_cached_key(|id| Reverse(rows[id][figure]));
-        notable.extend(others.iter().take(BUSIEST).filter(|id| rows[id][figure] > 0));
+        let ranked = others.iter().map(|&(id, row)| (Reverse(row[figure]), id));
+        let mut busy = Vec::from_iter(ranked.filter(|&(Reverse(amount), _)| amount > 0));
+        if busy.len() > BUSIEST {
+            busy.select_nth_unstable(BUSIEST);
+        }
+        notable.extend(busy.into_iter().take(BUSIEST).map(|(_, id)| id));
     }
     let mut chosen = IdSet::default();
     for id in notable {

@@ -21,7 +21,7 @@ pub mod store;
 pub mod switch;
 mod totals;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::mpsc::Sender;
@@ -42,7 +42,7 @@ use crate::engine::EnforcementLevel;
 use crate::kernel::labels::{Label, LabelMap};
 use crate::kernel::worker::{DISK_TIMEOUT, Worker};
 use crate::kernel::{Alarm, Mount, Probes, View, sched_ext, signals};
-use crate::model::{Classes, Id};
+use crate::model::{Classes, Id, IdMap};
 use crate::resources::Resources;
 use crate::workloads::{ContainerLabels, Scanner, UnitLabels, Watcher, classify};
 use cluster::Cluster;
@@ -261,7 +261,7 @@ impl Agent {
         if !self.cluster.waiting.is_empty() {
             let (mode, dry_run) =
                 (self.enforcer.resources.cpu.scheduler.mode(), self.enforcer.is_dry_run());
-            self.cluster.report(&self.control.plan, self.watcher.tree(), mode, dry_run);
+            self.cluster.report(&self.control, self.watcher.tree(), mode, dry_run);
         }
         let view = view(&self.watcher, &self.classes);
         self.enforcer.resync_some(view);
@@ -302,7 +302,8 @@ impl Agent {
     }
 
     fn write_history(&mut self) {
-        let explanation = self.control.explain_round(&self.enforcer);
+        let mut explanation = self.control.explain_round(&self.enforcer);
+        explanation.services = historian::services_to_keep(self.control.controller.vitals());
         let cgroups = view(&self.watcher, &self.classes);
         let (cpu, sampler) = (&self.enforcer.resources.cpu, &self.control.sampler);
         let listing = Listing::new(cgroups, cpu, &self.totals, sampler, Detail::Totals);
@@ -341,6 +342,7 @@ impl Agent {
         }
         self.containers.reconcile(self.watcher.mount(), self.watcher.tree());
         self.classes = classify(self.watcher.tree(), &self.config.rules);
+        self.control.sampler.forget_workloads();
         self.write_labels();
         self.enforcer.reconcile_classes(view(&self.watcher, &self.classes), &self.control.plan);
         self.write_labels();
@@ -354,7 +356,7 @@ impl Agent {
         });
         let boost = |&id| (id, Label { is_boosted: true, ..cpu.label(id, Class::Batch) });
         if let Err(error) =
-            self.labels.write(&HashMap::from_iter(own.chain(self.boosted.iter().map(boost))))
+            self.labels.write(&IdMap::from_iter(own.chain(self.boosted.iter().map(boost))))
         {
             warn!("{error:#}");
         }

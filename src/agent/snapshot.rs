@@ -1,5 +1,6 @@
 //! Takes a snapshot: the host's totals and each workload's usage, and then each resource's own part.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -21,6 +22,10 @@ pub struct Sampler {
     stats: Result<CgroupStats>,
     host: HostStats,
     memory: MemoryStats,
+    /// It is kept for as long as the cgroups, their classes and what they hold stay the same.
+    workloads: Option<WorkloadIndex>,
+    /// The agent's cgroup, when that was made.
+    own: Option<Id>,
     taken_at: Instant,
     interval: Duration,
     /// The whole host's. The kernel keeps no such count in the root cgroup.
@@ -29,9 +34,15 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(mount: &Mount) -> Sampler {
-        let (host, memory, root_usage) = Default::default();
+        let (host, memory, workloads, own, root_usage) = Default::default();
         let (stats, taken_at) = (CgroupStats::start(mount), Instant::now());
-        Sampler { stats, host, memory, taken_at, interval: Duration::MAX, root_usage }
+        let interval = Duration::MAX;
+        Sampler { stats, host, memory, workloads, own, taken_at, interval, root_usage }
+    }
+
+    /// Call it after each change to the tree or its classes.
+    pub fn forget_workloads(&mut self) {
+        self.workloads = None;
     }
 
     /// As of the last snapshot.
@@ -45,7 +56,7 @@ impl Sampler {
             cpu_ns: entry.total_cpu_ns(),
             cpu_millis: (entry.delta(|row| row.cpu_ns)? as f64 / self.interval.as_secs_f64() / 1e6)
                 as u64,
-            memory_bytes: stats.memory_bytes(id),
+            memory_bytes: entry.memory_bytes(),
         }))
     }
 
@@ -79,7 +90,12 @@ impl Sampler {
 
         let stats = self.stats.as_ref().ok().filter(|_| is_walked);
         let own = view.mount.own_cgroup().and_then(|dir| dir.id().ok());
-        let workloads = &index(view, own, stats);
+        if std::mem::replace(&mut self.own, own) != own
+            || stats.is_none_or(|it| it.has_new_members())
+        {
+            self.workloads = None;
+        }
+        let workloads = &*self.workloads.get_or_insert_with(|| index(view, own, stats));
         snapshot.memory.iter_mut().for_each(|host| bound_by_shared_limit(view, workloads, host));
         let meter = stats
             .map(|stats| UsageMeter::new(view, stats, workloads, &mut self.memory, self.interval));
@@ -116,7 +132,7 @@ impl Sampler {
     }
 }
 
-fn index<'a>(view: View<'a>, agent: Option<Id>, stats: Option<&CgroupStats>) -> WorkloadIndex<'a> {
+fn index(view: View, agent: Option<Id>, stats: Option<&CgroupStats>) -> WorkloadIndex {
     WorkloadIndex::of(view.tree, view.classes, agent, |id| {
         match stats.and_then(|stats| stats.of(id)) {
             Some(entry) if entry.is_threaded() => Contents::Threads,
@@ -139,29 +155,31 @@ fn add_workloads(
     ] {
         snapshot.missing.extend(why.map(|why| (source.to_owned(), format!("{why:#}"))));
     }
-    let usage = |id| meter.map(|meter| meter.usage(id)).unwrap_or_default();
-    snapshot.services.extend(workloads.services.iter().map(|node| Service {
-        id: node.id,
-        path: unicode(&node.path),
-        usage: usage(node.id),
+    let usage = |id| meter.and_then(|meter| meter.usage(id)).unwrap_or_default();
+    snapshot.services.extend(workloads.services.iter().map(|service| Service {
+        id: service.id,
+        path: Arc::clone(&service.path),
+        usage: usage(service.id),
         ..Service::default()
     }));
-    snapshot.pools.extend(workloads.pools.iter().map(|node| Pool {
-        id: node.id,
-        path: unicode(&node.path),
-        memory: meter.and_then(|meter| meter.memory_usage(node.id)),
+    snapshot.pools.extend(workloads.pools.iter().map(|pool| Pool {
+        id: pool.id,
+        path: Arc::clone(&pool.path),
+        memory: meter.and_then(|meter| meter.memory_usage(pool.id)),
         ..Pool::default()
     }));
     snapshot.batch_io.extend(view.classes.batch_io_roots().filter_map(|id| {
-        Some(Pool { id, path: unicode(&view.tree.get(id)?.path), ..Pool::default() })
+        Some(Pool { id, path: unicode(&view.tree.get(id)?.path).into(), ..Pool::default() })
     }));
     snapshot.batch_io.sort_by_key(|it| it.id);
-    snapshot.jobs.extend(workloads.jobs.iter().filter_map(|node| {
+    snapshot.jobs.reserve(workloads.jobs.len());
+    snapshot.jobs.extend(workloads.jobs.iter().filter_map(|job| {
+        let node = view.tree.get(job.id)?;
         let entry = stats?.of(node.id).filter(|entry| entry.is_populated())?;
         Some(Job {
             id: node.id,
-            path: unicode(&node.path),
-            pool: workloads.owner(node.id).pool?,
+            path: Arc::clone(&job.path),
+            pool: job.pool?,
             priority: view.classes.priority(node.id).unwrap_or(0),
             work_ms: entry.total_cpu_ns() / 1_000_000,
             is_spared: node.marks.is_spared,

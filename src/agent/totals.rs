@@ -10,6 +10,7 @@ use crate::kernel::Probes;
 use crate::kernel::bpf::{self, intf};
 use crate::kernel::histogram::Histogram;
 use crate::kernel::probes::Counts;
+use crate::kernel::runq::Runq;
 use crate::kernel::traffic::TrafficCounts;
 use crate::model::{Id, IdMap, Tree};
 use crate::text;
@@ -18,30 +19,20 @@ use crate::workloads::Watcher;
 /// A disk's name, and a direction of IO.
 type Device = (String, Direction);
 
-/// One kind of delay: since the start, in the present window, and in the window before it.
+/// One kind of delay: in the present window, in the one before it, and in all before the present one.
 #[derive(Clone, Debug, Default)]
 pub struct Delays {
-    pub all: Histogram,
     pub present: Histogram,
     pub previous: Histogram,
+    pub earlier: Histogram,
 }
 
 impl Delays {
-    fn add(&mut self, delta: &Histogram) {
-        self.all += delta;
-        self.present += delta;
-    }
-
     fn start_window(&mut self) {
-        self.previous = std::mem::take(&mut self.present);
+        self.earlier += &self.present;
+        std::mem::swap(&mut self.previous, &mut self.present);
+        self.present.clear();
     }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Runq<H> {
-    pub behind_batch_ns: u64,
-    pub after_wakeup: H,
-    pub after_preemption: H,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -63,7 +54,6 @@ pub struct Totals {
 pub struct CgroupTotals {
     totals: IdMap<Totals>,
     /// What the kernel's entries held when they were last read.
-    last_runq: IdMap<Runq<Histogram>>,
     last_io: HashMap<(Id, Device), Io<Histogram>>,
     last_traffic: IdMap<TrafficCounts>,
 }
@@ -82,8 +72,11 @@ impl CgroupTotals {
 
     /// Adds all that the probes have counted since the last update.
     pub fn update(&mut self, probes: &mut Probes, watcher: &mut Watcher) -> Result<()> {
-        self.add_removed(probes, watcher)?;
-        probes.for_all(watcher.tree(), |id, counts| self.add(watcher.tree(), id, Some(id), counts))
+        watcher.sync();
+        let tree = watcher.tree();
+        probes.for_all(tree, |id, counts| self.add(tree, id, Some(id), counts))?;
+        self.totals.retain(|&id, _| tree.contains(id));
+        if probes.has_removed() { self.add_removed(probes, watcher) } else { Ok(()) }
     }
 
     /// Adds only the counts of removed cgroups, and frees their entries in the kernel.
@@ -102,7 +95,7 @@ impl CgroupTotals {
     fn add(&mut self, tree: &Tree, id: Id, lowest: Option<Id>, counts: Counts) {
         let targets = lowest.into_iter().flat_map(|id| tree.ancestry(id)).map(|node| node.id);
         match counts {
-            Counts::Runq(stats) => self.add_runq(id, stats, targets),
+            Counts::Runq(waits) => self.add_runq(waits, targets),
             Counts::Io(key, stats) => {
                 self.add_io(id, (text::from_c(&key.device), bpf::direction_of(key)), stats, targets)
             }
@@ -110,23 +103,13 @@ impl CgroupTotals {
         }
     }
 
-    fn add_runq(
-        &mut self,
-        id: Id,
-        stats: &intf::runq_stats,
-        targets: impl IntoIterator<Item = Id>,
-    ) {
-        let last = self.last_runq.entry(id).or_default();
-        let before = std::mem::replace(&mut last.behind_batch_ns, stats.behind_batch_ns);
-        let after_wakeup = advance(&mut last.after_wakeup, &stats.after_wakeup);
-        let after_preemption = advance(&mut last.after_preemption, &stats.after_preemption);
-        let is_new = before != stats.behind_batch_ns
-            || !(after_wakeup.is_empty() && after_preemption.is_empty());
-        for target in targets.into_iter().filter(|_| is_new) {
+    fn add_runq(&mut self, waits: &Runq<Histogram>, targets: impl IntoIterator<Item = Id>) {
+        let is_new = !(waits.after_wakeup.is_empty() && waits.after_preemption.is_empty());
+        for target in targets.into_iter().take_while(|_| is_new) {
             let sum = &mut self.totals.entry(target).or_default().runq;
-            sum.behind_batch_ns += stats.behind_batch_ns.wrapping_sub(before);
-            sum.after_wakeup.add(&after_wakeup);
-            sum.after_preemption.add(&after_preemption);
+            sum.behind_batch_ns += waits.behind_batch_ns;
+            sum.after_wakeup.present += &waits.after_wakeup;
+            sum.after_preemption.present += &waits.after_preemption;
         }
     }
 
@@ -146,9 +129,9 @@ impl CgroupTotals {
         for target in targets.filter(|_| is_new) {
             let sum = self.totals.entry(target).or_default().io.entry(device.clone()).or_default();
             sum.bytes += bytes;
-            sum.whole.add(&whole);
-            sum.queued.add(&queued);
-            sum.on_device.add(&on_device);
+            sum.whole.present += &whole;
+            sum.queued.present += &queued;
+            sum.on_device.present += &on_device;
         }
     }
 
@@ -167,7 +150,6 @@ impl CgroupTotals {
     /// Call it only once the entries of removed cgroups have been taken from the kernel.
     fn forget_removed(&mut self, tree: &Tree) {
         self.totals.retain(|&id, _| tree.contains(id));
-        self.last_runq.retain(|&id, _| tree.contains(id));
         self.last_traffic.retain(|&id, _| tree.contains(id));
         self.last_io.retain(|&(id, _), _| tree.contains(id));
     }
@@ -187,42 +169,33 @@ mod tests {
     use super::*;
     use crate::kernel::histogram::kernel_histogram;
 
-    fn waits(samples: &[u64]) -> intf::runq_stats {
-        intf::runq_stats {
-            label_generation: 0,
-            class: 0,
-            unused: 0,
-            behind_batch_ns: 0,
-            after_wakeup: kernel_histogram(samples),
-            after_preemption: kernel_histogram(&[]),
-        }
+    fn waits(samples: &[u64]) -> Runq<Histogram> {
+        let after_wakeup = Histogram::default().growth_to(&kernel_histogram(samples));
+        Runq { after_wakeup, ..Runq::default() }
     }
 
+    /// In all, in the present window, and in the one before.
     fn totals(sums: &CgroupTotals, id: Id) -> [u64; 3] {
-        let Delays { all, present, previous } = &sums.of(id).unwrap().runq.after_wakeup;
-        [all, present, previous].map(Histogram::total_ns)
+        let Delays { present, previous, earlier } = &sums.of(id).unwrap().runq.after_wakeup;
+        [earlier.total_ns() + present.total_ns(), present.total_ns(), previous.total_ns()]
     }
 
     #[test]
-    fn a_parent_keeps_the_counts_of_a_removed_child_once() {
+    fn a_parent_keeps_the_counts_of_a_removed_child() {
         let mut sums = CgroupTotals::default();
-        sums.add_runq(2, &waits(&[100]), [2, 1]);
-        sums.add_runq(2, &waits(&[100, 20]), [1]);
+        sums.add_runq(&waits(&[100]), [2, 1]);
+        sums.add_runq(&waits(&[20]), [1]);
         sums.forget_removed(&Tree::of(&[]));
         assert!(sums.of(2).is_none());
         assert_eq!(totals(&sums, 1)[0], 120);
-
-        // Its last task was still exiting, and has made a new entry.
-        sums.add_runq(2, &waits(&[3]), [1]);
-        assert_eq!(totals(&sums, 1)[0], 123);
     }
 
     #[test]
     fn old_waits_leave_the_recent_windows_but_not_the_total() {
         let mut sums = CgroupTotals::default();
-        sums.add_runq(1, &waits(&[100]), [1]);
+        sums.add_runq(&waits(&[100]), [1]);
         sums.start_window();
-        sums.add_runq(1, &waits(&[100, 20]), [1]);
+        sums.add_runq(&waits(&[20]), [1]);
         assert_eq!(totals(&sums, 1), [120, 20, 100]);
         sums.start_window();
         assert_eq!(totals(&sums, 1), [120, 0, 20]);

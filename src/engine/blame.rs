@@ -55,7 +55,7 @@ pub fn rank(snapshot: &Snapshot, weight: impl Fn(&Job) -> f64) -> (Vec<(Id, f64)
     jobs.sort_by(|a, b| b.1.total_cmp(&a.1));
     let total: f64 = jobs.iter().map(|(_, weight)| weight).sum();
     let name = |&(job, weight): &(&Job, f64)| {
-        wire!(Culprit { cgroup: job.path.clone(), share: weight / total })
+        wire!(Culprit { cgroup: job.path.to_string(), share: weight / total })
     };
     let named = jobs.iter().take(CULPRITS_NAMED).map(name).collect();
     (jobs.iter().map(|(job, weight)| (job.id, weight / total)).collect(), named)

@@ -151,7 +151,7 @@ impl Evictions {
     ) {
         self.0.retain(|&id, request| {
             let Some(job) = jobs.get(&id) else { return false };
-            let (path, evidence) = (Some(job.path.as_str()), Some(&request.evidence));
+            let (path, evidence) = (Some(&*job.path), Some(&request.evidence));
             let may_freeze = request.may_freeze(job.is_spared);
             if request.stage == Stage::Frozen && !may_freeze {
                 (request.stage, request.deadline) = (Stage::New, now + grace_ms);
@@ -229,7 +229,7 @@ impl Evictions {
                 plan.reasons.add_restraint(Action::RequestEviction, &job.path, detail);
             }
             plan.evictions.push(wire!(Eviction {
-                cgroup: job.path.clone(),
+                cgroup: job.path.to_string(),
                 id: id,
                 evidence: request.evidence.clone(),
                 deadline_unix_ms: snapshot.at_unix_ms.saturating_add_unsigned(left_ms),

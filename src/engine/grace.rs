@@ -58,7 +58,7 @@ impl Grace {
             if plan.jobs.freeze.remove(&job.id).is_some() {
                 plan.reasons
                     .restraints
-                    .retain(|it| it.action != Action::Freeze || it.cgroup != job.path);
+                    .retain(|it| it.action != Action::Freeze || it.cgroup != *job.path);
             }
             // `cpu.idle` is on the whole pool, and cannot be lifted for one job.
             let begins = snapshot.mode == Some(Mode::SchedExt) && is_starved(job);
@@ -75,7 +75,7 @@ impl Grace {
             }
             plan.reasons
                 .restraints
-                .retain(|it| it.action != Action::Throttle || it.cgroup != job.path);
+                .retain(|it| it.action != Action::Throttle || it.cgroup != *job.path);
             plan.reasons.add_restraint(Action::Ease, &job.path, detail);
             plan.jobs.cpu_max.insert(job.id, share);
             plan.jobs.boost.insert(job.id);

@@ -49,7 +49,7 @@ pub trait Resource {
 pub struct Sources<'a> {
     pub config: &'a Settings,
     pub view: View<'a>,
-    pub workloads: &'a WorkloadIndex<'a>,
+    pub workloads: &'a WorkloadIndex,
     pub probes: &'a Probes,
     /// `None` if the walk over the cgroups has failed.
     pub stats: Option<&'a CgroupStats>,

@@ -16,7 +16,6 @@ use super::window::WindowPolicy;
 use super::{Context, DemandHistory, Harm, Policy, Proposal};
 use crate::model::snapshot::{Job, Service};
 use crate::model::{Plan, Snapshot};
-use crate::wire;
 
 /// A longer gap between snapshots, such as a stopped agent's, counts as this. Nobody could see a
 /// request to evict meanwhile, so its deadline must not run out.
@@ -45,6 +44,10 @@ impl Controller {
 
     pub fn history(&self) -> &DemandHistory {
         &self.history
+    }
+
+    pub fn vitals(&self) -> &[Vitals] {
+        &self.vitals
     }
 
     fn parts(&mut self) -> impl Iterator<Item = &mut dyn Resumable> {
@@ -83,12 +86,12 @@ impl Controller {
         let (mut harms, calm_ms) = (Vec::new(), config.controller.calm.ms());
         self.policies.iter_mut().for_each(|policy| policy.feedback(&snapshot.failures));
         if !snapshot.is_brief() || self.vitals.is_empty() {
-            self.vitals = snapshot.services.iter().map(vitals_of).collect();
+            self.vitals.resize_with(snapshot.services.len(), Vitals::default);
+            self.vitals.iter_mut().zip(&snapshot.services).for_each(renew);
         }
         for policy in self.policies.iter_mut().filter(|_| !snapshot.is_brief()) {
             harms.extend(policy.detect(context, &mut self.vitals));
         }
-        plan.services.clone_from(&self.vitals);
         self.escalation.suppressions.apply(now, calm_ms, &self.vitals, &mut harms);
         let mut proposals =
             Vec::from_iter(self.policies.iter_mut().map(|policy| policy.plan(context, &harms)));
@@ -186,11 +189,11 @@ impl Controller {
     }
 }
 
-fn vitals_of(service: &Service) -> Vitals {
-    wire!(Vitals {
-        cgroup: service.path.clone(),
-        cpu_millis: service.usage.cpu_millis,
-        memory_bytes: service.usage.memory.as_ref().map(|memory| memory.current),
-        pressure: service.usage.pressure.clone(),
-    })
+/// It reuses their memory, as a host can have thousands of services.
+fn renew((vitals, Service { path, usage, .. }): (&mut Vitals, &Service)) {
+    path.as_ref().clone_into(&mut vitals.cgroup);
+    vitals.cpu_millis = usage.cpu_millis;
+    vitals.memory_bytes = usage.memory.as_ref().map(|memory| memory.current);
+    vitals.pressure.clone_from(&usage.pressure);
+    vitals.signals.clear();
 }

@@ -41,7 +41,10 @@ plain_old_data!(
     intf::lock_edge,
     intf::label,
     intf::ancestor_ids,
+    intf::runq_key,
+    intf::runq_request,
     intf::runq_stats,
+    probes::types::runq_stats,
     intf::io_key,
     intf::io_stats,
     intf::throttle_stats,
@@ -111,7 +114,7 @@ impl<K: Pod> KnownKeys<K> {
     /// A lookup of a histogram costs about as much as a walk over this many buckets.
     const BUCKETS_PER_LOOKUP: usize = 64;
 
-    /// `entries_added` is the counter of `lookup_or_add`.
+    /// `entries_added` is the BPF object's counter of that name.
     pub fn for_each<V: Pod>(
         &self,
         map: &impl MapCore,

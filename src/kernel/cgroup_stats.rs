@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use giveway_api::Pressure;
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{CgroupIterOpts, CgroupIterOrder, Iter, IterOpts, Link};
-use nix::unistd::{SysconfVar, sysconf};
 
 use super::Mount;
 use super::bpf::cgroup_stats::types::cgstat_row as Row;
@@ -27,8 +26,8 @@ pub struct Entry {
     now: Row,
     before: Option<Row>,
     pressure: Option<(Pressure, Duration)>,
-    /// The last row in which the kernel had updated the pressure.
-    stamped: Row,
+    /// The kernel's last update of the pressure, and its time.
+    stamped: ([u64; 3], u64),
     walk: u64,
 }
 
@@ -53,6 +52,10 @@ impl Entry {
         self.now.cpu_ns
     }
 
+    pub fn memory_bytes(&self) -> Option<u64> {
+        self.has(intf::cgstat_flag_CGSTAT_HAS_MEMORY).then_some(self.now.memory_bytes)
+    }
+
     pub fn delta(&self, of: impl Fn(&Row) -> u64) -> Option<u64> {
         Some(of(&self.now).saturating_sub(of(self.before.as_ref()?)))
     }
@@ -63,10 +66,10 @@ impl Entry {
 
     fn advance(&mut self, now: &Row, interval: Duration) {
         self.before = Some(std::mem::replace(&mut self.now, *now));
-        let Row { pressure_ns: totals, pressure_at: at, .. } = self.stamped;
+        let (totals, at) = self.stamped;
         let span = now.pressure_at.saturating_sub(at);
         if span > 0 {
-            self.stamped = *now;
+            self.stamped = (now.pressure_ns, now.pressure_at);
         }
         let [stalls, before] =
             [now.pressure_ns, totals].map(|[cpu, memory, io]| StallTimes { cpu, memory, io });
@@ -86,13 +89,16 @@ pub struct CgroupStats {
     skel: CgroupStatsSkel<'static>,
     entries: IdMap<Entry>,
     walks: u64,
-    page_bytes: u64,
+    has_failed: bool,
+    has_new_members: bool,
 }
 
 impl CgroupStats {
     pub fn start(mount: &Mount) -> Result<CgroupStats> {
         let mut open = CgroupStatsSkelBuilder::default().open(bpf::object_slot())?;
         open.progs.scx_lib_init_probe.set_autoload(false);
+        open.maps.rodata_data.as_mut().context("the walk has no settings")?.page_bytes =
+            procfs::page_size();
         let skel = open.load().context("the kernel refused the cgroup walk")?;
         let root = File::open(mount.root().path())?;
         let order = CgroupIterOrder::DescendantsPre;
@@ -106,19 +112,21 @@ impl CgroupStats {
             reclaim: reclaim(),
             entries: IdMap::default(),
             walks: 0,
-            page_bytes: sysconf(SysconfVar::PAGE_SIZE)?.context("there is no page size")? as u64,
+            has_failed: false,
+            has_new_members: true,
             skel,
         })
     }
 
     pub fn walk(&mut self, kind: CounterKind, cpus: &[usize], interval: Duration) -> Result<()> {
         self.update_counters(kind, cpus);
+        let has_failed = std::mem::replace(&mut self.has_failed, true);
         // The walk writes to the rows, and prints nothing.
         Iter::new(&self.walker)?.read_to_end(&mut Vec::new()).context("cannot walk the cgroups")?;
         let globals = self.skel.maps.bss_data.as_ref().context("the cgroup walk has no rows")?;
         let (count, room) = (globals.row_count as usize, globals.rows.len());
         ensure!(count <= room, "there are more than {room} cgroups");
-        self.walks += 1;
+        (self.walks, self.has_failed, self.has_new_members) = (self.walks + 1, false, has_failed);
         for row in &globals.rows[..count] {
             // A cgroup that the last walk did not meet has started from nothing since.
             let nothing = || Row { cpu_ns: 0, throttled_periods: 0, ..*row };
@@ -126,11 +134,13 @@ impl CgroupStats {
                 now: *row,
                 before: (self.walks > 1).then(nothing),
                 pressure: None,
-                stamped: *row,
+                stamped: (row.pressure_ns, row.pressure_at),
                 walk: 0,
             };
             let known = self.entries.entry(row.id).and_modify(|entry| entry.advance(row, interval));
-            known.or_insert_with(new).walk = self.walks;
+            let entry = known.or_insert_with(new);
+            let is_new = std::mem::replace(&mut entry.walk, self.walks) == 0;
+            self.has_new_members |= is_new || entry.before.is_some_and(|it| it.flags != row.flags);
         }
         if self.entries.len() > count {
             self.entries.retain(|_, entry| entry.walk == self.walks);
@@ -151,13 +161,17 @@ impl CgroupStats {
         }
     }
 
-    pub fn of(&self, id: Id) -> Option<&Entry> {
-        self.entries.get(&id)
+    /// Whether a cgroup may have gained its first process or lost its last since the walk before.
+    pub fn has_new_members(&self) -> bool {
+        self.has_new_members
     }
 
-    pub fn memory_bytes(&self, id: Id) -> Option<u64> {
-        let entry = self.of(id).filter(|entry| entry.has(intf::cgstat_flag_CGSTAT_HAS_MEMORY))?;
-        Some(entry.now.memory_pages * self.page_bytes)
+    pub fn entries(&self) -> impl Iterator<Item = (Id, &Entry)> {
+        self.entries.iter().map(|(&id, entry)| (id, entry))
+    }
+
+    pub fn of(&self, id: Id) -> Option<&Entry> {
+        self.entries.get(&id)
     }
 
     pub fn reclaim_missing(&self) -> Option<&anyhow::Error> {

@@ -29,6 +29,24 @@ impl Histogram {
         }
     }
 
+    pub fn add_ns(&mut self, ns: u64) {
+        self.total_ns = self.total_ns.wrapping_add(ns);
+    }
+
+    /// The samples' time is for `add_ns` to add.
+    pub fn add_to_bucket(&mut self, index: u8, count: u64) {
+        match self.buckets.binary_search_by_key(&index, |&(own, _)| own) {
+            Ok(at) => self.buckets[at].1 += count,
+            Err(at) => self.buckets.insert(at, (index, count)),
+        }
+    }
+
+    /// It keeps its memory, for the next samples.
+    pub fn clear(&mut self) {
+        self.total_ns = 0;
+        self.buckets.clear();
+    }
+
     pub fn count(&self) -> u64 {
         self.buckets.iter().map(|(_, count)| count).sum()
     }
@@ -49,13 +67,12 @@ impl Histogram {
 
     /// The middle of the bucket that holds this fraction of the samples, or 0 if there are none.
     pub fn quantile(&self, fraction: f64) -> u64 {
-        let rank = (self.count() as f64 * fraction).ceil() as u64;
-        let mut seen = 0;
-        let bucket = self.buckets().find(|(_, count)| {
+        let (rank, mut seen) = (self.count() as f64 * fraction, 0);
+        let bucket = self.buckets.iter().find(|(_, count)| {
             seen += count;
-            seen >= rank
+            seen as f64 >= rank
         });
-        bucket.map_or(0, |(bounds, _)| bounds.start.midpoint(bounds.end))
+        bucket.map_or(0, |&(index, _)| middle(index.into()))
     }
 }
 
@@ -66,7 +83,11 @@ pub fn longest_but(buckets: &[u32], skipped: u64) -> u64 {
         above += u64::from(in_bucket);
         above > skipped
     });
-    index.map_or(0, |index| lower_bound(index as u32).midpoint(lower_bound(index as u32 + 1)))
+    index.map_or(0, |index| middle(index as u32))
+}
+
+fn middle(index: u32) -> u64 {
+    lower_bound(index).midpoint(lower_bound(index + 1))
 }
 
 fn lower_bound(index: u32) -> u64 {
@@ -74,34 +95,28 @@ fn lower_bound(index: u32) -> u64 {
     u64::from(index - (doublings << SUB_BITS)) << (doublings + UNIT_SHIFT)
 }
 
-/// A plain array, which the compiler adds many buckets at a time. It serves what is read each second.
+/// A plain array, which the compiler adds many buckets at a time. It serves the IO that is read each second.
 #[derive(Clone)]
 pub struct Buckets {
     buckets: [u32; intf::histogram_shape_HIST_BUCKETS as usize],
     pub total_ns: u64,
-    /// Time behind batch, or bytes.
-    pub amount: u64,
+    pub bytes: u64,
 }
 
 impl Default for Buckets {
     fn default() -> Self {
-        Buckets { buckets: [0; _], total_ns: 0, amount: 0 }
+        Buckets { buckets: [0; _], total_ns: 0, bytes: 0 }
     }
 }
 
 impl Buckets {
-    /// Catches up with the sum of the kernel's histograms, and adds the gain to another.
-    pub fn advance<const N: usize>(
-        &mut self,
-        kernel: [&intf::histogram; N],
-        amount: u64,
-        gain: &mut Buckets,
-    ) {
-        let total_ns = kernel.iter().fold(0u64, |sum, part| sum.wrapping_add(part.total_ns));
-        gain.total_ns += total_ns.saturating_sub(std::mem::replace(&mut self.total_ns, total_ns));
-        gain.amount += amount.saturating_sub(std::mem::replace(&mut self.amount, amount));
-        for (i, (own, gain)) in self.buckets.iter_mut().zip(&mut gain.buckets).enumerate() {
-            let now = kernel.iter().fold(0u32, |sum, part| sum.wrapping_add(part.buckets[i]));
+    /// Catches up with the kernel's counts, and adds the gain to another.
+    pub fn advance(&mut self, kernel: &intf::histogram, bytes: u64, gain: &mut Buckets) {
+        let before_ns = std::mem::replace(&mut self.total_ns, kernel.total_ns);
+        gain.total_ns += kernel.total_ns.saturating_sub(before_ns);
+        gain.bytes += bytes.saturating_sub(std::mem::replace(&mut self.bytes, bytes));
+        for ((own, gain), now) in self.buckets.iter_mut().zip(&mut gain.buckets).zip(kernel.buckets)
+        {
             *gain = gain.wrapping_add(now.wrapping_sub(std::mem::replace(own, now)));
         }
     }
@@ -122,15 +137,11 @@ impl Buckets {
 
 impl AddAssign<&Histogram> for Histogram {
     fn add_assign(&mut self, other: &Histogram) {
-        self.total_ns = self.total_ns.wrapping_add(other.total_ns);
-        let mut at = 0;
-        for &(index, count) in &other.buckets {
-            at += self.buckets[at..].iter().take_while(|(own, _)| *own < index).count();
-            match self.buckets.get_mut(at) {
-                Some((own, sum)) if *own == index => *sum += count,
-                _ => self.buckets.insert(at, (index, count)),
-            }
+        self.add_ns(other.total_ns);
+        if self.buckets.is_empty() {
+            return self.buckets.extend(&other.buckets);
         }
+        other.buckets.iter().for_each(|&(index, count)| self.add_to_bucket(index, count));
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use giveway_api::Pressure;
-use procfs::{CpuPressure, Current, CurrentSI, IoPressure, KernelStats, Meminfo, MemoryPressure};
+use procfs::{CpuPressure, Current, CurrentSI, IoPressure, KernelStats, MemoryPressure};
 
 use crate::model::snapshot::Memory;
 use crate::wire;
@@ -48,16 +48,22 @@ pub fn memory_nodes() -> Vec<usize> {
     read_list("/sys/devices/system/node/has_memory")
 }
 
+/// procfs puts every line in a map first, which is too slow for each second.
 pub fn memory() -> Result<Memory> {
-    let info = Meminfo::current()?;
-    Ok(Memory { total: info.mem_total, available: info.mem_available.context("no MemAvailable")? })
+    let info = std::fs::read_to_string("/proc/meminfo")?;
+    let bytes = |name: &str| {
+        let line = info.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix(" kB"));
+        let kib = line.and_then(|number| number.trim().parse::<u64>().ok());
+        kib.map(|kib| kib << 10).with_context(|| format!("/proc/meminfo has no {name}"))
+    };
+    Ok(Memory { total: bytes("MemTotal:")?, available: bytes("MemAvailable:")? })
 }
 
 impl StallTimes {
     /// The shares of `span`, in the same unit. They are rounded to thousandths, which keeps recordings short.
     pub fn pressure_since(self, before: StallTimes, span: u64) -> Pressure {
         let share = |now: u64, before: u64| {
-            ((now.saturating_sub(before) as f32 / span as f32).min(1.0) * 1e3).round() / 1e3
+            ((now.saturating_sub(before).min(span) * 1000 + span / 2) / span.max(1)) as f32 / 1e3
         };
         wire!(Pressure {
             cpu: share(self.cpu, before.cpu),

@@ -18,13 +18,22 @@ type Key = (&'static str, Id);
 #[derive(Default)]
 pub struct Journal {
     pub controllers: Controllers,
-    settings: BTreeMap<Key, Setting>,
-    /// The names that their keys may have.
-    files: BTreeSet<&'static str>,
+    /// By the name of their file.
+    settings: BTreeMap<&'static str, IdMap<Entry>>,
+    /// The same, in the order in which they are read back.
+    turns: BTreeMap<Key, ()>,
+    /// How often `reconcile` has been called.
+    passes: u64,
     /// The undo records of an agent that crashed, by name, until their owners take them.
     leftovers: BTreeMap<String, Vec<Id>>,
     cursor: Option<Key>,
     has_ended_any: bool,
+}
+
+struct Entry {
+    setting: Setting,
+    /// The last pass that had a target for it.
+    wanted_in: u64,
 }
 
 impl Journal {
@@ -81,52 +90,69 @@ impl Journal {
         if !self.leftovers.is_empty() {
             self.recover_knob(view, knob);
         }
-        self.files.insert(knob.file);
-        let (mut targets, mut failures) = (IdMap::from_iter(targets), Vec::new());
-        let of_knob = (knob.file, Id::MIN)..=(knob.file, Id::MAX);
-        let undone = self.settings.extract_if(of_knob, |(_, id), setting| {
-            let target = targets.remove(id);
-            if std::mem::replace(&mut setting.target, target) != target || target.is_none() {
-                setting.reconcile(view, &mut self.controllers);
+        self.passes += 1;
+        let (settings, mut due) = (self.settings.entry(knob.file).or_default(), Vec::new());
+        for (id, target) in targets {
+            let entry = settings.entry(id).or_insert_with(|| {
+                self.turns.insert((knob.file, id), ());
+                Entry { setting: Setting::new(id, knob, None), wanted_in: 0 }
+            });
+            entry.wanted_in = self.passes;
+            if entry.setting.target.replace(target) != Some(target) {
+                due.push((true, id));
             }
-            failures.extend(setting.failure().filter(|_| !setting.is_undone()));
-            setting.is_undone()
-        });
-        self.has_ended_any |= undone.count() > 0 && knob.controller.is_some();
-        for (id, target) in BTreeMap::from_iter(targets) {
-            let mut setting = Setting::new(id, knob, Some(target));
-            setting.reconcile(view, &mut self.controllers);
-            failures.extend(setting.failure());
-            self.settings.insert((knob.file, id), setting);
         }
-        failures
+        let mut failing = Vec::new();
+        for (&id, entry) in settings.iter_mut() {
+            if entry.wanted_in != self.passes {
+                entry.setting.target = None;
+                due.push((false, id));
+            }
+            failing.extend(entry.setting.has_failed().then_some(id));
+        }
+        // What is to be undone comes first, and parents before their children.
+        due.sort_unstable();
+        for &(_, id) in &due {
+            let Some(Entry { setting, .. }) = settings.get_mut(&id) else { continue };
+            setting.reconcile(view, &mut self.controllers);
+            if setting.is_undone() {
+                settings.remove(&id);
+                self.turns.remove(&(knob.file, id));
+                self.has_ended_any |= knob.controller.is_some();
+            }
+        }
+        let suspects = BTreeSet::from_iter(due.into_iter().map(|(_, id)| id).chain(failing));
+        suspects.iter().filter_map(|id| settings.get(id)?.setting.failure()).collect()
     }
 
     fn recover_knob(&mut self, view: View, knob: Knob) {
         knob.controller.into_iter().for_each(|controller| self.recover_controller(controller));
         let recover = |id, dir: &Dir| Setting::recover(id, knob, dir).map(Some);
-        let found = self.load_leftovers(view, knob.file, recover);
-        self.settings.extend(found.into_iter().map(|(id, setting)| ((knob.file, id), setting)));
+        for (id, setting) in self.load_leftovers(view, knob.file, recover) {
+            self.settings.entry(knob.file).or_default().insert(id, Entry { setting, wanted_in: 0 });
+            self.turns.insert((knob.file, id), ());
+        }
     }
 
-    /// Whether giveway's value is in force, and not a stricter one of the operator's.
-    pub fn is_changed(&self, id: Id, knob: Knob) -> bool {
-        self.settings.get(&(knob.file, id)).is_some_and(Setting::is_changed)
+    /// Tests whether giveway's value is in force in a cgroup, and not a stricter one of the operator's.
+    pub fn is_changed(&self, knob: Knob) -> impl Fn(&Id) -> bool {
+        let settings = self.settings.get(knob.file);
+        move |id| settings.and_then(|all| all.get(id)).is_some_and(|it| it.setting.is_changed())
     }
 
     /// Restores what another manager has overwritten in a cgroup.
     pub fn resync(&mut self, view: View, id: Id) {
-        for &file in &self.files {
-            self.settings
-                .entry((file, id))
-                .and_modify(|it| it.reconcile(view, &mut self.controllers));
+        for entry in self.settings.values_mut().filter_map(|settings| settings.get_mut(&id)) {
+            entry.setting.reconcile(view, &mut self.controllers);
         }
     }
 
     /// The same for a few settings, in turn.
     pub fn resync_some(&mut self, view: View, count: usize) {
-        for key in round_robin(&self.settings, &mut self.cursor, count) {
-            self.settings.entry(key).and_modify(|it| it.reconcile(view, &mut self.controllers));
+        for (file, id) in round_robin(&self.turns, &mut self.cursor, count) {
+            if let Some(entry) = self.settings.get_mut(file).and_then(|all| all.get_mut(&id)) {
+                entry.setting.reconcile(view, &mut self.controllers);
+            }
         }
     }
 
@@ -142,7 +168,11 @@ impl Journal {
         view: View,
         others: impl Iterator<Item = (Id, CgroupController)>,
     ) -> bool {
-        let own = self.settings.iter().filter_map(|(&(_, id), it)| Some((id, it.controller()?)));
+        let own = self
+            .settings
+            .values()
+            .flatten()
+            .filter_map(|(&id, it)| Some((id, it.setting.controller()?)));
         self.controllers.release(view, others.chain(own))
     }
 }

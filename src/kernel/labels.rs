@@ -1,13 +1,11 @@
 //! Mirrors classes into the `labels` map, from which the probes and the scheduler inherit them.
 
-use std::collections::HashMap;
-
 use anyhow::{Context, Result};
 use giveway_api::Class;
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
 
 use crate::kernel::bpf::intf;
-use crate::model::Id;
+use crate::model::IdMap;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Label {
@@ -23,14 +21,14 @@ pub struct Label {
 
 pub struct LabelMap {
     map: MapHandle,
-    written: HashMap<Id, Label>,
+    written: IdMap<Label>,
     generation: u64,
 }
 
 impl LabelMap {
     pub fn new(map: MapHandle) -> LabelMap {
         // A cache that is still all zeroes must count as outdated.
-        LabelMap { map, written: HashMap::new(), generation: 1 }
+        LabelMap { map, written: IdMap::default(), generation: 1 }
     }
 
     pub fn map(&self) -> &MapHandle {
@@ -42,7 +40,7 @@ impl LabelMap {
         self.generation
     }
 
-    pub fn write(&mut self, wanted: &HashMap<Id, Label>) -> Result<()> {
+    pub fn write(&mut self, wanted: &IdMap<Label>) -> Result<()> {
         let before = self.written.len();
         self.written.retain(|id, _| {
             wanted.contains_key(id) || self.map.delete(bytemuck::bytes_of(id)).is_err()

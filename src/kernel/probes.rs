@@ -1,6 +1,6 @@
 //! Loads the probes of run queues, disks and traffic. This is the one reader of their maps.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use anyhow::{Context, Result, bail};
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
@@ -11,8 +11,13 @@ use tracing::{debug, warn};
 use super::Mount;
 use super::bpf::probes::{ProbesSkel, ProbesSkelBuilder};
 use super::bpf::{self, KnownKeys, intf};
+use super::histogram::Histogram;
+use super::runq::{Runq, RunqKeys, RunqReader, Waits};
 use super::traffic::{Flows, TrafficCounts, TrafficProbe};
 use crate::model::{Id, IdSet, Tree};
+
+/// Cgroups that come and go between two readings must not fill the maps.
+const ADDED_UNSWEPT_MAX: u64 = 256;
 
 /// How much of disk IO the probes see. Each is tried in turn.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,16 +27,17 @@ enum Disk {
     Nothing,
 }
 
-/// One entry of a map. It counts the work of a cgroup's own tasks since the entry was made.
+/// The work of a cgroup's own tasks.
 pub enum Counts<'a> {
-    Runq(&'a intf::runq_stats),
+    /// Since these were last visited. The others count from when their entry was made.
+    Runq(&'a Runq<Histogram>),
     Io(&'a intf::io_key, &'a intf::io_stats),
     Traffic(TrafficCounts),
 }
 
 /// The keys that the maps had at some moment.
 pub struct Keys {
-    runq: Vec<Id>,
+    runq: RunqKeys,
     io: Vec<intf::io_key>,
     traffic: Vec<Id>,
     ancestors: Vec<Id>,
@@ -41,7 +47,7 @@ pub struct Probes {
     skel: ProbesSkel<'static>,
     mount: Mount,
     disk_missing: Option<String>,
-    runq_keys: KnownKeys<Id>,
+    runq: RefCell<RunqReader>,
     io_keys: KnownKeys<intf::io_key>,
     /// `None` while it is turned off.
     traffic: Option<Result<TrafficProbe>>,
@@ -49,6 +55,8 @@ pub struct Probes {
     has_met_unknown: Cell<bool>,
     /// The ids of its ancestors outlast a cgroup by one `take_removed`, for the sake of IO that is in flight.
     orphaned: IdSet,
+    /// `entries_added`, at the last `take_removed`.
+    added_at_sweep: u64,
 }
 
 impl Probes {
@@ -66,16 +74,17 @@ impl Probes {
         if let Some(reason) = &disk_missing {
             warn!("disk latency is not measured: {reason}");
         }
-        let (runq_keys, io_keys, traffic, has_met_unknown, orphaned) = Default::default();
+        let (runq, io_keys, traffic, has_met_unknown, orphaned) = Default::default();
         Ok(Probes {
             skel,
             mount,
             disk_missing,
-            runq_keys,
+            runq,
             io_keys,
             traffic,
             has_met_unknown,
             orphaned,
+            added_at_sweep: 0,
         })
     }
 
@@ -119,13 +128,32 @@ impl Probes {
         self.skel.maps.bss_data.as_ref().map_or(0, |globals| globals.dropped_samples)
     }
 
-    pub fn for_each_runq(
-        &self,
-        tree: &Tree,
-        mut visit: impl FnMut(Id, &intf::runq_stats),
-    ) -> Result<()> {
-        let visit = self.in_tree(tree, |&id| id, |&id, stats| visit(id, stats));
-        self.runq_keys.for_each(&self.skel.maps.runq_by_cgroup, self.entries_added(), visit)
+    /// Visits each `latency` cgroup's waits for a CPU since the last call.
+    pub fn take_waits(&self, mut visit: impl FnMut(Id, &Waits)) -> Result<()> {
+        let mut reader = self.runq.borrow_mut();
+        reader.drain(&self.skel, intf::runq_queue_RUNQ_OF_SERVICES)?;
+        for (&id, waits) in reader.for_round.iter_mut().filter(|(_, it)| !it.delays.is_empty()) {
+            visit(id, waits);
+            waits.clear();
+        }
+        Ok(())
+    }
+
+    fn take_all_waits(&self, tree: &Tree, mut visit: impl FnMut(Id, Counts)) -> Result<()> {
+        let mut reader = self.runq.borrow_mut();
+        (0..intf::runq_queue_NR_RUNQ_QUEUES)
+            .try_for_each(|queue| reader.drain(&self.skel, queue))?;
+        for (&id, waits) in &mut reader.for_totals {
+            if !tree.contains(id) {
+                self.has_met_unknown.set(true);
+                continue;
+            }
+            visit(id, Counts::Runq(waits));
+            waits.behind_batch_ns = 0;
+            waits.after_wakeup.clear();
+            waits.after_preemption.clear();
+        }
+        Ok(())
     }
 
     pub fn for_each_io(
@@ -150,9 +178,9 @@ impl Probes {
         }
     }
 
-    /// Visits the entries of all three maps.
+    /// Visits the counts of all three probes.
     pub fn for_all(&self, tree: &Tree, mut visit: impl FnMut(Id, Counts)) -> Result<()> {
-        self.for_each_runq(tree, |id, stats| visit(id, Counts::Runq(stats)))?;
+        self.take_all_waits(tree, &mut visit)?;
         self.for_each_io(tree, |key, stats| visit(key.cgroup_id, Counts::Io(key, stats)))?;
         let traffic =
             |_| self.for_each_traffic(tree, |id, counts| visit(id, Counts::Traffic(counts)));
@@ -178,13 +206,14 @@ impl Probes {
 
     /// Whether `take_removed` may have something to free.
     pub fn has_removed(&self) -> bool {
-        self.has_met_unknown.get() || !self.orphaned.is_empty()
+        let has_churn = self.entries_added() >= self.added_at_sweep + ADDED_UNSWEPT_MAX;
+        self.has_met_unknown.get() || !self.orphaned.is_empty() || has_churn
     }
 
     pub fn keys(&self) -> Keys {
         let maps = &self.skel.maps;
         Keys {
-            runq: bpf::keys(&maps.runq_by_cgroup),
+            runq: RunqKeys::of(&self.skel),
             io: bpf::keys(&maps.disk_by_cgroup),
             traffic: self
                 .traffic()
@@ -202,11 +231,10 @@ impl Probes {
         mut visit: impl FnMut(Id, Option<Id>, Counts),
     ) -> Result<()> {
         self.has_met_unknown.set(false);
+        self.added_at_sweep = self.entries_added();
         let (maps, is_removed) = (&self.skel.maps, |id: &Id| !tree.contains(*id));
-        for id in keys.runq.into_iter().filter(is_removed) {
-            if let Some(stats) = bpf::take(&maps.runq_by_cgroup, &id)? {
-                visit(id, self.nearest_ancestor(tree, id)?, Counts::Runq(&stats));
-            }
+        for (id, waits) in self.runq.get_mut().take_removed(&self.skel, keys.runq, is_removed)? {
+            visit(id, self.nearest_ancestor(tree, id)?, Counts::Runq(&waits));
         }
         for key in keys.io.iter().filter(|key| is_removed(&key.cgroup_id)) {
             if let Some(stats) = bpf::take(&maps.disk_by_cgroup, key)? {

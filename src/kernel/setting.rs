@@ -53,6 +53,10 @@ impl Setting {
         self.knob.controller.filter(|_| !is_protection || self.is_changed())
     }
 
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
+
     pub fn failure(&self) -> Option<Failure> {
         let cause = self.error.clone()?;
         Some(Failure { step: self.knob.step, cgroup: Some(self.id), disk: None, cause })

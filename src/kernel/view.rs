@@ -27,7 +27,7 @@ impl View<'_> {
 
     /// Whether a cgroup holds only batch. A plan is from a snapshot, and a label may have changed since.
     pub fn may_restrain(&self, id: Id) -> bool {
-        self.classes.is_all_batch(self.tree, id)
+        self.classes.is_all_batch(id)
     }
 
     /// Undoes something in a cgroup, unless it has gone. Returns false, with a warning, on failure.

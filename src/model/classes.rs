@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use giveway_api::{Class, Origin};
 
-use super::{Id, IdMap, Node, Tree};
+use super::{Id, IdMap, IdSet, Node};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Assignment {
@@ -19,6 +19,10 @@ pub struct Classes {
     /// The tops of the subtrees that hold nothing but batch. `cpu.idle` any higher would also
     /// hold back a service inside.
     pub all_batch_roots: BTreeSet<Id>,
+    /// All the cgroups of those subtrees.
+    pub all_batch: IdSet,
+    /// The ancestors of those tops.
+    pub above_batch: IdSet,
     /// The `normal` cgroups whose IO is batch's, each with the one that has the mark.
     pub batch_io: IdMap<Id>,
     /// The lowest cgroup that holds every latency cgroup, and its ancestors. Empty if there is none.
@@ -44,8 +48,8 @@ impl Classes {
     }
 
     /// Whether it and all below it are batch.
-    pub fn is_all_batch(&self, tree: &Tree, id: Id) -> bool {
-        tree.ancestry(id).any(|node| self.all_batch_roots.contains(&node.id))
+    pub fn is_all_batch(&self, id: Id) -> bool {
+        self.all_batch.contains(&id)
     }
 
     /// Whether its disk and network traffic gives way.
@@ -58,8 +62,8 @@ impl Classes {
     }
 
     /// The batch cgroups whose memory must be told apart: the tops, and jobs with a priority.
-    pub fn accounted(&self, tree: &Tree) -> BTreeSet<Id> {
-        let jobs = self.priorities.keys().filter(|&&id| self.is_all_batch(tree, id));
+    pub fn accounted(&self) -> BTreeSet<Id> {
+        let jobs = self.priorities.keys().filter(|&&id| self.is_all_batch(id));
         jobs.chain(&self.all_batch_roots).copied().collect()
     }
 

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use giveway_api::{
-    Action, Budget, Decision, Eviction, Evidence, Reclaimable, Resources, Restraint, Vitals, wire,
+    Action, Budget, Decision, Eviction, Evidence, Reclaimable, Resources, Restraint, wire,
 };
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Id, Space};
+use super::{Id, IdMap, Space};
 
 /// The kinds of change that a plan can call for. A `Failure` names the one that did not work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -42,11 +42,11 @@ pub struct Limits {
     /// By pool, while it uses a disk under `io.cost`.
     pub io_weight: BTreeMap<Id, u64>,
     /// By pool, and by job.
-    pub memory_max: BTreeMap<Id, u64>,
+    pub memory_max: IdMap<u64>,
     /// The jobs among those.
-    pub oom_groups: BTreeSet<Id>,
+    pub oom_groups: Vec<Id>,
     /// By service.
-    pub memory_low: BTreeMap<Id, u64>,
+    pub memory_low: IdMap<u64>,
     pub network: Option<Shaping>,
     /// By scratch directory.
     pub quotas: BTreeMap<String, Space>,
@@ -62,9 +62,14 @@ impl Limits {
     pub fn merge(&mut self, mut other: Limits) {
         self.disks.append(&mut other.disks);
         self.io_weight.append(&mut other.io_weight);
-        self.memory_max.append(&mut other.memory_max);
         self.oom_groups.append(&mut other.oom_groups);
-        self.memory_low.append(&mut other.memory_low);
+        for (all, own) in
+            [(&mut self.memory_max, other.memory_max), (&mut self.memory_low, other.memory_low)]
+        {
+            if !own.is_empty() {
+                *all = own;
+            }
+        }
         self.network = self.network.take().or(other.network);
         self.quotas.append(&mut other.quotas);
         self.cache = self.cache.take().or(other.cache);
@@ -169,7 +174,6 @@ pub struct Plan {
     /// Its freezes are a trial's, and so hold in a dry run too.
     pub is_paused: bool,
     pub evictions: Vec<Eviction>,
-    pub services: Vec<Vitals>,
     pub resources: Resources,
     pub reasons: Reasons,
 }

@@ -3,6 +3,7 @@
 //! Counts and times are those since the snapshot before. What could not be measured is `None`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use giveway_api::{Mode, Pressure};
 use serde::{Deserialize, Serialize};
@@ -124,7 +125,7 @@ pub struct RunqDelay {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Service {
     pub id: Id,
-    pub path: String,
+    pub path: Arc<str>,
     pub usage: Usage,
     pub runq: Option<RunqDelay>,
     /// A `cpu.max` on it, in it or above it ran out.
@@ -138,7 +139,7 @@ pub struct Service {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pool {
     pub id: Id,
-    pub path: String,
+    pub path: Arc<str>,
     pub memory: Option<MemoryUsage>,
     /// Processes that the kernel has killed for memory. It is read only when a job has ended.
     pub oom_kills: u64,
@@ -149,7 +150,7 @@ pub struct Pool {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub id: Id,
-    pub path: String,
+    pub path: Arc<str>,
     pub pool: Id,
     pub priority: i32,
     /// The CPU time that its cgroup has had in all.

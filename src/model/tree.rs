@@ -109,6 +109,11 @@ impl Tree {
         self.subtree(self.root)
     }
 
+    /// This costs far less than `iter`.
+    pub fn unordered(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values()
+    }
+
     pub fn add(&mut self, parent: Id, name: &OsStr, id: Id) {
         let Some(above) = self.nodes.get_mut(&parent) else { return };
         above.children.insert(name.to_owned(), id);

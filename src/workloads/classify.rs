@@ -45,6 +45,10 @@ pub fn classify(tree: &Tree, rules: &[Rule]) -> Classes {
     let mixed = |id| holds_other_work.contains(&id);
     let tops = tree.iter().filter(|node| !mixed(node.id) && node.parent.is_some_and(mixed));
     classes.all_batch_roots = tops.map(|node| node.id).collect();
+    classes.all_batch = tree.unordered().map(|node| node.id).filter(|&id| !mixed(id)).collect();
+    for &top in &classes.all_batch_roots {
+        tree.ancestry(top).skip(1).all(|node| classes.above_batch.insert(node.id));
+    }
     classes.batch_io = batch_io(tree, &classes);
     classes
 }

@@ -1,8 +1,11 @@
 //! Sorts the cgroups into services, pools and jobs.
 
+use std::sync::Arc;
+
 use giveway_api::Class;
 
-use crate::model::{Classes, Id, IdMap, Node, Tree};
+use crate::model::{Classes, Id, IdMap, Tree};
+use crate::text::unicode;
 
 /// Whose work a cgroup's own tasks do.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -21,19 +24,27 @@ pub enum Contents {
     OnlyCgroups,
 }
 
+/// A service, a pool or a job.
+pub struct Workload {
+    pub id: Id,
+    pub path: Arc<str>,
+    /// That of a job. A pool is its own.
+    pub pool: Option<Id>,
+}
+
 #[derive(Default)]
-pub struct WorkloadIndex<'a> {
-    pub services: Vec<&'a Node>,
-    pub pools: Vec<&'a Node>,
-    pub jobs: Vec<&'a Node>,
+pub struct WorkloadIndex {
+    pub services: Vec<Workload>,
+    pub pools: Vec<Workload>,
+    pub jobs: Vec<Workload>,
     pub owners: IdMap<Owner>,
 }
 
-impl<'a> WorkloadIndex<'a> {
+impl WorkloadIndex {
     /// Going down from a pool, a job is the first cgroup with a priority or with processes.
     /// Nothing that holds the agent is a pool or a job.
     pub fn of(
-        tree: &'a Tree,
+        tree: &Tree,
         classes: &Classes,
         agent: Option<Id>,
         contents: impl Fn(Id) -> Contents,
@@ -45,9 +56,10 @@ impl<'a> WorkloadIndex<'a> {
         for node in tree.iter() {
             let mut owner = node.parent.map(|parent| workloads.owner(parent)).unwrap_or_default();
             let class = classes.of(node.id).class;
+            let workload = |pool| Workload { id: node.id, path: unicode(&node.path).into(), pool };
             if classes.is_service(node.id) {
                 owner.service = Some(node.id);
-                workloads.services.push(node);
+                workloads.services.push(workload(None));
             } else if class != Class::Latency {
                 owner.service = None;
             }
@@ -55,17 +67,17 @@ impl<'a> WorkloadIndex<'a> {
                 || !above_agent.contains(&node.id) && contents(node.id) != Contents::Threads;
             if class == Class::Batch
                 && owner.pool.is_none()
-                && classes.is_all_batch(tree, node.id)
+                && classes.is_all_batch(node.id)
                 && is_free()
             {
                 owner.pool = Some(node.id);
-                workloads.pools.push(node);
+                workloads.pools.push(workload(owner.pool));
             }
             let is_whole =
                 || classes.priority(node.id).is_some() || contents(node.id) == Contents::Processes;
             if owner.pool.is_some() && owner.job.is_none() && is_whole() && is_free() {
                 owner.job = Some(node.id);
-                workloads.jobs.push(node);
+                workloads.jobs.push(workload(owner.pool));
             }
             workloads.owners.insert(node.id, owner);
         }
@@ -78,9 +90,9 @@ impl<'a> WorkloadIndex<'a> {
 }
 
 #[cfg(test)]
-impl<'a> WorkloadIndex<'a> {
+impl WorkloadIndex {
     /// With processes in every leaf.
-    pub fn of_leaves(tree: &'a Tree, classes: &Classes, agent: Option<Id>) -> Self {
+    pub fn of_leaves(tree: &Tree, classes: &Classes, agent: Option<Id>) -> Self {
         let is_leaf = |id| tree.get(id).is_some_and(|node| node.children.is_empty());
         WorkloadIndex::of(tree, classes, agent, |id| {
             if is_leaf(id) { Contents::Processes } else { Contents::OnlyCgroups }
@@ -101,7 +113,7 @@ mod tests {
             Tree::of(&["/jobs batch", "/jobs/a/x", "/jobs/a/y", "/jobs/b/x", "/jobs/b/y"]);
         tree.set_priority(tree.id_of("/jobs/b"), Some(0));
         let workloads = WorkloadIndex::of_leaves(&tree, &classify(&tree, &[]), None);
-        let jobs: Vec<_> = workloads.jobs.iter().map(|job| job.path.to_str().unwrap()).collect();
+        let jobs: Vec<_> = workloads.jobs.iter().map(|job| &*job.path).collect();
         assert_eq!(jobs, ["/jobs/a/x", "/jobs/a/y", "/jobs/b"]);
     }
 

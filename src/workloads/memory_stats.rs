@@ -8,43 +8,58 @@ const READS: usize = 4;
 const FIRST_READS: usize = 64;
 /// A reading that is this many snapshots old is taken to be wholly wrong.
 const LIFETIME: u64 = 30;
+/// One that cannot be out by this much is not worth its cost.
+const DOUBT_BYTES_MIN: u64 = 1 << 20;
 
 #[derive(Default)]
 pub struct MemoryStats {
-    /// The last reading of each, and its age.
-    readings: IdMap<(MemoryUsage, u64)>,
+    readings: IdMap<Reading>,
+    round: u64,
+}
+
+struct Reading {
+    usage: MemoryUsage,
+    /// The rounds in which it was taken, and last asked for.
+    taken_in: u64,
+    wanted_in: u64,
 }
 
 impl MemoryStats {
     /// Given what each cgroup uses now, reads those whose last reading may be furthest out.
-    pub fn refresh(&mut self, current: &IdMap<u64>, dir_of: impl Fn(Id) -> Option<Dir>) {
-        self.readings.retain(|id, (_, age)| {
-            *age += 1;
-            current.contains_key(id)
-        });
-        let (mut unread, mut stale) = (Vec::new(), Vec::new());
-        for (&id, &now) in current {
-            match self.readings.get(&id) {
-                None => unread.push((now, id)),
-                Some((then, age)) => {
-                    stale.push((now.abs_diff(then.current) + now / LIFETIME * age, id));
-                }
-            }
+    pub fn refresh(
+        &mut self,
+        current: impl Iterator<Item = (Id, u64)>,
+        dir_of: impl Fn(Id) -> Option<Dir>,
+    ) {
+        self.round += 1;
+        let (round, mut unread, mut stale, mut wanted) = (self.round, Vec::new(), Vec::new(), 0);
+        for (id, now) in current {
+            let Some(last) = self.readings.get_mut(&id) else {
+                unread.push((now, id, now));
+                continue;
+            };
+            (last.wanted_in, wanted) = (round, wanted + 1);
+            let doubt = now.abs_diff(last.usage.current) + now / LIFETIME * (round - last.taken_in);
+            stale.extend((doubt >= DOUBT_BYTES_MIN).then_some((doubt, id, now)));
+        }
+        if self.readings.len() > wanted {
+            self.readings.retain(|_, reading| reading.wanted_in == round);
         }
         for (mut doubts, reads) in [(unread, FIRST_READS), (stale, READS)] {
             if doubts.len() > reads {
                 doubts.select_nth_unstable_by(reads, |a, b| b.cmp(a));
             }
-            for (_, id) in doubts.into_iter().take(reads) {
+            for (_, id, now) in doubts.into_iter().take(reads) {
                 let stat = dir_of(id).and_then(|dir| dir.read("memory.stat").ok().flatten());
-                self.readings.extend(stat.map(|stat| (id, (parse(&stat, current[&id]), 0))));
+                let Some(usage) = stat.map(|stat| parse(&stat, now)) else { continue };
+                self.readings.insert(id, Reading { usage, taken_in: round, wanted_in: round });
             }
         }
     }
 
     /// What has come since the reading counts as held, and what has gone as cache.
     pub fn of(&self, id: Id, current: u64) -> Option<MemoryUsage> {
-        let (then, _) = self.readings.get(&id)?;
+        let then = &self.readings.get(&id)?.usage;
         let cache = then.cache.saturating_sub(then.current.saturating_sub(current)).min(current);
         let (active_cache, tmpfs) = (then.active_cache.min(cache), then.tmpfs.min(current - cache));
         Some(MemoryUsage { current, cache, active_cache, tmpfs })

@@ -19,7 +19,7 @@ mod watch;
 
 pub use classify::classify;
 pub use container_labels::ContainerLabels;
-pub use index::{Contents, WorkloadIndex};
+pub use index::{Contents, Workload, WorkloadIndex};
 pub use match_cgroups::MatchCgroups;
 pub use memory_stats::MemoryStats;
 pub use names::Named;

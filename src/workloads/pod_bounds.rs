@@ -32,12 +32,12 @@ pub fn bound_by_shared_limit(view: View, workloads: &WorkloadIndex, host: &mut M
 
 /// The cgroups above every pool and every cgroup that an orchestrator has named, but for those that are all batch.
 fn around_all(view: View, workloads: &WorkloadIndex) -> Vec<Id> {
-    let mut named = view.tree.iter().filter(|node| node.name.is_some());
+    let mut named = view.tree.unordered().filter(|node| node.name.is_some()).map(|node| node.id);
     let above = |id| view.tree.ancestry(id).skip(1).map(|node| node.id);
     let Some(first) = named.next() else { return Vec::new() };
-    let mut common = Vec::from_iter(above(first.id).filter(|&id| !view.may_restrain(id)));
-    for node in named.chain(workloads.pools.iter().copied()) {
-        common.retain(|&id| above(node.id).any(|other| other == id));
+    let mut common = Vec::from_iter(above(first).filter(|&id| !view.may_restrain(id)));
+    for inner in named.chain(workloads.pools.iter().map(|pool| pool.id)) {
+        common.retain(|&id| above(inner).any(|other| other == id));
     }
     common
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{MemoryStats, WorkloadIndex};
 use crate::kernel::bpf::intf;
-use crate::kernel::cgroup_stats::CgroupStats;
+use crate::kernel::cgroup_stats::{CgroupStats, Entry};
 use crate::kernel::{View, process};
 use crate::model::snapshot::{Counters, MemoryUsage, Usage};
 use crate::model::{Id, IdMap};
@@ -20,7 +20,7 @@ pub struct UsageMeter<'a> {
     stats: &'a CgroupStats,
     memory: &'a MemoryStats,
     sums: IdMap<Sums>,
-    interval: Duration,
+    interval_us: u64,
 }
 
 impl<'a> UsageMeter<'a> {
@@ -31,55 +31,64 @@ impl<'a> UsageMeter<'a> {
         memory: &'a mut MemoryStats,
         interval: Duration,
     ) -> Self {
-        let measured = workloads.services.iter().chain(&workloads.pools).chain(&workloads.jobs);
-        let current = measured.filter_map(|node| Some((node.id, stats.memory_bytes(node.id)?)));
-        memory.refresh(&current.collect(), |id| Some(view.mount.dir(&view.tree.get(id)?.path)));
+        let jobs = workloads.jobs.iter().filter(|job| job.pool != Some(job.id));
+        let measured = workloads.services.iter().chain(&workloads.pools).chain(jobs);
+        let current = measured.filter_map(|it| Some((it.id, stats.of(it.id)?.memory_bytes()?)));
+        memory.refresh(current, |id| Some(view.mount.dir(&view.tree.get(id)?.path)));
 
         let mut sums: IdMap<Sums> = IdMap::default();
-        sums.reserve(workloads.services.len() + workloads.jobs.len());
-        for (&id, owner) in &workloads.owners {
-            let Some((owner, entry)) = owner.service.or(owner.job).zip(stats.of(id)) else {
-                continue;
-            };
+        for (id, entry) in stats.entries() {
             let count = |counter: intf::counter| {
                 entry.delta(|row| row.own.counters[counter as usize]).unwrap_or(0)
             };
+            let (stall_ns, cycles) = (
+                entry.delta(|row| row.own.reclaim_stall_ns).unwrap_or(0),
+                count(intf::counter_COUNTER_CYCLES),
+            );
+            let owner = (stall_ns > 0 || cycles > 0).then(|| workloads.owner(id));
+            let Some(owner) = owner.and_then(|owner| owner.service.or(owner.job)) else { continue };
             let sum = sums.entry(owner).or_default();
-            sum.reclaim_stall_ns += entry.delta(|row| row.own.reclaim_stall_ns).unwrap_or(0);
-            sum.counters.cycles += count(intf::counter_COUNTER_CYCLES);
+            sum.reclaim_stall_ns += stall_ns;
+            sum.counters.cycles += cycles;
             sum.counters.instructions += count(intf::counter_COUNTER_INSTRUCTIONS);
             sum.counters.cache_misses += count(intf::counter_COUNTER_CACHE_MISSES);
         }
-        UsageMeter { stats, memory, sums, interval }
+        UsageMeter { stats, memory, sums, interval_us: interval.as_micros() as u64 }
     }
 
     pub fn cpu_millis(&self, id: Id) -> Option<u64> {
-        Some(self.stats.of(id)?.delta(|row| row.cpu_ns)? / self.interval.as_micros() as u64)
+        self.millis_of(self.stats.of(id)?)
+    }
+
+    fn millis_of(&self, entry: &Entry) -> Option<u64> {
+        Some(entry.delta(|row| row.cpu_ns)? / self.interval_us)
     }
 
     pub fn memory_usage(&self, id: Id) -> Option<MemoryUsage> {
-        self.memory.of(id, self.stats.memory_bytes(id)?)
+        self.memory.of(id, self.stats.of(id)?.memory_bytes()?)
     }
 
-    pub fn usage(&self, id: Id) -> Usage {
-        let cpu_millis = self.cpu_millis(id);
+    pub fn usage(&self, id: Id) -> Option<Usage> {
+        let entry = self.stats.of(id)?;
+        let cpu_millis = self.millis_of(entry);
         // The first walk has nothing to be compared with.
-        let sums = cpu_millis.and(self.sums.get(&id));
+        let none = &Sums::default();
+        let sums = cpu_millis.map(|_| self.sums.get(&id).unwrap_or(none));
         // Other programs may have had the counters all the while.
         let has_counters = |sums: &&Sums| {
             self.stats.counters_missing().is_none()
                 && (sums.counters.cycles > 0 || cpu_millis == Some(0))
         };
         let stand_ins = self.stats.has_stand_ins();
-        Usage {
+        Some(Usage {
             cpu_millis,
-            memory: self.memory_usage(id),
-            pressure: self.stats.of(id).and_then(|entry| entry.pressure()),
+            memory: entry.memory_bytes().and_then(|bytes| self.memory.of(id, bytes)),
+            pressure: entry.pressure(),
             reclaim_stall_ns: sums
                 .filter(|_| self.stats.reclaim_missing().is_none())
                 .map(|sums| sums.reclaim_stall_ns),
             counters: sums.filter(has_counters).map(|sums| Counters { stand_ins, ..sums.counters }),
-        }
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The run-queue probe, against the kernel's own count.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use giveway_lab::rig::Process;
 
@@ -59,6 +60,12 @@ fn assert_agrees_with_schedstat(agent: &Agent) -> Result<()> {
     Ok(())
 }
 
+fn entries(map: &str) -> Result<usize> {
+    let dump: serde_json::Value =
+        serde_json::from_str(&run(&format!("bpftool -j map dump name {map}"))?)?;
+    Ok(dump.as_array().map_or(0, Vec::len))
+}
+
 #[test]
 fn total_delay_agrees_with_schedstat() -> Result<()> {
     assert_agrees_with_schedstat(&*agent()?)
@@ -92,11 +99,6 @@ fn under_observe_delay_is_measured_and_blamed_and_nothing_is_changed() -> Result
 fn a_removed_cgroup_frees_its_entries_and_leaves_its_counts_to_its_parent() -> Result<()> {
     let agent = agent()?;
     let parent = Cgroup::root().bare_child("parent")?;
-    let entries = |map: &str| {
-        let dump: serde_json::Value =
-            serde_json::from_str(&run(&format!("bpftool -j map dump name {map}"))?)?;
-        anyhow::Ok(dump.as_array().map_or(0, Vec::len))
-    };
     agent.process.signal(Signal::SIGSTOP)?;
     for index in 0..20 {
         output_of(&mut parent.bare_child(format!("brief-{index}"))?.command("sleep 0.01")?)?;
@@ -111,4 +113,23 @@ fn a_removed_cgroup_frees_its_entries_and_leaves_its_counts_to_its_parent() -> R
     wait_until("only the root's entries to be left", || {
         Ok(entries("runq_by_cgroup")? + entries("ancestors")? <= 2)
     })
+}
+
+#[test]
+fn a_busy_cgroup_is_counted_on_each_cpu_and_no_wait_is_lost() -> Result<()> {
+    let agent = agent()?;
+    let parent = Cgroup::root().bare_child("parent")?;
+    let busy = parent.bare_child("busy")?;
+    let pair = busy.start("giveway-lab load ping-pong 100000000")?;
+    let key = format!("\"cgroup_id\": {},", fs::metadata(busy.dir())?.ino());
+    let has_entries = || anyhow::Ok(run("bpftool map dump name runq_by_cpu")?.contains(&key));
+    // With no drain, the buckets fill however slowly this guest runs.
+    agent.process.signal(Signal::SIGSTOP)?;
+    wait_until("an entry of a CPU's own", has_entries)?;
+    agent.process.signal(Signal::SIGCONT)?;
+    sleep(1.5);
+    let [_, waits] = stop_and_read(&pair)?;
+    drop((pair, busy));
+    assert_near("the waits", status_of(&agent, &parent)?.runq.all.count as f64, waits, 0.02);
+    wait_until("its entries to be freed", || Ok(!has_entries()?))
 }

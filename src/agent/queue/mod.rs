@@ -131,7 +131,7 @@ impl Queue {
     pub fn collect(&self, snapshot: &mut Snapshot) {
         let summary = lock(&self.summary);
         for job in snapshot.jobs.iter_mut().filter(|_| !summary.prospects.is_empty()) {
-            if let Some(it) = scope::job_at(&job.path).and_then(|id| summary.prospects.get(&id)) {
+            if let Some(it) = scope::job_at(&*job.path).and_then(|id| summary.prospects.get(&id)) {
                 (job.can_checkpoint, job.cannot_finish) = (it.can_checkpoint, it.cannot_finish);
                 job.earlier_work_ms = it.earlier_work_ms;
             }
@@ -148,7 +148,7 @@ impl Queue {
     ) {
         if lock(&self.summary).has_unfinished {
             let room = controller
-                .room(snapshot, plan, &enforcer.config, |job| scope::job_at(&job.path).is_some());
+                .room(snapshot, plan, &enforcer.config, |job| scope::job_at(&*job.path).is_some());
             let round = Round::new(room, snapshot, (!enforcer.is_dry_run()).then_some(plan));
             self.submit(move |state| state.follow(&round));
         }

@@ -39,7 +39,7 @@ impl Round {
     pub fn new(room: Room, snapshot: &Snapshot, plan: Option<&Plan>) -> Round {
         let mut samples = BTreeMap::new();
         for (id, job) in
-            snapshot.jobs.iter().filter_map(|job| Some((scope::job_at(&job.path)?, job)))
+            snapshot.jobs.iter().filter_map(|job| Some((scope::job_at(&*job.path)?, job)))
         {
             let sample = Sample {
                 work_ms: job.work_ms,

@@ -142,7 +142,7 @@ impl<'a> Listing<'a> {
 
     /// The sum of these. Its percentiles are those of the two recent windows.
     fn delay(&self, parts: &[&Delays]) -> Delay {
-        let all: Histogram = parts.iter().map(|part| &part.all).sum();
+        let all: Histogram = parts.iter().flat_map(|part| [&part.earlier, &part.present]).sum();
         let recent: Histogram = parts.iter().flat_map(|part| [&part.present, &part.previous]).sum();
         let buckets =
             all.buckets().filter(|_| self.detail != Detail::Totals).map(|(bounds, count)| {

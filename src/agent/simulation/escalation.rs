@@ -80,7 +80,7 @@ fn among_hundreds_of_suspects_the_innocent_are_soon_let_go_and_the_culprit_is_fo
                 let cpu_millis = Some(millis * u64::from(!plan.jobs.freeze.contains_key(&id)));
                 Job {
                     id,
-                    path: format!("/{id}"),
+                    path: format!("/{id}").into(),
                     usage: Usage { cpu_millis, ..Usage::default() },
                     ..Job::default()
                 }
@@ -176,7 +176,7 @@ fn harm_that_batch_raises_slowly_never_becomes_the_baseline() {
         host.services[0].runq = long_waits(90).map(|waits| RunqDelay { p99_ns, ..waits });
     });
     assert!(trial.took(Action::Throttle));
-    assert_eq!(trial.plan.services[0].signals[0].threshold, Some(0.016));
+    assert_eq!(trial.controller.vitals()[0].signals[0].threshold, Some(0.016));
 }
 
 #[test]

@@ -61,7 +61,7 @@ impl Policy for CpuPolicy {
         for (service, vitals) in snapshot.services.iter().zip(vitals) {
             let state = self.services.entry(service.id).or_default();
             state.seen_at = now;
-            let (targets, mut is_well) = (config.service(&service.path), true);
+            let (targets, mut is_well) = (config.service(&*service.path), true);
             for (index, signal) in SIGNALS.into_iter().enumerate() {
                 let reading = state.read(index, service, targets, snapshot.seconds());
                 let Some(reading) = reading else { continue };
@@ -75,7 +75,7 @@ impl Policy for CpuPolicy {
                     (culprits, evidence.culprits) =
                         rankings[index].get_or_insert_with(|| blame(signal, snapshot)).clone();
                     let mut evidence = evidence.clone();
-                    evidence.service = Some(service.path.clone());
+                    evidence.service = Some(service.path.to_string());
                     harms.push(Harm { service: service.id, evidence, culprits });
                 }
                 vitals.signals.push(evidence);

@@ -68,7 +68,7 @@ impl Trial {
         let (shared, own) = self.pairs.iter().fold((0.0, 0.0), |(a, b), it| (a + it.0, b + it.1));
         wire!(Evidence {
             signal: Signal::Cpi,
-            service: Some(service.path.clone()),
+            service: Some(service.path.to_string()),
             measured: shared / self.pairs.len() as f64,
             threshold: Some(slowdown * own / self.pairs.len() as f64),
         })
@@ -117,7 +117,7 @@ impl Policy for SmtPolicy {
         let is_batch_busy =
             snapshot.jobs.iter().any(|job| job.usage.cpu_millis >= Some(SUSPECT_MILLIS));
         for service in &snapshot.services {
-            if config.service(&service.path).is_some_and(|own| own.smt_exclusive) {
+            if config.service(&*service.path).is_some_and(|own| own.smt_exclusive) {
                 proposal.limits.exclusive_cores.insert(service.id);
                 continue;
             }

@@ -70,8 +70,8 @@ impl Collector {
                     None => &mut other,
                 };
             let (ns_before, bytes_before, count_before) =
-                (delta.total_ns, delta.amount, delta.count());
-            last.advance([&stats.contended], stats.bytes, delta);
+                (delta.total_ns, delta.bytes, delta.count());
+            last.advance(&stats.contended, stats.bytes, delta);
             let total_ns = stats.on_device.total_ns;
             *device_ns += total_ns.saturating_sub(std::mem::replace(last_device_ns, total_ns));
             let pool = owner.pool.or(sources.view.classes.batch_io.get(&key.cgroup_id).copied());
@@ -80,7 +80,7 @@ impl Collector {
             }
             let Some(pool) = pool else {
                 deltas.disk.online_busy_ns += delta.total_ns - ns_before;
-                deltas.disk.online_bytes += delta.amount - bytes_before;
+                deltas.disk.online_bytes += delta.bytes - bytes_before;
                 deltas.disk.online_count += delta.count().saturating_sub(count_before);
                 return;
             };
@@ -88,7 +88,7 @@ impl Collector {
             let new = BatchIo { pool, job, is_write, ..BatchIo::default() };
             let io = deltas.batch.entry(BatchKey { pool, job, is_write }).or_insert(new);
             io.count += delta.count();
-            io.bytes += delta.amount;
+            io.bytes += delta.bytes;
             io.busy_ns += delta.total_ns;
             io.device_ns += *device_ns;
         })?;

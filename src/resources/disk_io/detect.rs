@@ -74,7 +74,7 @@ impl DiskDetector {
                 &context.snapshot.services[index].path,
                 self.states.entry(io.service).or_default(),
             );
-            let target = context.config.service(path).and_then(|service| service.io_p99);
+            let target = context.config.service(&**path).and_then(|service| service.io_p99);
             let evidence = state.evidence(disk, io, target.map(|target| target.seconds()));
             let is_over = evidence.threshold.map(|threshold| evidence.measured > threshold);
             let looks_queued = evidence.measured > HARMLESS_SECONDS

@@ -58,7 +58,7 @@ impl CostLimit {
         let is_here = |pool: &&Pool| round.disk.batch.iter().any(|io| io.pool == pool.id);
         let mut siblings = BTreeMap::<_, Vec<_>>::new();
         for pool in round.context.snapshot.io_pools().filter(is_here) {
-            siblings.entry(Path::new(&pool.path).parent()).or_default().push(pool.id);
+            siblings.entry(Path::new(&*pool.path).parent()).or_default().push(pool.id);
         }
         let online = (ONLINE_HEADROOM * self.online).clamp(0.5, 0.99);
         for pools in siblings.values() {

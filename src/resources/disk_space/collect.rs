@@ -14,7 +14,7 @@ use super::config::StorageConfig;
 use super::monitor::{MINOR_BITS, Monitor};
 use super::quota::Project;
 use crate::kernel::bpf::space::{SpaceSkel, SpaceSkelBuilder};
-use crate::kernel::bpf::{self, intf};
+use crate::kernel::bpf::{KnownKeys, intf, object_slot};
 use crate::kernel::worker::Latest;
 use crate::kernel::{Alarm, FileSearch};
 use crate::model::snapshot::{FileSystem, JobSpace, Scratch};
@@ -22,7 +22,10 @@ use crate::model::{Id, IdSet};
 use crate::text::unicode;
 use crate::workloads::WorkloadIndex;
 
+/// Open files are searched this often while processes become batch, and else for the rare descriptor
+/// that is passed to a job.
 const SEARCH_PERIOD: Duration = Duration::from_secs(10);
+const SEARCH_PERIOD_AT_REST: Duration = Duration::from_secs(60);
 
 /// And then by project.
 type ScratchByDevice = BTreeMap<u64, BTreeMap<u32, Scratch>>;
@@ -31,8 +34,11 @@ pub struct SpaceProbe {
     _links: [Link; 3],
     search: FileSearch,
     searched_at: Option<Instant>,
+    /// A process may have become batch since then.
+    pub has_newcomers: bool,
     scratch: Latest<ScratchByDevice>,
     skel: SpaceSkel<'static>,
+    keys: KnownKeys<intf::space_key>,
     /// The cgroups that had totals and were not in the tree, at the last reading.
     unknown_cgroups: IdSet,
     monitor: Monitor,
@@ -40,7 +46,7 @@ pub struct SpaceProbe {
 
 impl SpaceProbe {
     pub fn attach(labels: &MapHandle, alarm: Alarm) -> Result<SpaceProbe> {
-        let mut open = SpaceSkelBuilder::default().open(bpf::object_slot())?;
+        let mut open = SpaceSkelBuilder::default().open(object_slot())?;
         open.progs.scx_lib_init_probe.set_autoload(false);
         open.maps.labels.reuse_fd(labels.as_fd())?;
         open.maps.rodata_data.as_mut().context("the probe has no settings")?.page_bytes =
@@ -57,8 +63,10 @@ impl SpaceProbe {
             search: FileSearch::new(progs.space_search.attach()?)?,
             monitor: Monitor::start(MapHandle::try_from(&skel.maps.space_new_devs)?, alarm)?,
             searched_at: None,
+            has_newcomers: true,
             scratch: Latest::start("giveway-scratch")?,
             skel,
+            keys: KnownKeys::default(),
             unknown_cgroups: IdSet::default(),
         })
     }
@@ -69,9 +77,12 @@ impl SpaceProbe {
         workloads: &WorkloadIndex,
         is_brief: bool,
     ) -> Result<Vec<FileSystem>> {
-        if self.searched_at.is_none_or(|time| time.elapsed() >= SEARCH_PERIOD) {
-            self.searched_at = Some(Instant::now());
-            (!workloads.jobs.is_empty()).then(|| self.search.start());
+        let period = if self.has_newcomers { SEARCH_PERIOD } else { SEARCH_PERIOD_AT_REST };
+        if self.searched_at.is_none_or(|time| time.elapsed() >= period)
+            && !workloads.jobs.is_empty()
+            && self.search.start()
+        {
+            (self.searched_at, self.has_newcomers) = (Some(Instant::now()), false);
         }
         let (mut space_by_job, mut scratch) = (self.space_by_job(workloads)?, self.scratch(config));
         let systems =
@@ -104,7 +115,8 @@ impl SpaceProbe {
         let (mut space_by_job, mut gone) =
             (BTreeMap::<u64, BTreeMap<Id, JobSpace>>::new(), Vec::new());
         let map = &self.skel.maps.space_by_cgroup;
-        bpf::for_each(map, |key: &intf::space_key, stats: &intf::space_stats| {
+        let added = self.skel.maps.bss_data.as_ref().map_or(0, |globals| globals.entries_added);
+        self.keys.for_each(map, added, |key, stats: &intf::space_stats| {
             match workloads.owners.get(&key.cgroup_id) {
                 None => gone.push(*key),
                 Some(owner) => {

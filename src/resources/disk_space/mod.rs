@@ -17,7 +17,7 @@ use giveway_api::Protection;
 use tracing::warn;
 
 use crate::engine::protection::{any_of, enabled, protection, unless};
-use crate::engine::{Host, Resource, Settings, Sources};
+use crate::engine::{Change, Host, Resource, Settings, Sources};
 use crate::kernel::worker::{DISK_TIMEOUT, Periodic};
 use crate::kernel::{Alarm, Journal, Probes, View};
 use crate::model::{Failure, Plan, Snapshot, Step};
@@ -89,8 +89,10 @@ impl Resource for DiskSpace {
         self.protections.refresh(config, protections);
         let Some(probe) = &mut self.probe else { return };
         let probe = probe.as_mut().map_err(|error| anyhow!("{error:#}"));
-        let reading =
-            probe.and_then(|probe| probe.read(config, sources.workloads, snapshot.is_brief()));
+        let reading = probe.and_then(|probe| {
+            probe.has_newcomers |= sources.stats.is_none_or(|stats| stats.has_new_members());
+            probe.read(config, sources.workloads, snapshot.is_brief())
+        });
         snapshot.file_systems = snapshot.unless_missing(DISK_SPACE, reading).unwrap_or_default();
     }
 
@@ -109,6 +111,15 @@ impl Resource for DiskSpace {
             .map(|error| Failure::new(Step::Quota, &error.context("cannot set quotas")));
         self.quota_error = failure.as_ref().map(|failure| failure.cause.clone());
         Vec::from_iter(failure)
+    }
+
+    fn resync(&mut self, _: &mut Host, change: Change) {
+        let Some(Ok(probe)) = &mut self.probe else { return };
+        probe.has_newcomers |= match change {
+            Change::Classes => true,
+            Change::Arrivals(cgroups) => !cgroups.is_empty(),
+            Change::Writes(_) | Change::Periodic => false,
+        };
     }
 
     fn free_jobs(view: View, _: &mut Journal) -> Result<()> {

@@ -3,7 +3,7 @@
 //! A soft cap would leave it crawling, and one cap for a whole pool would squeeze its siblings. So each
 //! job may take all the room there is, less what its siblings need to go on.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use giveway_api::Action;
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::policy::evidence;
 use crate::engine::{Context, Proposal};
 use crate::model::snapshot::{Memory, MemoryUsage};
-use crate::model::{Id, IdSet};
+use crate::model::{Id, IdMap, IdSet};
 use crate::text::bytes;
 
 pub const MIB: u64 = 1 << 20;
@@ -25,7 +25,7 @@ const CLAIMS_PARTS: u64 = 8;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Caps {
-    pub max: BTreeMap<Id, u64>,
+    pub max: IdMap<u64>,
     /// The pools that have come up against their caps.
     full: BTreeSet<Id>,
 }
@@ -41,6 +41,7 @@ impl Caps {
         out: &mut Proposal,
     ) {
         let (snapshot, before) = (context.snapshot, std::mem::take(&mut self.max));
+        self.max.reserve(before.len());
         let room = memory.available.saturating_sub(kept_back);
         let lendable = room.saturating_add(snapshot.held_by_batch());
         let wanted = |memory_usage: &MemoryUsage| {
@@ -63,19 +64,19 @@ impl Caps {
         };
 
         let all_claims = (all_wanted * scale) as u64;
-        let pools =
-            IdSet::from_iter(snapshot.pools.iter().filter(|p| p.memory.is_some()).map(|p| p.id));
+        let unmeasured =
+            IdSet::from_iter(snapshot.pools.iter().filter(|p| p.memory.is_none()).map(|p| p.id));
         for (job, memory_usage) in snapshot.jobs.iter().zip(footprints()) {
             // A job gets the memory controller only once that is worth it. Until then its pool's cap
             // would kill the largest process, which is the one that has taken the room.
             let is_due = job.usage.memory.is_some() || room < lendable / 2;
-            if is_due && pools.contains(&job.pool) {
+            if is_due && !unmeasured.contains(&job.pool) {
                 // A newcomer gets at least half of the room. Its own growth leaves this as it is.
                 let half = room.saturating_add(memory_usage.held()) / 2;
                 let more =
                     room.saturating_sub(all_claims.saturating_sub(claim(&memory_usage)).min(half));
                 self.max.insert(job.id, cap(job.id, &memory_usage, more));
-                out.limits.oom_groups.insert(job.id);
+                out.limits.oom_groups.push(job.id);
             }
         }
         for (id, memory_usage) in

@@ -1,8 +1,8 @@
 //! What killing each job would free, and whether the kernel has killed a job for memory.
 
 use crate::engine::Sources;
-use crate::kernel::Mount;
-use crate::model::{IdMap, Snapshot};
+use crate::kernel::View;
+use crate::model::{Id, IdMap, IdSet, Snapshot};
 use crate::workloads::{WorkloadIndex, resident_bytes};
 
 /// It reads a file of each process, so it does nothing until memory is short.
@@ -24,19 +24,27 @@ pub struct OomKills {
     /// By pool, when it was last read.
     counts: IdMap<u64>,
     /// Each job of the last snapshot, and its pool.
-    jobs: IdMap<u64>,
+    jobs: Vec<(Id, Id)>,
 }
 
 impl OomKills {
-    pub fn collect(&mut self, mount: &Mount, workloads: &WorkloadIndex, snapshot: &mut Snapshot) {
+    pub fn collect(&mut self, view: View, workloads: &WorkloadIndex, snapshot: &mut Snapshot) {
         let jobs = snapshot.jobs.iter().map(|job| (job.id, job.pool)).collect();
-        let mut ended = std::mem::replace(&mut self.jobs, jobs);
-        ended.retain(|id, _| !self.jobs.contains_key(id));
-        self.counts.retain(|&id, _| workloads.owner(id).pool == Some(id));
-        for (pool, node) in snapshot.pools.iter_mut().zip(&workloads.pools) {
+        let (before, mut with_ended_job) =
+            (std::mem::replace(&mut self.jobs, jobs), IdSet::default());
+        if before != self.jobs {
+            let now = IdSet::from_iter(self.jobs.iter().map(|&(job, _)| job));
+            with_ended_job
+                .extend(before.iter().filter(|(job, _)| !now.contains(job)).map(|it| it.1));
+        }
+        if self.counts.len() > snapshot.pools.len() {
+            self.counts.retain(|&id, _| workloads.owner(id).pool == Some(id));
+        }
+        for pool in &mut snapshot.pools {
             let before = self.counts.get(&pool.id).copied();
-            if before.is_none() || ended.values().any(|&id| id == pool.id) {
-                let events = mount.dir(&node.path).read("memory.events").ok().flatten();
+            if before.is_none() || with_ended_job.contains(&pool.id) {
+                let events =
+                    view.live_dir(pool.id).and_then(|dir| dir.read("memory.events").ok()?);
                 let count = |text: String| {
                     text.lines().find_map(|l| l.strip_prefix("oom_kill ")?.parse().ok())
                 };

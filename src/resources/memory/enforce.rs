@@ -1,7 +1,5 @@
 //! Puts memory limits in force, and reclaims.
 
-use std::collections::BTreeMap;
-
 use tracing::debug;
 
 use crate::engine::Host;
@@ -9,7 +7,7 @@ use crate::kernel::controllers::CgroupController;
 use crate::kernel::knob::{Knob, Target};
 use crate::kernel::worker::Worker;
 use crate::kernel::{Dir, Journal, View};
-use crate::model::{Failure, Id, IdMap, IdSet, Plan, Step};
+use crate::model::{Failure, Id, IdMap, Plan, Step};
 
 const MAX: Knob = Knob::new("memory.max", CgroupController::MEMORY, Step::Memory);
 const LOW: Knob = Knob { file: "memory.low", ..MAX };
@@ -36,37 +34,33 @@ pub fn reconcile(host: &mut Host, plan: &Plan, reclaimer: &Worker) -> Vec<Failur
     failures.extend(host.journal.reconcile(view, HIGH, []));
 
     // Half of a job is of no use. But what happens at an operator's own limit is the operator's choice.
-    let groups = limits.oom_groups.iter().filter(|&&id| host.journal.is_changed(id, MAX));
-    let groups = Vec::from_iter(groups.map(|&id| (id, Target::AtLeast(1))));
+    let groups = limits.oom_groups.iter().copied().filter(host.journal.is_changed(MAX));
+    let groups = Vec::from_iter(groups.map(|id| (id, Target::AtLeast(1))));
     failures.extend(host.journal.reconcile(view, OOM_GROUP, groups));
     failures
 }
 
 /// `memory.low` counts only as far as each ancestor's covers it, so the sum of those below is
 /// added to theirs.
-fn protection(view: View, services: &BTreeMap<Id, u64>) -> Vec<(Id, Target)> {
-    let above_batch: IdSet = view
-        .classes
-        .all_batch_roots
-        .iter()
-        .flat_map(|&id| view.tree.ancestry(id))
-        .map(|node| node.id)
-        .collect();
-    let protected = services.iter().map(|(&id, &bytes)| (id, bytes));
-    let protected = IdMap::from_iter(
-        protected.filter(|(id, _)| view.classes.is_service(*id) && !above_batch.contains(id)),
-    );
-    let mut below = IdMap::<u64>::default();
-    for (&id, &bytes) in &protected {
-        // A service inside another is already part of that one's figure.
-        let is_inner = view.tree.ancestry(id).skip(1).any(|node| protected.contains_key(&node.id));
-        let lineage = view.tree.ancestry(id).filter(|node| node.parent.is_some());
-        lineage.take(if is_inner { 1 } else { usize::MAX }).for_each(|node| {
-            *below.entry(node.id).or_default() += if node.id == id { 0 } else { bytes }
-        });
+fn protection(view: View, services: &IdMap<u64>) -> Vec<(Id, Target)> {
+    let may_protect = |id| view.classes.is_service(id) && !view.classes.above_batch.contains(&id);
+    let (mut by_parent, mut targets) =
+        (IdMap::<u64>::default(), Vec::with_capacity(services.len()));
+    for (&id, &bytes) in services.iter().filter(|&(&id, _)| may_protect(id)) {
+        let Some(parent) = view.tree.get(id).and_then(|node| node.parent) else { continue };
+        *by_parent.entry(parent).or_default() += bytes;
+        targets.push((id, Target::Protection { own: bytes, below: 0 }));
     }
-    let own = |id| protected.get(&id).copied().unwrap_or(0);
-    below.into_iter().map(|(id, below)| (id, Target::Protection { own: own(id), below })).collect()
+    let mut below = IdMap::<u64>::default();
+    for (parent, bytes) in by_parent {
+        let above = || view.tree.ancestry(parent).filter(|node| node.parent.is_some());
+        // A service inside another is already part of that one's figure.
+        if !above().any(|node| services.contains_key(&node.id) && may_protect(node.id)) {
+            above().for_each(|node| *below.entry(node.id).or_default() += bytes);
+        }
+    }
+    targets.extend(below.into_iter().map(|(id, below)| (id, Target::Protection { own: 0, below })));
+    targets
 }
 
 /// The kernel gives an error if it frees less than was asked, which is usual.

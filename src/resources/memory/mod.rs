@@ -43,7 +43,7 @@ impl Resource for Memory {
 
     fn collect(&mut self, sources: &Sources, snapshot: &mut Snapshot) {
         collect::resident_memory(sources, snapshot);
-        self.oom_kills.collect(sources.view.mount, sources.workloads, snapshot);
+        self.oom_kills.collect(sources.view, sources.workloads, snapshot);
     }
 
     fn recover(&mut self, host: &mut Host) {

@@ -1,7 +1,5 @@
 //! Batch's memory: caps that leave the reserve free, protection for services, and evictions.
 
-use std::collections::BTreeMap;
-
 use giveway_api::{Action, Evidence, Signal, Vitals};
 use serde::{Deserialize, Serialize};
 
@@ -28,7 +26,7 @@ const THRASHING_MS: u64 = 10_000;
 pub struct MemoryPolicy {
     caps: Caps,
     stalls: Stalls,
-    low: BTreeMap<Id, u64>,
+    low: IdMap<u64>,
     short_since: Option<u64>,
     thrashing_since: IdMap<u64>,
 }
@@ -91,12 +89,13 @@ impl MemoryPolicy {
     fn evict_thrashers(&mut self, evidence: &Evidence, context: &Context, out: &mut Proposal) {
         let before = std::mem::take(&mut self.thrashing_since);
         for job in &context.snapshot.jobs {
-            let sizes = job.usage.memory.as_ref().zip(self.caps.max.get(&job.id));
-            let is_at_cap =
-                sizes.is_some_and(|(memory_usage, cap)| memory_usage.current >= cap - cap / 16);
+            let is_at_cap = || {
+                let sizes = job.usage.memory.as_ref().zip(self.caps.max.get(&job.id));
+                sizes.is_some_and(|(memory_usage, cap)| memory_usage.current >= cap - cap / 16)
+            };
             let since = before.get(&job.id).copied();
-            if is_at_cap
-                && job.usage.pressure.as_ref().is_some_and(|p| p.memory >= THRASHING_PRESSURE)
+            if job.usage.pressure.as_ref().is_some_and(|p| p.memory >= THRASHING_PRESSURE)
+                && is_at_cap()
             {
                 let since =
                     *self.thrashing_since.entry(job.id).or_insert(since.unwrap_or(context.now));
@@ -121,6 +120,7 @@ impl MemoryPolicy {
             std::mem::take(&mut self.low),
             snapshot.service_cache(memory, |memory_usage| memory_usage.cache),
         );
+        self.low.reserve(before.len());
         for service in snapshot.services.iter().filter(|_| !snapshot.pools.is_empty()) {
             let Some(memory_usage) = &service.usage.memory else { continue };
             let cache = memory_usage.cache as f64 * protected as f64 / all.max(1) as f64;

@@ -7,7 +7,7 @@ use crate::engine::BAD_SECONDS;
 use crate::engine::baseline::Baseline;
 use crate::engine::{Context, Harm, Proposal, Reason, rank};
 use crate::model::snapshot::Usage;
-use crate::model::{Id, IdMap, Snapshot};
+use crate::model::{Id, IdMap, IdSet, Snapshot};
 use crate::wire;
 
 /// In seconds a second.
@@ -21,37 +21,46 @@ pub struct Stalls {
     /// Each service's baseline, and its bad seconds in a row.
     services: IdMap<(Baseline, u32)>,
     /// Each job's and service's memory at the snapshot before.
-    sizes: IdMap<u64>,
+    #[serde(skip)]
+    sizes: Vec<(Id, u64)>,
 }
 
 impl Stalls {
     pub fn detect(&mut self, snapshot: &Snapshot, vitals: &mut [Vitals]) -> Vec<Harm> {
-        let (demands, mut before) = (self.demands(snapshot), std::mem::take(&mut self.services));
-        let mut harms = Vec::new();
+        let (demands, mut harms) = (self.demands(snapshot), Vec::new());
+        if self.services.len() > snapshot.services.len() {
+            let present = IdSet::from_iter(snapshot.services.iter().map(|service| service.id));
+            self.services.retain(|id, _| present.contains(id));
+        }
         for (service, vitals) in snapshot.services.iter().zip(vitals) {
-            let Some(stall_ns) = service.usage.reclaim_stall_ns else { continue };
-            let (mut baseline, bad_seconds) = before.remove(&service.id).unwrap_or_default();
+            let (baseline, bad_seconds) = self.services.entry(service.id).or_default();
+            let Some(stall_ns) = service.usage.reclaim_stall_ns else {
+                *bad_seconds = 0;
+                continue;
+            };
             let measured = stall_ns as f64 / 1e9 / snapshot.seconds();
             let threshold = baseline.threshold(2.0).unwrap_or(0.0).max(HARMLESS);
             let is_bad = measured > threshold && !demands.is_empty();
-            let bad_seconds = if is_bad { bad_seconds.saturating_add(1) } else { 0 };
+            *bad_seconds = if is_bad { bad_seconds.saturating_add(1) } else { 0 };
             if demands.is_empty() {
                 baseline.learn(measured)
             } else {
                 baseline.learn_bound(measured)
             }
-            self.services.insert(service.id, (baseline, bad_seconds));
-            let mut evidence = wire!(Evidence {
-                signal: Signal::ReclaimStall,
-                measured: measured,
-                threshold: Some(threshold)
-            });
-            vitals.signals.push(evidence.clone());
-            if bad_seconds >= BAD_SECONDS {
+            let evidence = || {
+                wire!(Evidence {
+                    signal: Signal::ReclaimStall,
+                    measured: measured,
+                    threshold: Some(threshold)
+                })
+            };
+            vitals.signals.push(evidence());
+            if *bad_seconds >= BAD_SECONDS {
+                let mut evidence = evidence();
                 let culprits;
                 (culprits, evidence.culprits) =
                     rank(snapshot, |job| *demands.get(&job.id).unwrap_or(&0.0));
-                evidence.service = Some(service.path.clone());
+                evidence.service = Some(service.path.to_string());
                 harms.push(Harm { service: service.id, evidence, culprits });
             }
         }
@@ -85,11 +94,12 @@ impl Stalls {
     /// It is empty unless a service has stalled, and batch took a third of all that was taken.
     fn demands(&mut self, snapshot: &Snapshot) -> IdMap<f64> {
         let mut demands = IdMap::default();
-        let growth = |id: Id, usage: &Usage| {
-            let sizes = usage.memory.as_ref().zip(self.sizes.get(&id));
-            sizes.map_or(0.0, |(now, before)| now.current.saturating_sub(*before) as f64)
-        };
         if snapshot.services.iter().any(|service| service.usage.reclaim_stall_ns > Some(0)) {
+            let before = IdMap::from_iter(self.sizes.iter().copied());
+            let growth = |id: Id, usage: &Usage| {
+                let sizes = usage.memory.as_ref().zip(before.get(&id));
+                sizes.map_or(0.0, |(now, before)| now.current.saturating_sub(*before) as f64)
+            };
             demands.extend(snapshot.jobs.iter().map(|job| (job.id, growth(job.id, &job.usage))));
             for io in snapshot.disks.iter().flat_map(|disk| &disk.batch) {
                 let sum = io.job.and_then(|job| demands.get_mut(&job));

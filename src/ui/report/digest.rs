@@ -188,10 +188,11 @@ impl Digest {
         }
         for seen in &snapshot.services {
             let number = self.services.len();
-            if number < SERVICES_MAX && !self.services.contains_key(&seen.path) {
-                self.services.insert(seen.path.clone(), Service { number, ..Service::default() });
+            if number < SERVICES_MAX && !self.services.contains_key(&*seen.path) {
+                self.services
+                    .insert(seen.path.to_string(), Service { number, ..Service::default() });
             }
-            let Some(service) = self.services.get_mut(&seen.path) else { continue };
+            let Some(service) = self.services.get_mut(&*seen.path) else { continue };
             let has_lines = service.number < SERVICES_WITH_LINES;
             seen.usage
                 .cpu_millis

@@ -116,7 +116,12 @@ fn snapshot_of(Frame { host, rows }: &Frame) -> Snapshot {
     for row in rows {
         let (id, path, busy_ns) = (row.cgroup.id, &row.cgroup.path, row[Figure::IoNs]);
         if row.cgroup.is_job {
-            snapshot.jobs.push(Job { id, path: path.clone(), usage: usage(row), ..Job::default() });
+            snapshot.jobs.push(Job {
+                id,
+                path: path.as_str().into(),
+                usage: usage(row),
+                ..Job::default()
+            });
             disk.batch.push(BatchIo { job: Some(id), busy_ns, ..BatchIo::default() });
             batch_busy_ns = batch_busy_ns.saturating_add(busy_ns);
         } else if row.cgroup.class == Class::Latency
@@ -130,7 +135,7 @@ fn snapshot_of(Frame { host, rows }: &Frame) -> Snapshot {
             });
             snapshot.services.push(Service {
                 id,
-                path: path.clone(),
+                path: path.as_str().into(),
                 usage: usage(row),
                 runq,
                 ..Service::default()

@@ -119,6 +119,7 @@ struct Line<'a, Column> {
     identities: Vec<Identity>,
     /// Each row's id, less that of the row before. It is `None` if the rows are those of the last frame.
     id_steps: Option<Vec<Id>>,
+    /// A column of zeroes is left out.
     #[serde(borrow)]
     figures: BTreeMap<&'a str, Column>,
 }

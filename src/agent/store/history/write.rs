@@ -140,11 +140,12 @@ impl Segment {
         let id_steps = Vec::from_iter(rows.iter().map(|row| row.cgroup.id).map(step));
         let has_new_rows = std::mem::replace(&mut self.last_id_steps, id_steps.clone()) != id_steps;
         self.last_unix_ms = host.at_unix_ms;
+        let has_any = |&&figure: &&Figure| rows.iter().any(|row| row[figure] > 0);
         let line = Line {
             host,
             identities,
             id_steps: has_new_rows.then_some(id_steps),
-            figures: Figure::VARIANTS.iter().map(column).collect::<Result<_>>()?,
+            figures: Figure::VARIANTS.iter().filter(has_any).map(column).collect::<Result<_>>()?,
         };
         let mut bytes = Vec::new();
         if self.bytes == 0 {
