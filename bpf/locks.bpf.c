@@ -41,6 +41,8 @@ struct {
 
 /* By thread id. */
 HASH_MAP(lock_waits, u64, struct file_lock_wait, WAITS_MAX);
+/* Whether that may hold anything. If not, the agent spares itself the walk. */
+u32 has_waits;
 /* What `lock_match` has found. The agent empties it. */
 HASH_MAP(lock_edges, struct lock_edge, u32, WAITS_MAX);
 
@@ -79,6 +81,7 @@ static __always_inline int on_lock_request(struct inode *inode, struct file_lock
 	wait.end = BPF_CORE_READ(request, fl_end);
 	wait.is_flock = is_flock;
 	bpf_map_update_elem(&lock_waits, &thread, &wait, BPF_ANY);
+	WRITE_ONCE(has_waits, true);
 	return 0;
 }
 
@@ -134,6 +137,7 @@ static long match_holders(struct bpf_map *map, u64 *thread, struct file_lock_wai
 		bpf_map_delete_elem(&lock_waits, thread);
 		return 0;
 	}
+	WRITE_ONCE(has_waits, true);
 	for (int i = 0; i < LOCKS_PER_FILE_MAX; i++) {
 		struct lock_edge edge = {.waiter = wait->cgroup_id};
 		struct file_lock *lock;
@@ -158,6 +162,7 @@ static long match_holders(struct bpf_map *map, u64 *thread, struct file_lock_wai
 SEC("syscall")
 int lock_match(void *ctx)
 {
-	bpf_for_each_map_elem(&lock_waits, match_holders, NULL, 0);
+	if (__sync_lock_test_and_set(&has_waits, false))
+		bpf_for_each_map_elem(&lock_waits, match_holders, NULL, 0);
 	return 0;
 }

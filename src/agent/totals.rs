@@ -50,9 +50,19 @@ pub struct Totals {
     pub traffic: TrafficCounts,
 }
 
+impl Totals {
+    fn add_runq(&mut self, waits: &Runq<Histogram>) {
+        self.runq.behind_batch_ns += waits.behind_batch_ns;
+        self.runq.after_wakeup.present += &waits.after_wakeup;
+        self.runq.after_preemption.present += &waits.after_preemption;
+    }
+}
+
 #[derive(Default)]
 pub struct CgroupTotals {
     totals: IdMap<Totals>,
+    /// Waits that a cgroup and its ancestors have yet to be given. Siblings thus climb the tree as one.
+    for_ancestors: IdMap<Runq<Histogram>>,
     /// What the kernel's entries held when they were last read.
     last_io: HashMap<(Id, Device), Io<Histogram>>,
     last_traffic: IdMap<TrafficCounts>,
@@ -74,7 +84,9 @@ impl CgroupTotals {
     pub fn update(&mut self, probes: &mut Probes, watcher: &mut Watcher) -> Result<()> {
         watcher.sync();
         let tree = watcher.tree();
-        probes.for_all(tree, |id, counts| self.add(tree, id, Some(id), counts))?;
+        let outcome = probes.for_all(tree, |id, counts| self.add(tree, id, Some(id), counts));
+        self.add_to_ancestors(tree);
+        outcome?;
         self.totals.retain(|&id, _| tree.contains(id));
         if probes.has_removed() { self.add_removed(probes, watcher) } else { Ok(()) }
     }
@@ -84,9 +96,10 @@ impl CgroupTotals {
         let keys = probes.keys();
         watcher.sync();
         let tree = watcher.tree();
-        probes.take_removed(keys, tree, |id, ancestor, counts| {
-            self.add(tree, id, ancestor, counts)
-        })?;
+        let outcome = probes
+            .take_removed(keys, tree, |id, ancestor, counts| self.add(tree, id, ancestor, counts));
+        self.add_to_ancestors(tree);
+        outcome?;
         self.forget_removed(tree);
         Ok(())
     }
@@ -95,7 +108,7 @@ impl CgroupTotals {
     fn add(&mut self, tree: &Tree, id: Id, lowest: Option<Id>, counts: Counts) {
         let targets = lowest.into_iter().flat_map(|id| tree.ancestry(id)).map(|node| node.id);
         match counts {
-            Counts::Runq(waits) => self.add_runq(waits, targets),
+            Counts::Runq(waits) => lowest.into_iter().for_each(|id| self.add_runq(tree, id, waits)),
             Counts::Io(key, stats) => {
                 self.add_io(id, (text::from_c(&key.device), bpf::direction_of(key)), stats, targets)
             }
@@ -103,13 +116,24 @@ impl CgroupTotals {
         }
     }
 
-    fn add_runq(&mut self, waits: &Runq<Histogram>, targets: impl IntoIterator<Item = Id>) {
-        let is_new = !(waits.after_wakeup.is_empty() && waits.after_preemption.is_empty());
-        for target in targets.into_iter().take_while(|_| is_new) {
-            let sum = &mut self.totals.entry(target).or_default().runq;
+    fn add_runq(&mut self, tree: &Tree, id: Id, waits: &Runq<Histogram>) {
+        if waits.after_wakeup.is_empty() && waits.after_preemption.is_empty() {
+            return;
+        }
+        self.totals.entry(id).or_default().add_runq(waits);
+        if let Some(parent) = tree.get(id).and_then(|node| node.parent) {
+            let sum = self.for_ancestors.entry(parent).or_default();
             sum.behind_batch_ns += waits.behind_batch_ns;
-            sum.after_wakeup.present += &waits.after_wakeup;
-            sum.after_preemption.present += &waits.after_preemption;
+            sum.after_wakeup += &waits.after_wakeup;
+            sum.after_preemption += &waits.after_preemption;
+        }
+    }
+
+    fn add_to_ancestors(&mut self, tree: &Tree) {
+        for (parent, waits) in self.for_ancestors.drain() {
+            for node in tree.ancestry(parent) {
+                self.totals.entry(node.id).or_default().add_runq(&waits);
+            }
         }
     }
 
@@ -181,21 +205,26 @@ mod tests {
     }
 
     #[test]
-    fn a_parent_keeps_the_counts_of_a_removed_child() {
+    fn each_ancestor_counts_a_wait_once_and_keeps_it_when_the_cgroup_goes() {
         let mut sums = CgroupTotals::default();
-        sums.add_runq(&waits(&[100]), [2, 1]);
-        sums.add_runq(&waits(&[20]), [1]);
-        sums.forget_removed(&Tree::of(&[]));
-        assert!(sums.of(2).is_none());
-        assert_eq!(totals(&sums, 1)[0], 120);
+        let tree = Tree::of(&["/a/x", "/a/y"]);
+        let [a, x, y] = ["/a", "/a/x", "/a/y"].map(|path| tree.id_of(path));
+        for (id, ns) in [(x, 100), (y, 20), (a, 3)] {
+            sums.add_runq(&tree, id, &waits(&[ns]));
+        }
+        sums.add_to_ancestors(&tree);
+        assert_eq!([tree.root(), a, x, y].map(|id| totals(&sums, id)[0]), [123, 123, 100, 20]);
+        sums.forget_removed(&Tree::of(&["/a"]));
+        assert!(sums.of(x).is_none());
+        assert_eq!(totals(&sums, a)[0], 123);
     }
 
     #[test]
     fn old_waits_leave_the_recent_windows_but_not_the_total() {
         let mut sums = CgroupTotals::default();
-        sums.add_runq(&waits(&[100]), [1]);
+        sums.add_runq(&Tree::of(&[]), 1, &waits(&[100]));
         sums.start_window();
-        sums.add_runq(&waits(&[20]), [1]);
+        sums.add_runq(&Tree::of(&[]), 1, &waits(&[20]));
         assert_eq!(totals(&sums, 1), [120, 20, 100]);
         sums.start_window();
         assert_eq!(totals(&sums, 1), [120, 0, 20]);

@@ -33,6 +33,9 @@ impl LockProbe {
 
     /// Each cgroup that waits, and one that it waits for. It also drops the waits that have ended.
     pub fn waits(&self) -> Result<Vec<(Id, Id)>> {
+        if self.skel.maps.bss_data.as_ref().is_some_and(|globals| globals.has_waits == 0) {
+            return Ok(Vec::new());
+        }
         self.skel.progs.lock_match.test_run(ProgramInput::default())?;
         let edges = &self.skel.maps.lock_edges;
         let take = |edge: intf::lock_edge| {

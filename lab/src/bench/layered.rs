@@ -14,7 +14,6 @@ const STATS_SOCKET: &str = "/var/run/scx/root/stats";
 
 /// Asks the scheduler itself whether each cgroup's threads are in the layer meant for them.
 pub fn confirm_matching(online: &Cgroup, batch: &Cgroup) -> Result<()> {
-    // Open layers get CPUs only once another layer has grown. Until then they never preempt.
     let _running = (online.load("spin 1")?, batch.load("spin 2")?, Cgroup::root().load("spin 1")?);
     wait_until("the service's layer to get CPUs", || {
         Ok(layers()?["online"]["cur_nr_cpus"].as_u64() > Some(0))

@@ -21,9 +21,8 @@ impl Collector {
     pub fn collect(&mut self, sources: &Sources, throttled: &IdSet, snapshot: &mut Snapshot) {
         let has_waits = snapshot.unless_missing("runq", self.add_up_waits(sources)).is_some();
         let limited = limited_services(sources, throttled);
-        let signal_of = |service: &Workload| {
-            sources.config.service(&sources.view.tree.get(service.id)?.path)?.signal.as_ref()
-        };
+        let signal_of =
+            |service: &Workload| sources.config.service(&*service.path)?.signal.as_ref();
         let signals = Vec::from_iter(sources.workloads.services.iter().map(signal_of));
         self.apps.take_samples(&Vec::from_iter(signals.iter().copied().flatten()));
         for (service, signal) in snapshot.services.iter_mut().zip(signals) {

@@ -10,7 +10,7 @@ use scx_utils::{compat, scx_ops_attach, scx_ops_load, scx_ops_open, uei_exited, 
 use super::config::SchedulerConfig;
 use super::topology::Layout;
 use crate::kernel::bpf::sched::{SchedSkel, SchedSkelBuilder};
-use crate::kernel::bpf::{self, intf};
+use crate::kernel::bpf::{self, KnownKeys, intf};
 use crate::kernel::labels::LabelMap;
 use crate::kernel::sched_ext;
 use crate::model::{Id, IdMap, IdSet, Tree};
@@ -42,6 +42,7 @@ pub struct Loaded {
     /// As of the last `newly_throttled`.
     throttling_until: u64,
     throttled_periods: IdMap<u64>,
+    limited: KnownKeys<Id>,
 }
 
 impl Loaded {
@@ -88,7 +89,8 @@ impl Loaded {
         set_label_generation(&mut skel, labels.generation());
         before_switch();
         let link = scx_ops_attach!(skel, giveway)?;
-        Ok(Loaded { _link: link, skel, throttling_until: 0, throttled_periods: IdMap::default() })
+        let (throttling_until, throttled_periods, limited) = Default::default();
+        Ok(Loaded { _link: link, skel, throttling_until, throttled_periods, limited })
     }
 
     pub fn set_label_generation(&mut self, generation: u64) {
@@ -122,7 +124,11 @@ impl Loaded {
     /// The counters of each limited cgroup.
     pub fn throttles(&self) -> Vec<(Id, intf::throttle_stats)> {
         let mut all = Vec::new();
-        let _ = bpf::for_each(&self.skel.maps.sched_throttles, |&id, &stats| all.push((id, stats)));
+        let maps = &self.skel.maps;
+        let added = maps.bss_data.as_ref().map_or(0, |globals| globals.entries_added);
+        let _ = self
+            .limited
+            .for_each(&maps.sched_throttles, added, |&id, &stats| all.push((id, stats)));
         all
     }
 

@@ -48,9 +48,10 @@ impl Caps {
             let headroom = HEADROOM.max(memory_usage.held() / HEADROOM_PARTS);
             headroom + memory_usage.active_cache.min(CACHE_HEADROOMS * headroom)
         };
+        let none = &MemoryUsage::default();
         let footprints =
-            || snapshot.jobs.iter().map(|job| job.usage.memory.clone().unwrap_or_default());
-        let all_wanted = footprints().map(|f| wanted(&f) as f64).sum::<f64>();
+            || snapshot.jobs.iter().map(|job| job.usage.memory.as_ref().unwrap_or(none));
+        let all_wanted = footprints().map(|f| wanted(f) as f64).sum::<f64>();
         let scale = ((lendable / CLAIMS_PARTS) as f64 / all_wanted.max(1.0)).min(1.0);
         let claim = |f: &MemoryUsage| (wanted(f) as f64 * scale) as u64;
         // It is not lowered below the cgroup's own claim, and not raised for that, or a leak could go on for ever.
@@ -74,8 +75,8 @@ impl Caps {
                 // A newcomer gets at least half of the room. Its own growth leaves this as it is.
                 let half = room.saturating_add(memory_usage.held()) / 2;
                 let more =
-                    room.saturating_sub(all_claims.saturating_sub(claim(&memory_usage)).min(half));
-                self.max.insert(job.id, cap(job.id, &memory_usage, more));
+                    room.saturating_sub(all_claims.saturating_sub(claim(memory_usage)).min(half));
+                self.max.insert(job.id, cap(job.id, memory_usage, more));
                 out.limits.oom_groups.push(job.id);
             }
         }
@@ -104,7 +105,7 @@ impl Caps {
         let (count, size) =
             (pools().count() as f64, pools().map(|(_, f)| f.current as f64 + 1.0).sum::<f64>());
         let were_full = std::mem::take(&mut self.full);
-        for (pool, memory_usage) in pools() {
+        for (pool, memory_usage) in pools().filter(|(_, usage)| usage.current > HEADROOM) {
             let part = 0.5 / count + 0.5 * (memory_usage.current as f64 + 1.0) / size;
             let share = ((room as f64 * part) as u64).max(HEADROOM);
             if memory_usage.cache > share.saturating_add(share / 8) {

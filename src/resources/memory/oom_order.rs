@@ -113,6 +113,7 @@ pub struct OomOrder {
     prune_at: usize,
     cursor: Option<Id>,
     resyncs: usize,
+    has_tree_changed: bool,
     pub problem: Option<String>,
 }
 
@@ -138,6 +139,7 @@ impl OomOrder {
 
     /// Follows a change of classes. Returns whether all that had to be undone was.
     pub fn reconcile_classes(&mut self, view: View, is_wanted: bool) -> bool {
+        self.has_tree_changed = true;
         let is_source = |id| matches!(view.classes.of(id).origin, Origin::Label | Origin::Rule);
         let is_wanted = is_wanted && view.classes.sources().any(|(_, class)| class == Class::Batch);
         let given = |id| match view.classes.of(id).class {
@@ -180,7 +182,9 @@ impl OomOrder {
     /// Looks again at a few processes. They may have come in with clone3, or been changed since.
     pub fn resync_some(&mut self, view: View) {
         self.resyncs += 1;
-        self.sources.retain(|&id, _| view.tree.contains(id));
+        if std::mem::take(&mut self.has_tree_changed) {
+            self.sources.retain(|&id, _| view.tree.contains(id));
+        }
         self.arrived.retain(|&pid, _| process::exists(pid));
         let mut due = round_robin(&self.members, &mut self.cursor, RESYNC_CGROUPS);
         self.pending_rescans.retain(|&id, scans| {

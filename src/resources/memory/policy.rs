@@ -7,7 +7,7 @@ use super::caps::{Caps, MIB};
 use super::stalls::Stalls;
 use crate::engine::{Cause, Context, Harm, Policy, Proposal, Reason, Request, rank, victims};
 use crate::model::snapshot::{Job, Memory};
-use crate::model::{Id, IdMap, Snapshot};
+use crate::model::{Id, IdMap, IdSet, Snapshot};
 use crate::wire;
 
 /// Batch that holds less than one part in this of the host is not why memory is short.
@@ -116,23 +116,23 @@ impl MemoryPolicy {
     /// With these the kernel reclaims from batch first, however suddenly memory runs out. They
     /// cover inactive cache too, because the multi-generation LRU calls little of it active.
     fn protect(&mut self, memory: &Memory, snapshot: &Snapshot) {
-        let (before, (all, protected)) = (
-            std::mem::take(&mut self.low),
-            snapshot.service_cache(memory, |memory_usage| memory_usage.cache),
-        );
-        self.low.reserve(before.len());
-        for service in snapshot.services.iter().filter(|_| !snapshot.pools.is_empty()) {
-            let Some(memory_usage) = &service.usage.memory else { continue };
+        let (all, protected) = snapshot.service_cache(memory, |memory_usage| memory_usage.cache);
+        let measured = || {
+            let services = snapshot.services.iter().filter(|_| !snapshot.pools.is_empty());
+            services.filter_map(|service| Some((service.id, service.usage.memory.as_ref()?)))
+        };
+        for (id, memory_usage) in measured() {
             let cache = memory_usage.cache as f64 * protected as f64 / all.max(1) as f64;
             let wanted = memory_usage.held().saturating_add(cache as u64);
-            let is_near = |&&old: &&u64| {
-                (wanted..=wanted.saturating_add(wanted / 4 + 4 * MIB)).contains(&old)
-            };
             let fresh = wanted.saturating_add(wanted / 8 + 2 * MIB) / MIB * MIB;
-            self.low.insert(
-                service.id,
-                before.get(&service.id).filter(is_near).copied().unwrap_or(fresh),
-            );
+            let low = self.low.entry(id).or_insert(fresh);
+            if !(wanted..=wanted.saturating_add(wanted / 4 + 4 * MIB)).contains(low) {
+                *low = fresh;
+            }
+        }
+        if self.low.len() > measured().count() {
+            let present = IdSet::from_iter(measured().map(|(id, _)| id));
+            self.low.retain(|id, _| present.contains(id));
         }
     }
 

@@ -24,7 +24,7 @@ impl Collector {
             sum.received += counts.bytes.received.saturating_sub(before.received);
         })?;
         jobs.iter_mut()
-            .for_each(|job| job.network_bytes = by_job.remove(&job.id).unwrap_or_default());
+            .for_each(|job| job.network_bytes = by_job.get(&job.id).copied().unwrap_or_default());
         Ok(())
     }
 }
