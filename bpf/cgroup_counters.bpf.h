@@ -16,7 +16,7 @@ struct {
 
 /*
  * Returns NULL until the iterator has visited the cgroup. Only the iterator creates the storage, so
- * that nothing allocates during reclaim or a context switch.
+ * that nothing allocates during reclaim.
  */
 static __always_inline struct cgroup_counters *current_cgroup_counters(void)
 {

@@ -73,6 +73,8 @@ enum runq_kind {
 enum runq_shape {
 	RUNQ_BUCKETS = NR_RUNQ_KINDS * HIST_BUCKETS,
 	RUNQ_BUCKETS_PER_BIT = 8,
+	/* From here on, the bits of runq_stats.changed say which queues the entry is in. */
+	RUNQ_FIRST_QUEUE_BIT = 62,
 	RUNQ_DRAIN_MAX = 128,
 	/* It stands for the CPU in the key of an entry that all CPUs add to. */
 	RUNQ_SHARED = MAX_CPUS,

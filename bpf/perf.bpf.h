@@ -29,11 +29,16 @@ struct {
 	__type(value, struct counter_snapshot);
 } counter_last SEC(".maps");
 
-/* A task adds to its cgroup's totals, which all CPUs share, at most once in this time. */
-#define COUNTER_FLUSH_NS (10 * MS)
+/*
+ * A task adds to its cgroup's totals, which all CPUs share, once it has counts for a millisecond or
+ * has not done so for ten. A task that then sleeps keeps less than that millisecond back.
+ */
+#define PENDING_MAX_NS MS
+#define FLUSH_INTERVAL_NS (10 * MS)
 
 struct pending_counts {
 	u64 counters[NR_COUNTERS];
+	u64 counted_ns;
 	u64 flushed_at;
 };
 
@@ -44,8 +49,10 @@ static __always_inline void flush_if_due(struct task_struct *task, struct pendin
 	u64 now = rq_of(task)->clock;
 	struct cgroup_counters *own;
 
-	if ((now - pending->flushed_at < COUNTER_FLUSH_NS && !(task->flags & PF_EXITING)) ||
-	    !(own = current_cgroup_counters()))
+	if (pending->counted_ns < PENDING_MAX_NS && now - pending->flushed_at < FLUSH_INTERVAL_NS &&
+	    !(task->flags & PF_EXITING))
+		return;
+	if (!(own = current_cgroup_counters()))
 		return;
 	for (u32 i = 0; i < NR_COUNTERS; i++)
 		__sync_fetch_and_add(&own->counters[i], pending->counters[i]);
@@ -87,6 +94,7 @@ int BPF_PROG(counter_switch, bool preempt, struct task_struct *prev, struct task
 						     BPF_LOCAL_STORAGE_GET_F_CREATE))) {
 		for (u32 i = 0; i < NR_COUNTERS; i++)
 			pending->counters[i] += now.values[i].counter - last->values[i].counter;
+		pending->counted_ns += now.values[0].enabled - last->values[0].enabled;
 		flush_if_due(current, pending);
 	}
 	*last = now;

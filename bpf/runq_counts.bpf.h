@@ -18,7 +18,7 @@
 /* A cgroup is busy once a bucket holds this many waits between two drains. */
 #define BUSY_WAITS 4096
 /* The bit of runq_stats.changed that says that the entry is in a queue. */
-#define IN_QUEUE(queue) (1ULL << 62 << (queue))
+#define IN_QUEUE(queue) (1ULL << RUNQ_FIRST_QUEUE_BIT << (queue))
 
 HASH_MAP(runq_by_cgroup, u64, struct runq_stats, CGROUP_SLOTS);
 HASH_MAP(runq_by_cpu, struct runq_key, struct runq_stats, CGROUP_SLOTS);
@@ -58,8 +58,10 @@ static __always_inline struct runq_stats *runq_stats_of(struct task_struct *p, u
 		key->cpu = RUNQ_SHARED;
 		if (!(stats = lookup_or_add(&runq_by_cgroup, &key->cgroup_id, &zero_runq_stats)))
 			return NULL;
-		if (stats->is_busy)
-			*busy_cgroup = key->cgroup_id;
+		/* If there was no room for this CPU's entry, it is tried again only much later. */
+		if (unlikely(*busy_cgroup == key->cgroup_id))
+			stats->is_busy = false;
+		*busy_cgroup = stats->is_busy ? key->cgroup_id : 0;
 	}
 	if (unlikely(stats->label_generation != generation)) {
 		record_ancestors(cgroup_of(p));
@@ -91,6 +93,7 @@ static __always_inline void runq_record(struct runq_stats *stats, struct runq_ke
 		__sync_fetch_and_add(AT(runq_changes, queue), 1);
 }
 
+/* Returns whether it has taken a key from the queue. */
 __noinline int drain_entry(enum runq_queue queue, u32 index)
 {
 	struct runq_stats *out = AT(runq_drained, index), *stats;
@@ -99,11 +102,11 @@ __noinline int drain_entry(enum runq_queue queue, u32 index)
 
 	out->changed = 0;
 	if (bpf_map_pop_elem(queue_map(queue), &key))
-		return 0;
+		return false;
 	stats = key.cpu == RUNQ_SHARED ? bpf_map_lookup_elem(&runq_by_cgroup, &key.cgroup_id)
 				       : bpf_map_lookup_elem(&runq_by_cpu, &key);
 	if (!stats)
-		return 0;
+		return true;
 	*AT(runq_drained_ids, index) = key.cgroup_id;
 	out->class = stats->class;
 	out->changed = changed = __sync_lock_test_and_set(&stats->changed, 0);
@@ -121,15 +124,18 @@ __noinline int drain_entry(enum runq_queue queue, u32 index)
 			out->buckets[first + i] =
 				__sync_lock_test_and_set(&stats->buckets[first + i], 0);
 	}
-	return 0;
+	return true;
 }
 
+/* Returns how many keys it has taken from the queue. */
 SEC("syscall")
 int runq_drain(struct runq_request *request)
 {
 	u32 index;
 
-	bpf_for(index, 0, request->count)
-		drain_entry(request->queue, index);
-	return 0;
+	bpf_for(index, 0, request->count) {
+		if (!drain_entry(request->queue, index))
+			return index;
+	}
+	return request->count;
 }

@@ -280,7 +280,7 @@ void BPF_STRUCT_OPS(gw_enqueue, struct task_struct *p, u64 flags)
 		return;
 	if (t->tier == TIER_BATCH && !flags && try_park(p, t, c, now))
 		return;
-	if (!flags && has_handed_off(t, c, now))
+	if (!flags && has_handed_off(p, t, c, now))
 		insert_local(p, c, 0);
 	else
 		enqueue_slow(p, t, flags, now);
@@ -387,6 +387,7 @@ __noinline int running_slow(struct task_struct *p __arg_trusted, struct task_ctx
 	if (t->queue && !task_cpu_ctx(p)->next_turn)
 		update_deficits(p, t, task_cpu_ctx(p), now);
 	t->waiting_since = 0;
+	t->may_earn_handoffs = false;
 	account_dequeue(t);
 	/* Its share may have changed while it waited. */
 	refresh_task_if_stale(p, t, now);

@@ -125,7 +125,7 @@ struct cpu_ctx {
 	u32 nr_queued[NR_TIERS];
 	/* This CPU's virtual clock for each tier. */
 	u64 vtime_now[NR_TIERS];
-	/* A task is in this CPU's local DSQ, or dispatch is looking for one. */
+	/* A task has joined this CPU's local DSQ since its last switch, or dispatch seeks one. */
 	bool has_next_task;
 	bool timer_armed;
 	u8 nr_retries;

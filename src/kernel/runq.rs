@@ -1,7 +1,7 @@
 //! Drains the run-queue probe. The waits are kept for two readers, which come at their own times: the
 //! controller's round, and the totals.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use libbpf_rs::ProgramInput;
 
 use super::bpf::probes::ProbesSkel;
@@ -11,6 +11,8 @@ use crate::model::{Id, IdMap};
 
 const BUCKETS: usize = intf::histogram_shape_HIST_BUCKETS as usize;
 const BUCKETS_PER_BIT: usize = intf::runq_shape_RUNQ_BUCKETS_PER_BIT as usize;
+const IN_OTHERS_QUEUE: u64 =
+    1 << (intf::runq_shape_RUNQ_FIRST_QUEUE_BIT + intf::runq_queue_RUNQ_OF_OTHERS);
 
 /// Waits for a CPU.
 #[derive(Clone, Debug, Default)]
@@ -59,7 +61,9 @@ impl RunqKeys {
 impl RunqReader {
     fn add(&mut self, id: Id, stats: &intf::runq_stats) {
         let totals = self.for_totals.entry(id).or_default();
-        let is_service = stats.class == intf::qos_class_CLASS_LATENCY;
+        // Waits from before it was a service would spoil its baseline.
+        let is_service =
+            stats.class == intf::qos_class_CLASS_LATENCY && stats.changed & IN_OTHERS_QUEUE == 0;
         let mut round = is_service.then(|| self.for_round.entry(id).or_default());
         let [after_wakeup_ns, after_preemption_ns] = stats.total_ns;
         totals.behind_batch_ns += stats.behind_batch_ns;
@@ -95,8 +99,10 @@ impl RunqReader {
             let mut request = intf::runq_request { queue, count: count as u32 };
             let context_in = Some(bytemuck::bytes_of_mut(&mut request));
             let input = ProgramInput { context_in, ..ProgramInput::default() };
-            skel.progs.runq_drain.test_run(input).context("cannot drain the run-queue probe")?;
-            self.drained[queue as usize] += count;
+            let output = skel.progs.runq_drain.test_run(input);
+            let count = output.context("cannot drain the run-queue probe")?.return_value;
+            ensure!(count > 0, "the run-queue probe's queue is locked");
+            self.drained[queue as usize] += u64::from(count);
             let entries = globals()?.runq_drained_ids.iter().zip(&globals()?.runq_drained);
             for (&id, stats) in entries.take(count as usize).filter(|(_, it)| it.changed != 0) {
                 self.add(id, bytemuck::cast_ref(stats));
@@ -126,5 +132,35 @@ impl RunqReader {
         removed.iter().for_each(|id| _ = self.for_round.remove(id));
         let take = |id| self.for_totals.remove_entry(&id);
         Ok(removed.into_iter().filter_map(take).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+
+    use super::*;
+
+    /// Three waits after a wake-up, and two after a preemption.
+    fn entry_of_service(queue_bits: u64) -> intf::runq_stats {
+        let mut stats = intf::runq_stats::zeroed();
+        (stats.class, stats.total_ns) = (intf::qos_class_CLASS_LATENCY, [700, 50]);
+        for (bucket, count) in [(9, 3), (BUCKETS + 40, 2)] {
+            stats.buckets[bucket] = count;
+            stats.changed |= queue_bits | 1 << (bucket / BUCKETS_PER_BIT);
+        }
+        // An earlier drain has left this behind.
+        stats.buckets[100] = 77;
+        stats
+    }
+
+    #[test]
+    fn the_round_sees_no_waits_from_before_a_cgroup_was_a_service() {
+        let mut reader = RunqReader::default();
+        reader.add(7, &entry_of_service(IN_OTHERS_QUEUE));
+        reader.add(7, &entry_of_service(0));
+        let (round, totals) = (&reader.for_round[&7].delays, &reader.for_totals[&7]);
+        assert_eq!((round.count(), round.total_ns()), (5, 750));
+        assert_eq!([totals.after_wakeup.count(), totals.after_preemption.count()], [6, 4]);
     }
 }
