@@ -120,10 +120,15 @@ struct io_key {
 	u64 cgroup_id;
 	char device[DISK_NAME_BYTES];
 	enum io_direction direction;
-	u32 unused;
+	/* It is 0, until the IO comes so fast that the CPUs are spread over several entries. */
+	u32 shard;
 };
 
 struct io_stats {
+	/* Only shard 0 uses these three, to find out whether others are needed. */
+	u32 is_busy;
+	u32 count;
+	u64 counted_at;
 	u64 bytes;
 	struct histogram whole;
 	struct histogram queued;

@@ -64,7 +64,7 @@ pub struct CgroupTotals {
     /// Waits that a cgroup and its ancestors have yet to be given. Siblings thus climb the tree as one.
     for_ancestors: IdMap<Runq<Histogram>>,
     /// What the kernel's entries held when they were last read.
-    last_io: HashMap<(Id, Device), Io<Histogram>>,
+    last_io: HashMap<(Id, Device, u32), Io<Histogram>>,
     last_traffic: IdMap<TrafficCounts>,
 }
 
@@ -109,9 +109,7 @@ impl CgroupTotals {
         let targets = lowest.into_iter().flat_map(|id| tree.ancestry(id)).map(|node| node.id);
         match counts {
             Counts::Runq(waits) => lowest.into_iter().for_each(|id| self.add_runq(tree, id, waits)),
-            Counts::Io(key, stats) => {
-                self.add_io(id, (text::from_c(&key.device), bpf::direction_of(key)), stats, targets)
-            }
+            Counts::Io(key, stats) => self.add_io(key, stats, targets),
             Counts::Traffic(counts) => self.add_traffic(id, counts, targets),
         }
     }
@@ -139,12 +137,12 @@ impl CgroupTotals {
 
     fn add_io(
         &mut self,
-        id: Id,
-        device: Device,
+        key: &intf::io_key,
         stats: &intf::io_stats,
         targets: impl Iterator<Item = Id>,
     ) {
-        let last = self.last_io.entry((id, device.clone())).or_default();
+        let device = (text::from_c(&key.device), bpf::direction_of(key));
+        let last = self.last_io.entry((key.cgroup_id, device.clone(), key.shard)).or_default();
         let bytes = stats.bytes.wrapping_sub(std::mem::replace(&mut last.bytes, stats.bytes));
         let whole = advance(&mut last.whole, &stats.whole);
         let queued = advance(&mut last.queued, &stats.queued);
@@ -175,7 +173,7 @@ impl CgroupTotals {
     fn forget_removed(&mut self, tree: &Tree) {
         self.totals.retain(|&id, _| tree.contains(id));
         self.last_traffic.retain(|&id, _| tree.contains(id));
-        self.last_io.retain(|&(id, _), _| tree.contains(id));
+        self.last_io.retain(|&(id, ..), _| tree.contains(id));
     }
 
     pub fn start_window(&mut self) {

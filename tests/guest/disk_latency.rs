@@ -65,6 +65,19 @@ fn counts_and_latency_agree_with_fio() -> Result<()> {
 }
 
 #[test]
+fn frequent_io_is_counted_in_shards_and_none_is_lost() -> Result<()> {
+    let (agent, _device) = (agent()?, Disk::attach_instant()?);
+    let job = with_io_controller("job")?;
+    let fio = &fio(&job, "--rw=randread --io_size=3m")?["read"];
+    let dump = run("bpftool map dump name disk_by_cgroup")?;
+    let shards = (1..=4).filter(|shard| dump.contains(&format!("\"shard\": {shard}\n")));
+    assert_within("shards", shards.count() as f64, 2.0..);
+    let reads = disk(&agent, &job, Direction::Read)?.all.count;
+    assert_near("reads", reads as f64, number(&fio["total_ios"]), 0.01);
+    Ok(())
+}
+
+#[test]
 fn a_wait_for_io_max_is_queueing_and_not_device_time() -> Result<()> {
     let (agent, device) = (agent()?, Disk::attach(Model::OneChannel)?);
     let job = with_io_controller("job")?;

@@ -10,6 +10,7 @@ use super::{Cgroup, Process, wait_until};
 use crate::command::run;
 
 const NULL_BLK: &str = "/sys/kernel/config/nullb/slow";
+const REQUEST_NS: usize = 2_000_000;
 const MEBIBYTES: usize = 1024;
 /// Where `Disk::mount` puts a file system.
 pub const MOUNT: &str = "/mnt";
@@ -37,13 +38,18 @@ pub struct Disk {
 /// A file system at `MOUNT`. It is unmounted when dropped, once nothing uses it.
 pub struct Mounted(());
 
+fn ensure_in_guest() -> Result<()> {
+    ensure!(crate::vm::in_guest(), "this adds a block device, so it runs only in a guest");
+    Ok(())
+}
+
 impl Disk {
     /// One that keeps what is written to it.
     pub fn attach(model: Model) -> Result<Disk> {
-        ensure!(crate::vm::in_guest(), "this adds a block device, so it runs only in a guest");
+        ensure_in_guest()?;
         let disk = match model {
-            Model::OneChannel => Disk::null_blk(model, 1)?,
-            Model::FourChannels => Disk::null_blk(model, 4)?,
+            Model::OneChannel => Disk::null_blk(model, 1, REQUEST_NS)?,
+            Model::FourChannels => Disk::null_blk(model, 4, REQUEST_NS)?,
             Model::DeepQueue => {
                 load_module("nbd nbds_max=1");
                 let cgroup = Cgroup::root().bare_child("disk-controller")?;
@@ -61,7 +67,13 @@ impl Disk {
         Ok(disk)
     }
 
-    fn null_blk(model: Model, channels: usize) -> Result<Disk> {
+    /// One that takes no time for a request.
+    pub fn attach_instant() -> Result<Disk> {
+        ensure_in_guest()?;
+        Disk::null_blk(Model::FourChannels, 4, 0)
+    }
+
+    fn null_blk(model: Model, channels: usize, request_ns: usize) -> Result<Disk> {
         load_module("null_blk nr_devices=0");
         if !fs::exists("/sys/kernel/config/nullb")? {
             run("mount -t configfs none /sys/kernel/config")?;
@@ -71,7 +83,7 @@ impl Disk {
             ("size", MEBIBYTES),
             ("queue_mode", 2),
             ("irqmode", 2),
-            ("completion_nsec", 2_000_000),
+            ("completion_nsec", request_ns),
             ("hw_queue_depth", channels),
             ("submit_queues", 1),
             ("memory_backed", 1),

@@ -32,7 +32,8 @@ struct BatchKey {
 
 #[derive(Default)]
 pub struct Collector {
-    io: FxHashMap<(Id, DeviceName, intf::io_direction), Counts>,
+    /// By cgroup, disk, direction and shard.
+    io: FxHashMap<(Id, DeviceName, intf::io_direction, u32), Counts>,
     /// The totals of the disks in the last reading.
     totals: BTreeMap<String, DiskLoad>,
     /// The cgroups that did IO in it.
@@ -55,7 +56,7 @@ impl Collector {
         sources.probes.for_each_io(sources.view.tree, |key, stats| {
             let Some(owner) = workloads.owners.get(&key.cgroup_id) else { return };
             let Counts { latencies: last, device_ns: last_device_ns } =
-                self.io.entry((key.cgroup_id, key.device, key.direction)).or_default();
+                self.io.entry((key.cgroup_id, key.device, key.direction, key.shard)).or_default();
             if last.total_ns == stats.contended.total_ns {
                 return;
             }
