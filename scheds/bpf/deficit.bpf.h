@@ -11,9 +11,10 @@
  * A surplus lowers them in the same way. A group gets one if its tasks sleep while they are ahead
  * of the clock, because they then work off their lead without counting in its load.
  *
- * A group can span CPUs whose clocks run at different rates. Its entitlement is then taken from the
- * slowest. A fast clock means only that few tasks want that CPU, and a boost that was earned there
- * would let the group take the contended CPUs from everyone else.
+ * A group can span CPUs whose clocks run at different rates. A fast clock may mean only that few
+ * tasks want that CPU, and a boost that was earned there would let the group take the contended
+ * CPUs from everyone else. Such a group's deficit is therefore at most its shortfall: what it lacks
+ * of its share of all the machine's real time.
  */
 #pragma once
 
@@ -80,35 +81,34 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, u32 cpu, bool on_sp
 	s64 unit_ns = DEFICIT_UNIT_NS * (nr_online_cpus + 1), gain_ns;
 	s64 most_ns = DEFICIT_UNITS_MAX * unit_ns, least_ns = -SURPLUS_UNITS_MAX * unit_ns;
 	struct group_ctx *g = lookup_group(index), *parent;
+	u64 elapsed_ns, used_ns;
 	struct deficit *d;
 	bool is_new;
 
 	if (!t || !g || !(parent = lookup_group(g->parent)))
 		return 0;
 	d = AT(g->deficit, t->tier);
-	if (has_slower_cpu(d, AT(cpus, cpu), t->tier, now))
-		return g->parent;
 	is_new = time_after(t->waiting_since, d->updated_at + BOOST_LIFETIME_NS);
-	/* The last update was by a faster clock. */
-	if (time_before(t->vtime + clock_gap_max(), d->vtime)) {
-		d->vtime = t->vtime;
-		d->used_ns = 0;
-	}
 	if ((!on_spare_time && time_before(now, d->updated_at + DEFICIT_SAMPLE_NS)) ||
 	    !(is_new || time_after(t->vtime, d->vtime)))
 		return g->parent;
 
+	elapsed_ns = MIN(time_delta(now, d->updated_at), SECOND);
+	used_ns = __sync_lock_test_and_set(&d->used_ns, 0);
 	d->updated_at = now;
 	d->inv_share = member_inv_share(parent, t->tier,
 					AT(parent->deficit, t->tier)->inv_share ?: INV_SHARE_ONE,
 					MAX(*AT(g->load, t->tier) & WEIGHT_MASK, 1), now);
-	gain_ns = MIN(t->vtime - d->vtime, 1ULL << 50) * INV_SHARE_ONE / d->inv_share -
-		  __sync_lock_test_and_set(&d->used_ns, 0);
+	gain_ns = MIN(t->vtime - d->vtime, 1ULL << 50) * INV_SHARE_ONE / d->inv_share - used_ns;
 	/* The group could not have used much more than the time for which its task waited. */
 	gain_ns = MIN(gain_ns, (s64)(time_delta(now, t->waiting_since) + 2 * SLICE_NS));
 	if (on_spare_time)
 		gain_ns = -(MAX(d->ns, 0) >> SPARE_DECAY_SHIFT);
 	d->vtime = t->vtime;
+	d->shortfall_ns += elapsed_ns * nr_online_cpus * INV_SHARE_ONE / d->inv_share - used_ns;
+	d->shortfall_ns = is_new ? 0 : MAX(MIN(d->shortfall_ns, most_ns), 0);
+	if (has_slower_cpu(d, AT(cpus, cpu), t->tier, now))
+		most_ns = d->shortfall_ns;
 	d->ns = is_new ? 0 : MAX(MIN(d->ns + gain_ns, most_ns), least_ns);
 	d->boost = boost_for(d->ns, unit_ns);
 	return g->parent;

@@ -32,6 +32,7 @@
 /* See deficit.bpf.h. */
 struct deficit {
 	s64 ns;
+	s64 shortfall_ns;
 	/* Run time since the last update, and that update's virtual and real time. */
 	u64 used_ns;
 	u64 vtime;

@@ -222,12 +222,25 @@ fn a_light_cgroup_earns_nothing_on_contended_cpus_by_running_on_a_spare_one() ->
     );
     let _work = (
         other.load("fitful 1")?,
-        light.load_under("nice -n 19", "spin 1")?,
+        light.load_under("nice -n 19", "yield 1")?,
         light.load_under("taskset -c 0-1", "spin 2")?,
         heavy.load_under("taskset -c 0-2", "spin 6")?,
     );
     sleep(0.4);
-    // Its weight gives it 2.3 of its three CPUs, or more.
-    assert_within("the heavy cgroup's CPUs", cpus_used([&heavy], 1.0)?[0], 2.05..);
+    // EEVDF gives it 2.2 to 2.35 of its three CPUs.
+    assert_within("the heavy cgroup's CPUs", cpus_used([&heavy], 1.0)?[0], 2.0..);
+    Ok(())
+}
+
+#[test]
+fn a_heavy_cgroup_that_crowds_one_cpu_still_gets_its_share_of_the_others() -> Result<()> {
+    let _agent = scheduler()?;
+    let (heavy, light) =
+        (weighted(&Cgroup::root(), "heavy", 1000)?, weighted(&Cgroup::root(), "light", 400)?);
+    let (pinned, free) = (weighted(&heavy, "pinned", 1000)?, weighted(&heavy, "free", 100)?);
+    let _spinners =
+        (pinned.load_under("taskset -c 3", "spin 5")?, free.load("spin 5")?, light.load("spin 6")?);
+    sleep(0.6);
+    assert_near("the heavy cgroup's CPUs", cpus_used([&heavy], 1.0)?[0], 4.0 / 1.4, 0.15);
     Ok(())
 }
