@@ -45,7 +45,8 @@ fn a_parents_limit_is_shared_by_weight_and_a_childs_own_holds_too() -> Result<()
     );
     heavy.set("cpu.weight", 300)?;
     let _spinners = (heavy.load("spin 4")?, light.load("spin 8")?, tight.load("spin 4")?);
-    let [all, heavy, light, tight] = cpus_used([&parent, &heavy, &light, &tight], 3.0)?;
+    // The tight one's debt can differ by a slice for each CPU between the two ends of the window.
+    let [all, heavy, light, tight] = cpus_used([&parent, &heavy, &light, &tight], 6.0)?;
     assert_near("the parent", all, 1.5, 0.05);
     assert_near("the child with its own limit", tight, 0.1, 0.05);
     assert_near("the others' ratio", heavy / light, 3.0, 0.1);
