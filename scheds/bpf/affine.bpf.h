@@ -6,17 +6,18 @@
  * the others spin.
  *
  * The CPU is then said to host the task. The task is not bound to it: a CPU that runs out of online
- * work steals the task, and the host releases its tasks to the domain's queue from time to time.
+ * work steals the task, and a host that falls behind releases its tasks to the domain's queue.
+ *
+ * How long tasks run plays no part once a CPU is a host. Tasks that keep each other busy seldom
+ * sleep, and time that a hypervisor steals counts as run time, so both would look like hogs.
  */
 #pragma once
 
 #include "queue.bpf.h"
 
 #define HOSTED_MAX 4
-/* A host releases its tasks at least this often, so that weights hold across CPUs. */
-#define HOSTING_NS (50 * MS)
-/* A task that runs for longer than this without sleeping gains nothing from staying. */
-#define HOSTED_RUN_NS (4 * SLICE_NS)
+/* A host may fall this many slices behind the other CPUs. A smaller lag is mostly chance. */
+#define HOST_LAG_SLICES 32
 
 /* Returns this CPU if its task is likely to sleep soon and leave it to the woken one, or -1. */
 __noinline s32 select_affine_cpu(struct task_struct *p __arg_trusted, struct task_ctx *t,
@@ -26,39 +27,46 @@ __noinline s32 select_affine_cpu(struct task_struct *p __arg_trusted, struct tas
 	struct task_struct *current = bpf_get_current_task_btf();
 	struct task_ctx *waker;
 
-	if (!t || t->tier != TIER_ONLINE || t->sched_idle || c->state != CPU_STATE_BUSY ||
-	    c->turn || c->domain != AT(cpus, prev_cpu)->domain ||
-	    c->nr_queued[TIER_ONLINE] >= HOSTED_MAX || !bpf_cpumask_test_cpu(c->id, p->cpus_ptr))
+	if (!t || t->tier != TIER_ONLINE || t->sched_idle || c->state < CPU_STATE_HOG || c->turn ||
+	    c->domain != AT(cpus, prev_cpu)->domain || c->nr_queued[TIER_ONLINE] >= HOSTED_MAX ||
+	    !bpf_cpumask_test_cpu(c->id, p->cpus_ptr))
 		return -1;
 	/* In an interrupt, this is not the waker. It is still the task that must make room. */
 	waker = lookup_task_ctx(current);
-	if (!waker || waker->tier != TIER_ONLINE || waker->was_hog || rt_owns_cpu(current))
+	if (!waker || waker->tier != TIER_ONLINE || rt_owns_cpu(current) ||
+	    (!c->is_host && (c->state == CPU_STATE_HOG || waker->was_hog)))
 		return -1;
 	t->wakeup = WAKEUP_AFFINE;
 	return c->id;
+}
+
+static __always_inline u64 online_clock_lag(struct cpu_ctx *c)
+{
+	return time_delta(READ_ONCE(max_vtime[TIER_ONLINE]), c->vtime_now[TIER_ONLINE]);
 }
 
 /*
  * Whether an online task waits in this CPU's own queue. Only an affine wake-up makes a CPU a host.
  * While it is one, it also keeps the other tasks whose last wake-up was synchronous.
  */
-static __always_inline bool try_host(struct task_ctx *t, struct cpu_ctx *c, u64 flags, u64 now)
+static __always_inline bool try_host(struct task_ctx *t, struct cpu_ctx *c, u64 flags)
 {
 	if (t->wakeup == WAKEUP_PLAIN || flags & SCX_ENQ_REENQ)
 		return false;
-	if (c->hosting_since)
-		return t->since_wakeup_ns < HOSTED_RUN_NS && c->nr_queued[TIER_ONLINE] < HOSTED_MAX;
+	if (c->is_host)
+		return c->nr_queued[TIER_ONLINE] < HOSTED_MAX;
 	if (t->wakeup != WAKEUP_AFFINE || !(flags & SCX_ENQ_WAKEUP))
 		return false;
-	c->hosting_since = now;
+	c->is_host = true;
+	c->host_lag_max = online_clock_lag(c) + HOST_LAG_SLICES * SLICE_NS * nr_online_cpus;
 	__sync_fetch_and_or(&cpu_domain_ctx(c)->hosting_mask, c->bit);
 	return true;
 }
 
-/* This CPU has run out of online work, or has hosted for long enough. */
+/* This CPU has run out of online work, or its tasks are getting less than their share. */
 static __always_inline void release_hosted(struct cpu_ctx *c, u64 now)
 {
-	c->hosting_since = 0;
+	c->is_host = false;
 	__sync_fetch_and_and(&cpu_domain_ctx(c)->hosting_mask, ~c->bit);
 	if (c->nr_queued[TIER_ONLINE])
 		scan_queue(cpu_queue(c->id, TIER_ONLINE), SCAN_ALL, now);

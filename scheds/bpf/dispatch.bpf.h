@@ -71,16 +71,6 @@ static __always_inline void prepare_idle(struct cpu_ctx *c, bool batch_allowed, 
 		arm_cpu_timer(c, RETRY_DELAY_NS);
 }
 
-/* Whether no queue that this CPU serves has a task, and no work has been left for it. */
-static __always_inline bool has_nothing_to_do(struct cpu_ctx *c, struct domain_ctx *d)
-{
-	return !(c->nr_queued[TIER_ONLINE] | c->nr_queued[TIER_BATCH] | d->nr_queued[QUEUE_ONLINE] |
-		 d->nr_queued[QUEUE_BATCH] | d->nr_queued[QUEUE_OVERDUE] |
-		 d->nr_queued[QUEUE_LOCK_HOLDERS] | d->deferred_work | d->hosting_mask |
-		 d->reserving_mask | c->holder_domains | c->parked_at |
-		 domains_with_tasks[TIER_ONLINE] | domains_with_tasks[TIER_BATCH]);
-}
-
 /* On a nohz_full CPU, no tick may come to end the slice. */
 static __always_inline void arm_nohz_timer(struct cpu_ctx *c)
 {

@@ -53,7 +53,8 @@
  *      online task that has run for a whole slice since it woke, or that is SCHED_IDLE or below a
  *      cpu.idle that giveway did not set.
  *   4. A place in a queue. It then looks once more for a CPU as in 1 and 2, and kicks it. The queue
- *      is that of the waker's CPU if the wake-up is synchronous and the waker is no hog.
+ *      is that of the waker's CPU if the wake-up is synchronous, and if the waker is no hog or
+ *      its CPU already hosts such tasks.
  *
  * select_cpu claims the CPU, and enqueue inserts the task into that CPU's local DSQ with
  * SCX_ENQ_PREEMPT. The usual wake-up is that of an online task with no quota which gets an idle or
@@ -324,16 +325,11 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	c->may_park = false;
 	c->resumes_parked = false;
 	c->prev_slept = !t;
-	if (!t && has_nothing_to_do(c, d)) {
-		c->yielded = false;
-		prepare_idle(c, true, now);
-		return;
-	}
 	if (unlikely(d->deferred_work))
 		run_deferred_work(cpu, now);
 	if (unlikely(c->holder_domains))
 		scan_for_lock_holder(cpu, now);
-	if (unlikely(c->hosting_since) && time_after(now, c->hosting_since + HOSTING_NS))
+	if (unlikely(c->is_host) && online_clock_lag(c) > c->host_lag_max)
 		release_hosted(c, now);
 
 	if (unlikely(t && is_lock_holder(prev, t) && has_lock_budget(c, now))) {
@@ -349,7 +345,7 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	if (result == PICK_QUEUED && d->nr_queued[QUEUE_ONLINE] > 1)
 		kick_cpu_for_queue_head(c, true);
 	if (!result) {
-		if (unlikely(c->hosting_since))
+		if (unlikely(c->is_host))
 			release_hosted(c, now);
 		set_reserves_core(c, false);
 		batch_allowed = !(batch_excluded_mask(d) & c->bit);
@@ -469,7 +465,7 @@ void BPF_STRUCT_OPS(gw_cpu_release, s32 cpu, struct scx_cpu_release_args *args)
 	set_cpu_state(c, CPU_STATE_BUSY);
 	set_reserves_core(c, false);
 	c->may_park = false;
-	if (c->parked_at || (c->hosting_since && c->nr_queued[TIER_ONLINE]))
+	if (c->parked_at || (c->is_host && c->nr_queued[TIER_ONLINE]))
 		__sync_fetch_and_or(&cpu_domain_ctx(c)->deferred_work, WORK_SCAN_QUEUES);
 	scx_bpf_reenqueue_local();
 	/* This CPU may have been kicked for a queued task, which it cannot serve now. */

@@ -140,13 +140,15 @@ struct cpu_ctx {
 	bool hands_off;
 	/* Its next task is the one that was parked. */
 	bool resumes_parked;
+	/* Its own online queue takes tasks that can migrate. See affine.bpf.h. */
+	bool is_host;
 	u32 cpuperf;
 	/* When its batch task was told to leave, or 0. Any CPU may write this. */
 	u64 preempted_at;
 	/* When a preempted batch task was put in this CPU's own queue, or 0. */
 	u64 parked_at;
-	/* When it began to host tasks that can migrate, or 0. */
-	u64 hosting_since;
+	/* It stops being a host once its online clock lags further than this behind max_vtime. */
+	u64 host_lag_max;
 	/* The domains in which the next dispatch must look for a lock holder. */
 	u64 holder_domains;
 	/* That of the last hog that it has run. */

@@ -60,7 +60,7 @@ pub fn keys<K: Pod>(map: &impl MapCore) -> Vec<K> {
 ///
 /// libbpf-rs's `lookup_batch` cannot serve here. It hides errors, and it stops at the first batch that is
 /// not full, which the kernel also returns when the next hash bucket does not fit.
-pub fn for_each<K: Pod, V: Pod>(map: &impl MapCore, mut visit: impl FnMut(&K, &V)) -> Result<()> {
+fn for_each<K: Pod, V: Pod>(map: &impl MapCore, mut visit: impl FnMut(&K, &V)) -> Result<()> {
     const BATCH: usize = 64;
     assert_eq!([map.key_size(), map.value_size()], [size_of::<K>() as u32, size_of::<V>() as u32]);
     // A batch costs several times as much for each empty bucket, and most maps are often empty.

@@ -1,5 +1,6 @@
 //! When no CPU is free, a task that is woken synchronously waits for its waker's CPU.
 
+use std::cell::Cell;
 use std::io::{self, Read, Write};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -29,6 +30,61 @@ fn threads_that_wake_each_other_seldom_migrate() -> Result<()> {
     let others = labelled("others", Class::Normal)?;
     let _pairs = pairs_in(&others, 6)?;
     assert_within("migrations in 5,000 rounds", migrations_in(5_000)?.into(), ..250.0);
+    Ok(())
+}
+
+/// Computes for a while, and returns whether the thread is on another CPU than at its last call.
+fn has_moved_after(micros: u64) -> bool {
+    thread_local!(static LAST_CPU: Cell<Option<usize>> = const { Cell::new(None) });
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_micros(micros) {
+        std::hint::spin_loop();
+    }
+    let cpu = sched_getcpu().ok();
+    LAST_CPU.replace(cpu).is_some_and(|last| Some(last) != cpu)
+}
+
+/// A client keeps two servers busy. Every third request takes over a slice, as it seems to when a
+/// hypervisor steals the CPU. Returns how often the three threads changed their CPUs.
+fn migrations_of_pool(requests: u32) -> io::Result<u32> {
+    let (mut answers, to_client) = io::pipe()?;
+    let serve = |id: u8, mut input: io::PipeReader| {
+        let mut migrations = 0;
+        for micros in [700, 700, 5_000].into_iter().cycle() {
+            if input.read(&mut [0])? == 0 {
+                break;
+            }
+            migrations += u32::from(has_moved_after(micros));
+            (&to_client).write_all(&[id])?;
+        }
+        io::Result::Ok(migrations)
+    };
+    thread::scope(|scope| {
+        let (mut servers, mut connections, mut migrations) = (Vec::new(), Vec::new(), 0);
+        for id in 0..2 {
+            let (input, mut connection) = io::pipe()?;
+            servers.push(scope.spawn(move || serve(id, input)));
+            connection.write_all(&[0])?;
+            connections.push(connection);
+        }
+        for _ in 0..requests {
+            let mut id = [0];
+            answers.read_exact(&mut id)?;
+            migrations += u32::from(has_moved_after(300));
+            connections[usize::from(id[0])].write_all(&[0])?;
+        }
+        drop(connections);
+        let of_servers = servers.into_iter().map(|server| server.join().unwrap());
+        Ok(migrations + of_servers.sum::<io::Result<u32>>()?)
+    })
+}
+
+#[test]
+fn threads_that_wake_each_other_seldom_migrate_when_some_runs_are_long() -> Result<()> {
+    let _agent = scheduler()?;
+    let pools = [(); 4].map(|()| thread::spawn(|| migrations_of_pool(500)));
+    let migrations = pools.map(|pool| pool.join().unwrap()).into_iter().sum::<io::Result<u32>>()?;
+    assert_within("migrations in 2,000 requests", migrations.into(), ..400.0);
     Ok(())
 }
 
