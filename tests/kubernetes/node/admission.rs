@@ -7,6 +7,8 @@ use super::*;
 
 /// The offer of a node that admits nothing: what etl holds.
 const CLOSED: &str = "120";
+/// Four threads take a node that expects this many thousandths of a CPU past its watermark.
+const EXPECTED_MAX: u64 = 2700;
 
 impl Cluster {
     fn cpu_budget(&self, figure: &str) -> Result<u64> {
@@ -19,16 +21,39 @@ impl Cluster {
         })
     }
 
+    /// Starts the agent again, without what it has learned of demand.
+    fn make_agent_forget(&self) -> Result<()> {
+        let before = self.node.agent()?.agent.pid;
+        self.kill_all_in(&self.own_pod("agent")?, "giveway")?;
+        self.node.sh("rm -f /var/lib/giveway/history.json")?;
+        wait_until("a new agent to make a prediction", || {
+            Ok(self.node.agent().is_ok_and(|status| status.agent.pid != before)
+                && self.cpu_budget("predicted").is_ok())
+        })
+    }
+
+    /// The load must outdo what the agent expects, and each of its threads takes the machine's cores
+    /// from the reporter. On a slow machine, eight keep the reporter from reaching the API server.
+    fn low_prediction(&self) -> Result<u64> {
+        wait_for("the agent to expect little", || {
+            // The prediction is never under the last second's use, so a burst would raise a single reading.
+            let mut expected = u64::MAX;
+            for _ in 0..3 {
+                sleep(1.0);
+                expected = expected.min(self.cpu_budget("predicted")?);
+            }
+            if expected <= EXPECTED_MAX {
+                return Ok(Some(expected));
+            }
+            println!("The agent expects {expected} thousandths of a CPU, so it starts afresh");
+            self.make_agent_forget().map(|()| None)
+        })
+    }
+
     /// Sets a watermark just above what the agent expects, so that a few threads take the node past
     /// it. Returns it in thousandths of a CPU, once it is in force.
     fn set_tight_watermark(&self) -> Result<u64> {
-        let capacity = self.cpu_budget("capacity")?;
-        // The prediction is never under the last second's use, so a burst would raise a single reading.
-        let mut expected = u64::MAX;
-        for _ in 0..3 {
-            sleep(1.0);
-            expected = expected.min(self.cpu_budget("predicted")?);
-        }
+        let (expected, capacity) = (self.low_prediction()?, self.cpu_budget("capacity")?);
         let percent = (100 * (expected + 1200)).div_ceil(capacity);
         let (mark, mut tight) = (capacity * percent / 100, values());
         tight["config"]["pool"][0]["cpu_watermark"] = format!("{percent}%").into();
@@ -80,6 +105,8 @@ impl Cluster {
 #[test]
 fn admission_stops_when_online_load_rises() -> Result<()> {
     on_the_node(|cluster| {
+        // It has seen the pods start, which takes many emulated CPUs.
+        cluster.make_agent_forget()?;
         // The load's vCPUs compete with the rest of the guest and with the control plane for the
         // machine's cores, so one time alone says little.
         let times = (0..3).map(|_| cluster.time_withdrawal()).collect::<Result<Vec<_>>>();

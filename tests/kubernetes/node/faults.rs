@@ -16,7 +16,7 @@ enum Fault {
 }
 
 impl Cluster {
-    fn kill_all_in(&self, pod: &str, program: &str) -> Result<()> {
+    pub(super) fn kill_all_in(&self, pod: &str, program: &str) -> Result<()> {
         let dir = self.cgroup(&format!("{NAMESPACE}/{pod}"))?.path;
         let pids = format!("$(cat /sys/fs/cgroup{dir}/*/cgroup.procs)");
         self.node.sh(&format!("for pid in {pids}; do if [ $(cat /proc/$pid/comm) = {program} ]; then kill -9 $pid; exit; fi; done; false")).map(drop)
