@@ -144,7 +144,8 @@ __noinline int enqueue_slow(struct task_struct *p __arg_trusted, struct task_ctx
 	if (threads_per_core > 1 && flags & SCX_ENQ_LAST && may_run && !pinned &&
 	    (idle_core_cpu = claim_idle_core(p, c)) >= 0)
 		target.queue = domain_queue(AT(cpus, idle_core_cpu)->domain, t->tier);
-	else if (target.queue == domain_queue(c->domain, QUEUE_ONLINE) && try_host(t, c, flags))
+	else if (target.queue == domain_queue(c->domain, QUEUE_ONLINE) &&
+		 try_host(p, t, c, flags, now))
 		target.queue = cpu_queue(c->id, TIER_ONLINE);
 
 	if (unlikely(t->blocked_on) && t->tier == TIER_BATCH)

@@ -53,8 +53,8 @@
  *      online task that has run for a whole slice since it woke, or that is SCHED_IDLE or below a
  *      cpu.idle that giveway did not set.
  *   4. A place in a queue. It then looks once more for a CPU as in 1 and 2, and kicks it. The queue
- *      is that of the waker's CPU if the wake-up is synchronous, and if the waker is no hog or
- *      its CPU already hosts such tasks.
+ *      is that of the waker's CPU if the wake-up is synchronous, and if the waker is no hog or its
+ *      CPU already hosts such tasks.
  *
  * select_cpu claims the CPU, and enqueue inserts the task into that CPU's local DSQ with
  * SCX_ENQ_PREEMPT. The usual wake-up is that of an online task with no quota which gets an idle or
@@ -252,13 +252,13 @@ s32 BPF_STRUCT_OPS(gw_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_
 		t->wakeup = WAKEUP_SYNC;
 	/* Staying put is better than preempting a hog. If the task must move anyway, it is not. */
 	if (t->wakeup && prev_cpu == bpf_get_smp_processor_id())
-		cpu = select_affine_cpu(p, t, prev_cpu);
+		cpu = select_affine_cpu(p, t, prev_cpu, now);
 	if (cpu < 0 && cpu_domain_ctx(prev)->state_masks[CPU_STATE_HOG]) {
 		clamp_task_vtime(p, t, prev);
 		cpu = claim_hog_cpu(p, t, prev_cpu);
 	}
 	if (cpu < 0 && t->wakeup && prev_cpu != bpf_get_smp_processor_id())
-		cpu = select_affine_cpu(p, t, prev_cpu);
+		cpu = select_affine_cpu(p, t, prev_cpu, now);
 	if (cpu < 0)
 		return prev_cpu;
 	t->vtime = vtime_on(t, prev, AT(cpus, cpu));
@@ -329,7 +329,7 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 		run_deferred_work(cpu, now);
 	if (unlikely(c->holder_domains))
 		scan_for_lock_holder(cpu, now);
-	if (unlikely(c->is_host) && online_clock_lag(c) > c->host_lag_max)
+	if (unlikely(c->hosting_since) && has_hosted_enough(c, now))
 		release_hosted(c, now);
 
 	if (unlikely(t && is_lock_holder(prev, t) && has_lock_budget(c, now))) {
@@ -345,7 +345,7 @@ void BPF_STRUCT_OPS(gw_dispatch, s32 cpu, struct task_struct *prev)
 	if (result == PICK_QUEUED && d->nr_queued[QUEUE_ONLINE] > 1)
 		kick_cpu_for_queue_head(c, true);
 	if (!result) {
-		if (unlikely(c->is_host))
+		if (unlikely(c->hosting_since))
 			release_hosted(c, now);
 		set_reserves_core(c, false);
 		batch_allowed = !(batch_excluded_mask(d) & c->bit);
@@ -465,7 +465,7 @@ void BPF_STRUCT_OPS(gw_cpu_release, s32 cpu, struct scx_cpu_release_args *args)
 	set_cpu_state(c, CPU_STATE_BUSY);
 	set_reserves_core(c, false);
 	c->may_park = false;
-	if (c->parked_at || (c->is_host && c->nr_queued[TIER_ONLINE]))
+	if (c->parked_at || (c->hosting_since && c->nr_queued[TIER_ONLINE]))
 		__sync_fetch_and_or(&cpu_domain_ctx(c)->deferred_work, WORK_SCAN_QUEUES);
 	scx_bpf_reenqueue_local();
 	/* This CPU may have been kicked for a queued task, which it cannot serve now. */

@@ -111,7 +111,10 @@ struct task_ctx {
 	u32 slowness;
 };
 
-/* Changed only under this CPU's run-queue lock, except for nr_queued and preempted_at. */
+/*
+ * Changed only under this CPU's run-queue lock, except for nr_queued, preempted_at and
+ * affine_wakeup_at.
+ */
 struct cpu_ctx {
 	u32 id;
 	u32 domain;
@@ -140,15 +143,14 @@ struct cpu_ctx {
 	bool hands_off;
 	/* Its next task is the one that was parked. */
 	bool resumes_parked;
-	/* Its own online queue takes tasks that can migrate. See affine.bpf.h. */
-	bool is_host;
 	u32 cpuperf;
 	/* When its batch task was told to leave, or 0. Any CPU may write this. */
 	u64 preempted_at;
 	/* When a preempted batch task was put in this CPU's own queue, or 0. */
 	u64 parked_at;
-	/* It stops being a host once its online clock lags further than this behind max_vtime. */
-	u64 host_lag_max;
+	/* When it began to host tasks that can migrate, or 0. */
+	u64 hosting_since;
+	u64 affine_wakeup_at;
 	/* The domains in which the next dispatch must look for a lock holder. */
 	u64 holder_domains;
 	/* That of the last hog that it has run. */
