@@ -27,7 +27,10 @@
 /* Run time is added to the groups in batches of at least this, to spare their cache lines. */
 #define DEFICIT_CHARGE_MIN_NS MS
 #define DEFICIT_SAMPLE_NS (2 * MS)
-/* The unit is this much for each CPU, and for one more. The first unit raises nothing. */
+/*
+ * The unit is this much for each CPU that the group may use, and for one more. The first unit
+ * raises nothing.
+ */
 #define DEFICIT_UNIT_NS (8 * MS)
 #define DEFICIT_UNITS_MAX 8
 #define SURPLUS_UNITS_MAX 3
@@ -36,10 +39,12 @@
 /* A task that has lately been out of quota is held back by that, and not by its share. */
 #define THROTTLED_MEMORY_NS SECOND
 
-enum wait_flags {
-	/* The task ran long before it was due, because others slept. */
-	WAIT_CUT_SHORT = 1 << 0,
-	WAIT_FOR_ANY_CPU = 1 << 1,
+struct ended_wait {
+	u32 cpu;
+	/* How many CPUs the task may use. */
+	u32 nr_cpus;
+	/* The task runs long before it is due, because others sleep. */
+	bool on_spare_time;
 };
 
 /* Virtual times that differ by more than this are not from clocks that move together. */
@@ -94,24 +99,26 @@ static __always_inline u64 growth_since(u64 *seen, u64 *counter)
 	return time_delta(value, __sync_lock_test_and_set(seen, value));
 }
 
-__noinline int update_deficit(u32 index, struct task_ctx *t, u32 cpu, u32 wait_flags, u64 now)
+__noinline int update_deficit(u32 index, struct task_ctx *t, struct ended_wait *wait, u64 now)
 {
-	s64 unit_ns = DEFICIT_UNIT_NS * (nr_online_cpus + 1), gain_ns;
-	s64 most_ns = DEFICIT_UNITS_MAX * unit_ns, least_ns = -SURPLUS_UNITS_MAX * unit_ns;
 	struct group_ctx *g = lookup_group(index), *parent;
-	bool on_spare_time = wait_flags & WAIT_CUT_SHORT, is_new;
 	u64 weight, used_ns, due_ns, wait_ns;
+	s64 unit_ns, most_ns, gain_ns;
 	struct deficit *d, *above;
+	bool is_new;
 
-	if (!t || !g || !(parent = lookup_group(g->parent)))
+	if (!t || !wait || !g || !(parent = lookup_group(g->parent)))
 		return 0;
 	d = AT(g->deficit, t->tier);
 	above = AT(parent->deficit, t->tier);
 	is_new = time_after(t->waiting_since, d->updated_at + BOOST_LIFETIME_NS);
-	if ((!on_spare_time && time_before(now, d->updated_at + DEFICIT_SAMPLE_NS)) ||
+	if ((!wait->on_spare_time && time_before(now, d->updated_at + DEFICIT_SAMPLE_NS)) ||
 	    !(is_new || time_after(t->vtime, d->vtime)))
 		return g->parent;
 
+	d->nr_cpus = is_new ? wait->nr_cpus : MAX(d->nr_cpus, wait->nr_cpus);
+	unit_ns = DEFICIT_UNIT_NS * (d->nr_cpus + 1ULL);
+	most_ns = DEFICIT_UNITS_MAX * unit_ns;
 	wait_ns = time_delta(now, t->waiting_since);
 	weight = MAX(*AT(g->load, t->tier) & WEIGHT_MASK, 1);
 	used_ns = growth_since(&d->seen_used_ns, &d->used_ns);
@@ -130,15 +137,15 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, u32 cpu, u32 wait_f
 	d->vtime = t->vtime;
 	/* What it used before this wait may have been spare, and is then no surplus. */
 	gain_ns = MAX(gain_ns, -(s64)((wait_ns + 2 * SLICE_NS) * nr_online_cpus));
-	if (on_spare_time)
+	if (wait->on_spare_time)
 		gain_ns = -(MAX(d->ns, 0) >> SPARE_DECAY_SHIFT);
-	if (wait_flags & WAIT_FOR_ANY_CPU && d->shortfall_ns > unit_ns)
+	if (wait->nr_cpus == nr_online_cpus && d->shortfall_ns > unit_ns)
 		gain_ns = MAX(gain_ns, d->shortfall_ns - d->ns);
 	/* The group could not have used much more than the time for which its task waited. */
 	gain_ns = MIN(gain_ns, (s64)(wait_ns + 2 * SLICE_NS));
-	if (has_slower_cpu(d, AT(cpus, cpu), t->tier, now))
+	if (has_slower_cpu(d, AT(cpus, wait->cpu), t->tier, now))
 		most_ns = d->shortfall_ns;
-	d->ns = is_new ? 0 : MAX(MIN(d->ns + gain_ns, most_ns), least_ns);
+	d->ns = is_new ? 0 : MAX(MIN(d->ns + gain_ns, most_ns), -SURPLUS_UNITS_MAX * unit_ns);
 	d->boost = boost_for(d->ns, unit_ns);
 	return g->parent;
 }
@@ -148,18 +155,17 @@ static __always_inline void update_deficits(struct task_struct *p, struct task_c
 					    struct cpu_ctx *c, u64 now)
 {
 	u64 soon = *AT(c->vtime_now, t->tier) + HOG_CREDIT_SLICES * vtime_per_slice(p);
-	/*
-	 * The task is far from due, and runs only because others sleep. The clock will jump to it,
-	 * and that must not count as a share that its groups were denied.
-	 */
-	u32 wait_flags = c->prev_slept && time_after(t->vtime, soon) ? WAIT_CUT_SHORT : 0;
+	struct ended_wait wait = {
+		.cpu = c->id,
+		.nr_cpus = MIN(p->nr_cpus_allowed, nr_online_cpus),
+		/* The clock will jump to such a task, and that is no share that was denied. */
+		.on_spare_time = c->prev_slept && time_after(t->vtime, soon),
+	};
 
 	/* A task that was not ahead of the clock has waited for a CPU, and not for its share. */
 	if (!time_after(t->vtime, t->enqueue_clock) ||
 	    (t->throttled_at && time_before(now, t->throttled_at + THROTTLED_MEMORY_NS)))
 		return;
-	if (p->nr_cpus_allowed >= nr_online_cpus)
-		wait_flags |= WAIT_FOR_ANY_CPU;
 	for (u32 index = t->group; index > ROOT_GROUP && can_loop;)
-		index = update_deficit(index, t, c->id, wait_flags, now);
+		index = update_deficit(index, t, &wait, now);
 }

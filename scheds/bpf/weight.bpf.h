@@ -48,6 +48,8 @@ struct deficit {
 	/* Of the CPUs that have lately run it, one whose clock is the slowest, and when it did. */
 	u64 slowest_cpu_at;
 	u32 slowest_cpu;
+	/* The most CPUs that one of its held-back tasks could use, since the deficit began. */
+	u32 nr_cpus;
 };
 
 struct group_ctx {

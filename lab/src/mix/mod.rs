@@ -15,6 +15,7 @@ use nix::sys::signal::Signal;
 use crate::rig::{Agent, Cgroup, Meter, Process, loaded_scheduler};
 use generate::{End, Mix};
 use reference::Reference;
+pub use reference::has_one_run_queue;
 
 const SETTLING: Duration = Duration::from_millis(400);
 const WINDOW: Duration = Duration::from_secs(2);

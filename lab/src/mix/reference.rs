@@ -23,7 +23,7 @@ pub struct Reference {
 }
 
 /// Whether this kernel's EEVDF has one run queue for all cgroups.
-fn has_one_run_queue() -> Result<bool> {
+pub fn has_one_run_queue() -> Result<bool> {
     mount_debugfs()?;
     Ok(Path::new(MODE_FILE).exists())
 }
