@@ -12,9 +12,10 @@
  * of the clock, because they then work off their lead without counting in its load.
  *
  * A group can span CPUs whose clocks run at different rates. A fast clock may mean only that few
- * tasks want that CPU, and a boost that was earned there would let the group take the contended
- * CPUs from everyone else. Such a group's deficit is therefore at most its shortfall: what it lacks
- * of its share of the real time that its parent has used.
+ * tasks want that CPU, and a boost that was earned there would let the members that are confined to
+ * contended CPUs take those from everyone else. Such a group's deficit is therefore at most its
+ * shortfall: what it lacks of its share of the real time that its parent has used. The shortfall is
+ * too low if a sibling cannot use its own share, so it bounds no group whose members are all free.
  *
  * Virtual time also misses some of what a group is denied, as when its tasks crowd a domain with a
  * slow clock. A held-back task that may use every CPU could have made up the whole shortfall, so
@@ -53,7 +54,7 @@ static __always_inline u64 clock_gap_max(void)
 	return HOG_CREDIT_SLICES * SLICE_NS * nr_online_cpus;
 }
 
-/* Whether the group has lately run on a CPU that is still busy, and whose clock is far behind. */
+/* Whether a confined member has lately run on a CPU that is still busy, with a clock far behind. */
 static __always_inline bool has_slower_cpu(struct deficit *d, struct cpu_ctx *c, enum tier tier,
 					   u64 now)
 {
@@ -64,7 +65,7 @@ static __always_inline bool has_slower_cpu(struct deficit *d, struct cpu_ctx *c,
 	       time_before(*AT(other->vtime_now, tier) + clock_gap_max(), *AT(c->vtime_now, tier));
 }
 
-__noinline int charge_deficits(u32 index, enum tier tier, u64 ran_ns, u32 cpu)
+__noinline int charge_deficits(u32 index, enum tier tier, u64 ran_ns, u32 cpu, bool is_confined)
 {
 	u64 now = scx_bpf_now();
 	struct group_ctx *g;
@@ -73,7 +74,8 @@ __noinline int charge_deficits(u32 index, enum tier tier, u64 ran_ns, u32 cpu)
 		struct deficit *d = AT(g->deficit, tier);
 
 		__sync_fetch_and_add(&d->used_ns, ran_ns);
-		if (index > ROOT_GROUP && !has_slower_cpu(d, AT(cpus, cpu), tier, now)) {
+		if (is_confined && index > ROOT_GROUP &&
+		    !has_slower_cpu(d, AT(cpus, cpu), tier, now)) {
 			d->slowest_cpu = cpu;
 			d->slowest_cpu_at = now;
 		}
@@ -99,42 +101,52 @@ static __always_inline u64 growth_since(u64 *seen, u64 *counter)
 	return time_delta(value, __sync_lock_test_and_set(seen, value));
 }
 
+/* Whether this wait began more than `gap_ns` after the group's last one had ended. */
+static __always_inline bool follows_gap(struct deficit *d, struct task_ctx *t, u64 gap_ns)
+{
+	return time_after(t->waiting_since, d->updated_at + gap_ns);
+}
+
 __noinline int update_deficit(u32 index, struct task_ctx *t, struct ended_wait *wait, u64 now)
 {
 	struct group_ctx *g = lookup_group(index), *parent;
 	u64 weight, used_ns, due_ns, wait_ns;
 	s64 unit_ns, most_ns, gain_ns;
 	struct deficit *d, *above;
-	bool is_new;
 
 	if (!t || !wait || !g || !(parent = lookup_group(g->parent)))
 		return 0;
 	d = AT(g->deficit, t->tier);
 	above = AT(parent->deficit, t->tier);
-	is_new = time_after(t->waiting_since, d->updated_at + BOOST_LIFETIME_NS);
-	if ((!wait->on_spare_time && time_before(now, d->updated_at + DEFICIT_SAMPLE_NS)) ||
-	    !(is_new || time_after(t->vtime, d->vtime)))
+	if (follows_gap(d, t, BOOST_LIFETIME_NS))
+		d->ns = d->shortfall_ns = d->nr_cpus = 0;
+	else if ((!wait->on_spare_time && time_before(now, d->updated_at + DEFICIT_SAMPLE_NS)) ||
+		 !time_after(t->vtime, d->vtime))
 		return g->parent;
 
-	d->nr_cpus = is_new ? wait->nr_cpus : MAX(d->nr_cpus, wait->nr_cpus);
+	d->nr_cpus = MAX(d->nr_cpus, wait->nr_cpus);
 	unit_ns = DEFICIT_UNIT_NS * (d->nr_cpus + 1ULL);
 	most_ns = DEFICIT_UNITS_MAX * unit_ns;
 	wait_ns = time_delta(now, t->waiting_since);
 	weight = MAX(*AT(g->load, t->tier) & WEIGHT_MASK, 1);
+	d->inv_share =
+		member_inv_share(parent, t->tier, above->inv_share ?: INV_SHARE_ONE, weight, now);
 	used_ns = growth_since(&d->seen_used_ns, &d->used_ns);
 	due_ns = growth_since(&d->seen_parent_used_ns, &above->used_ns) * weight;
 	due_ns /= MAX(average_load(parent, t->tier, now), weight);
-	/* The group may have slept until this wait began, and is due nothing for that time. */
-	if (time_after(t->waiting_since, d->updated_at + 2 * SLICE_NS))
-		due_ns = MIN(due_ns, used_ns + wait_ns);
-	d->updated_at = now;
-	d->shortfall_ns += due_ns - used_ns;
-	d->shortfall_ns = is_new ? 0 : MAX(MIN(d->shortfall_ns, most_ns), 0);
-
-	d->inv_share =
-		member_inv_share(parent, t->tier, above->inv_share ?: INV_SHARE_ONE, weight, now);
 	gain_ns = MIN(t->vtime - d->vtime, 1ULL << 50) * INV_SHARE_ONE / d->inv_share - used_ns;
+	if (follows_gap(d, t, LOAD_DECAY_NS)) {
+		/* It slept or had no rival, and the average loads have forgotten that time. */
+		due_ns = used_ns;
+		gain_ns = 0;
+	} else if (follows_gap(d, t, 2 * SLICE_NS)) {
+		/* It may have slept until this wait began, and is due nothing for that time. */
+		due_ns = MIN(due_ns, used_ns + wait_ns);
+	}
+	d->updated_at = now;
 	d->vtime = t->vtime;
+	d->shortfall_ns = MAX(MIN(d->shortfall_ns + (s64)(due_ns - used_ns), most_ns), 0);
+
 	/* What it used before this wait may have been spare, and is then no surplus. */
 	gain_ns = MAX(gain_ns, -(s64)((wait_ns + 2 * SLICE_NS) * nr_online_cpus));
 	if (wait->on_spare_time)
@@ -145,7 +157,7 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, struct ended_wait *
 	gain_ns = MIN(gain_ns, (s64)(wait_ns + 2 * SLICE_NS));
 	if (has_slower_cpu(d, AT(cpus, wait->cpu), t->tier, now))
 		most_ns = d->shortfall_ns;
-	d->ns = is_new ? 0 : MAX(MIN(d->ns + gain_ns, most_ns), -SURPLUS_UNITS_MAX * unit_ns);
+	d->ns = MAX(MIN(d->ns + gain_ns, most_ns), -SURPLUS_UNITS_MAX * unit_ns);
 	d->boost = boost_for(d->ns, unit_ns);
 	return g->parent;
 }
@@ -166,6 +178,9 @@ static __always_inline void update_deficits(struct task_struct *p, struct task_c
 	if (!time_after(t->vtime, t->enqueue_clock) ||
 	    (t->throttled_at && time_before(now, t->throttled_at + THROTTLED_MEMORY_NS)))
 		return;
-	for (u32 index = t->group; index > ROOT_GROUP && can_loop;)
+	for (u32 index = t->group; index > ROOT_GROUP && can_loop;) {
+		/* Time that one of its own members has left is not spare. It is the group's due. */
+		wait.on_spare_time = wait.on_spare_time && !is_within(c->prev_group, index);
 		index = update_deficit(index, t, &wait, now);
+	}
 }

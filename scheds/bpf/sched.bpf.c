@@ -433,6 +433,8 @@ void BPF_STRUCT_OPS(gw_stopping, struct task_struct *p, bool runnable)
 	struct cpu_ctx *c = task_cpu_ctx(p);
 	struct task_ctx *t = lookup_task_ctx(p);
 
+	if (likely(t))
+		c->prev_group = t->group;
 	if (unlikely(runnable || !t || !charge_runtime_fast(p, t, c)))
 		stopping_slow(p, t, runnable);
 }

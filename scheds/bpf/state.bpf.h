@@ -144,6 +144,8 @@ struct cpu_ctx {
 	/* Its next task is the one that was parked. */
 	bool resumes_parked;
 	u32 cpuperf;
+	/* That of the task that last left it. */
+	u32 prev_group;
 	/* When its batch task was told to leave, or 0. Any CPU may write this. */
 	u64 preempted_at;
 	/* When a preempted batch task was put in this CPU's own queue, or 0. */

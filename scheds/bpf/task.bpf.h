@@ -155,7 +155,8 @@ static __always_inline void charge_runtime(struct task_struct *p, struct task_ct
 	charge_vtime(p, t, c, ran);
 	c->busy_ns += ran;
 	if ((t->pending_deficit_ns += ran) >= DEFICIT_CHARGE_MIN_NS || p->flags & PF_EXITING) {
-		charge_deficits(t->group, t->tier, t->pending_deficit_ns, c->id);
+		charge_deficits(t->group, t->tier, t->pending_deficit_ns, c->id,
+				p->nr_cpus_allowed < nr_online_cpus);
 		t->pending_deficit_ns = 0;
 	}
 	if (likely(t->tier == TIER_ONLINE && !t->has_quota))

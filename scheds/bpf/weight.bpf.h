@@ -45,7 +45,7 @@ struct deficit {
 	u64 inv_share;
 	/* The factor on its members' shares, in units of BOOST_ONE. */
 	u64 boost;
-	/* Of the CPUs that have lately run it, one whose clock is the slowest, and when it did. */
+	/* Of the CPUs that have lately run a confined member, the one with the slowest clock. */
 	u64 slowest_cpu_at;
 	u32 slowest_cpu;
 	/* The most CPUs that one of its held-back tasks could use, since the deficit began. */
@@ -82,6 +82,15 @@ ARRAY_MAP(sched_groups, struct group_ctx, CGROUP_SLOTS);
 static __always_inline struct group_ctx *lookup_group(u32 index)
 {
 	return bpf_map_lookup_elem(&sched_groups, &index);
+}
+
+__noinline int is_within(u32 index, u32 ancestor)
+{
+	struct group_ctx *g;
+
+	while (index > ROOT_GROUP && index != ancestor && (g = lookup_group(index)) && can_loop)
+		index = g->parent;
+	return index == ancestor;
 }
 
 __noinline int add_group_load(u32 index, enum tier tier, s64 change)

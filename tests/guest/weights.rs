@@ -163,6 +163,26 @@ fn a_share_that_a_member_has_no_quota_for_stays_in_its_group() -> Result<()> {
 }
 
 #[test]
+fn a_share_that_a_member_sleeps_through_stays_in_its_group() -> Result<()> {
+    let _agent = scheduler()?;
+    let (heavy, light, limited) = (
+        weighted(&Cgroup::root(), "heavy", 100)?,
+        weighted(&Cgroup::root(), "light", 10)?,
+        weighted(&Cgroup::root(), "limited", 100)?,
+    );
+    let _work = (
+        limited.load_under("taskset -c 0", "spin 6")?,
+        light.load("fitful 8")?,
+        heavy.load("fitful 5")?,
+        heavy.load_under("nice -n 19", "spin 5")?,
+    );
+    limited.set("cpu.max", 10_000)?;
+    sleep(1.0);
+    assert_near("the heavy cgroup's CPUs", cpus_used([&heavy], 1.5)?[0], 3.9 / 1.1, 0.1);
+    Ok(())
+}
+
+#[test]
 fn weights_hold_under_a_shared_limit() -> Result<()> {
     let _agent = scheduler()?;
     let (limited, other) = (Cgroup::root().child("limited")?, Cgroup::root().child("other")?);
