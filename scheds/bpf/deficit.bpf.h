@@ -28,11 +28,12 @@
 /* Run time is added to the groups in batches of at least this, to spare their cache lines. */
 #define DEFICIT_CHARGE_MIN_NS MS
 #define DEFICIT_SAMPLE_NS (2 * MS)
-/*
- * The unit is this much for each CPU that the group may use, and for one more. The first unit
- * raises nothing.
+/* A deficit raises nothing up to this much for each CPU that the group may use, and for one more.
  */
-#define DEFICIT_UNIT_NS (8 * MS)
+#define DEFICIT_SLACK_NS (8 * MS)
+/* A unit is the same amount, but at least this. With less, the noise in loads makes boosts
+ * overshoot. */
+#define DEFICIT_UNIT_MIN_NS (40 * MS)
 #define DEFICIT_UNITS_MAX 8
 #define SURPLUS_UNITS_MAX 3
 /* Each run on spare time takes away an eighth of a deficit. */
@@ -84,10 +85,10 @@ __noinline int charge_deficits(u32 index, enum tier tier, u64 ran_ns, u32 cpu, b
 }
 
 /* Linear between the powers of two. */
-static __always_inline u64 boost_for(s64 deficit_ns, u64 unit_ns)
+static __always_inline u64 boost_for(s64 deficit_ns, u64 slack_ns, u64 unit_ns)
 {
 	u64 size_ns = deficit_ns < 0 ? -deficit_ns : deficit_ns;
-	u64 doublings = time_delta(size_ns, unit_ns) * BOOST_ONE / unit_ns;
+	u64 doublings = time_delta(size_ns, slack_ns) * BOOST_ONE / unit_ns;
 	u64 factor = (BOOST_ONE + doublings % BOOST_ONE) << doublings / BOOST_ONE;
 
 	return deficit_ns < 0 ? BOOST_ONE * BOOST_ONE / factor : factor;
@@ -111,7 +112,7 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, struct ended_wait *
 {
 	struct group_ctx *g = lookup_group(index), *parent;
 	u64 weight, used_ns, due_ns, wait_ns;
-	s64 unit_ns, most_ns, gain_ns;
+	s64 slack_ns, unit_ns, most_ns, gain_ns;
 	struct deficit *d, *above;
 
 	if (!t || !wait || !g || !(parent = lookup_group(g->parent)))
@@ -125,7 +126,8 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, struct ended_wait *
 		return g->parent;
 
 	d->nr_cpus = MAX(d->nr_cpus, wait->nr_cpus);
-	unit_ns = DEFICIT_UNIT_NS * (d->nr_cpus + 1ULL);
+	slack_ns = DEFICIT_SLACK_NS * (d->nr_cpus + 1ULL);
+	unit_ns = MAX(slack_ns, (s64)DEFICIT_UNIT_MIN_NS);
 	most_ns = DEFICIT_UNITS_MAX * unit_ns;
 	wait_ns = time_delta(now, t->waiting_since);
 	weight = MAX(*AT(g->load, t->tier) & WEIGHT_MASK, 1);
@@ -158,7 +160,7 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, struct ended_wait *
 	if (has_slower_cpu(d, AT(cpus, wait->cpu), t->tier, now))
 		most_ns = d->shortfall_ns;
 	d->ns = MAX(MIN(d->ns + gain_ns, most_ns), -SURPLUS_UNITS_MAX * unit_ns);
-	d->boost = boost_for(d->ns, unit_ns);
+	d->boost = boost_for(d->ns, slack_ns, unit_ns);
 	return g->parent;
 }
 
