@@ -28,11 +28,9 @@
 /* Run time is added to the groups in batches of at least this, to spare their cache lines. */
 #define DEFICIT_CHARGE_MIN_NS MS
 #define DEFICIT_SAMPLE_NS (2 * MS)
-/* A deficit raises nothing up to this much for each CPU that the group may use, and for one more.
- */
+/* The slack, which raises nothing, is this for each CPU that the group may use and one more. */
 #define DEFICIT_SLACK_NS (8 * MS)
-/* A unit is the same amount, but at least this. With less, the noise in loads makes boosts
- * overshoot. */
+/* A unit is the slack, but at least this, or the noise in loads would make boosts overshoot. */
 #define DEFICIT_UNIT_MIN_NS (40 * MS)
 #define DEFICIT_UNITS_MAX 8
 #define SURPLUS_UNITS_MAX 3

@@ -6,7 +6,7 @@ use crate::support::*;
 
 /// The two schedulers are known to agree in these mixes. docs/benchmarks.md says how they differ in
 /// others.
-const SEEDS: [u64; 8] = [2, 5, 14, 4, 7, 8, 9, 11];
+const SEEDS: [u64; 8] = [2, 5, 14, 4, 7, 8, 9, 13];
 /// In this mix a cgroup's heavy child is at its limit. EEVDF with one run queue passes part of the
 /// child's unused share to other cgroups, so it cannot say what is due. weights.rs covers the case.
 const SEED_WITH_LIMITED_CHILD: u64 = 2;

@@ -31,7 +31,8 @@ fn grow_into(
 ) -> Result<[bool; 2]> {
     let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
     let mib = available_mib()?;
-    let mut job = batch.load(&format!("hold {}", mib * batch_percent / 100))?;
+    let batch_mib = mib * batch_percent / 100;
+    let mut job = batch.load(&format!("hold {batch_mib}"))?;
     // It has its score from the start, and grows when the file is there.
     let script = format!(
         "echo; until [ -e /run/grow ]; do sleep 0.1; done; rm /run/grow; exec giveway-lab load hold {}",
@@ -45,7 +46,16 @@ fn grow_into(
     before_growing()?;
     std::fs::write("/run/grow", "")?;
     let has_grown = server.line().is_ok();
-    // Both do not fit. A killed job can take seconds to end, because it runs as batch.
+    // Both may fit after all. MemAvailable leaves out the CPUs' free lists and a dead agent's maps.
+    let mut more = Vec::new();
+    while has_grown
+        && server.ended()?.is_none()
+        && batch.get("memory.current")?.parse::<u64>()? >> 20 >= batch_mib
+    {
+        println!("Both fit, so the service grows further");
+        more.push(service.load("hold 8")?);
+    }
+    // A killed job can take seconds to end, because it runs as batch.
     wait_until("one of the two to end", || Ok(server.ended()?.or(job.ended()?).is_some()))?;
     sleep(1.0);
     Ok([

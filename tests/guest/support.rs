@@ -249,7 +249,10 @@ pub fn bytes_at(path: &str) -> Result<[u64; 2]> {
 
 /// Returns the address of a service's metrics. Its one series, `lag`, depends on whether a job runs.
 pub fn serve_lag(job: &Cgroup, lag: impl Fn(bool) -> u8 + Send + 'static) -> Result<String> {
-    let (listener, events) = (TcpListener::bind("127.0.0.1:0")?, job.dir().join("cgroup.events"));
+    let (listener, dir) = (TcpListener::bind("127.0.0.1:0")?, job.dir().to_owned());
+    let says = move |file, start| {
+        std::fs::read_to_string(dir.join(file)).is_ok_and(|text| text.starts_with(start))
+    };
     let url = format!("http://{}/", listener.local_addr()?);
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
@@ -257,8 +260,8 @@ pub fn serve_lag(job: &Cgroup, lag: impl Fn(bool) -> u8 + Send + 'static) -> Res
             // One look could fall in a paused job's short thaw.
             let runs = (0..2).all(|_| {
                 sleep(0.04);
-                std::fs::read_to_string(&events)
-                    .is_ok_and(|state| state == "populated 1\nfrozen 0\n")
+                // A throttled job is not reported as frozen until it has quota to enter the freezer.
+                says("cgroup.events", "populated 1") && says("cgroup.freeze", "0")
             });
             let _ =
                 write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nlag {}\n", lag(runs));
