@@ -30,6 +30,10 @@ fn grow_into(
     before_growing: impl FnOnce() -> Result<()>,
 ) -> Result<[bool; 2]> {
     let (service, batch) = (labelled("service", Class::Latency)?, labelled("batch", Class::Batch)?);
+    // The memory of the last round's processes can outlast their cgroups.
+    let total_mib = procfs::Meminfo::current()?.mem_total >> 20;
+    println!("{} of {total_mib} MiB are available", available_mib()?);
+    wait_until("memory to be freed", || Ok(available_mib()? > total_mib * 6 / 10))?;
     let mib = available_mib()?;
     let batch_mib = mib * batch_percent / 100;
     let mut job = batch.load(&format!("hold {batch_mib}"))?;
