@@ -100,16 +100,10 @@ static __always_inline u64 growth_since(u64 *seen, u64 *counter)
 	return time_delta(value, __sync_lock_test_and_set(seen, value));
 }
 
-/* Whether this wait began more than `gap_ns` after the group's last one had ended. */
-static __always_inline bool follows_gap(struct deficit *d, struct task_ctx *t, u64 gap_ns)
-{
-	return time_after(t->waiting_since, d->updated_at + gap_ns);
-}
-
 __noinline int update_deficit(u32 index, struct task_ctx *t, struct ended_wait *wait, u64 now)
 {
 	struct group_ctx *g = lookup_group(index), *parent;
-	u64 weight, used_ns, due_ns, wait_ns;
+	u64 weight, used_ns, due_ns, wait_ns, updated_at, gap_ns, advance;
 	s64 slack_ns, unit_ns, most_ns, gain_ns;
 	struct deficit *d, *above;
 
@@ -117,11 +111,20 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, struct ended_wait *
 		return 0;
 	d = AT(g->deficit, t->tier);
 	above = AT(parent->deficit, t->tier);
-	if (follows_gap(d, t, BOOST_LIFETIME_NS))
-		d->ns = d->shortfall_ns = d->nr_cpus = 0;
-	else if ((!wait->on_spare_time && time_before(now, d->updated_at + DEFICIT_SAMPLE_NS)) ||
-		 !time_after(t->vtime, d->vtime))
+	updated_at = READ_ONCE(d->updated_at);
+	advance = time_delta(t->vtime, READ_ONCE(d->vtime));
+	/* How long after the group's last wait had ended this one began. */
+	gap_ns = time_delta(t->waiting_since, updated_at);
+	if (gap_ns <= BOOST_LIFETIME_NS &&
+	    (!advance ||
+	     (!wait->on_spare_time && time_before(now, updated_at + DEFICIT_SAMPLE_NS))))
 		return g->parent;
+	/* CPUs choose at the same tick, and only one of them may account for the interval. */
+	if (__sync_val_compare_and_swap(&d->updated_at, updated_at, now) != updated_at)
+		return g->parent;
+	d->vtime = t->vtime;
+	if (gap_ns > BOOST_LIFETIME_NS)
+		d->ns = d->shortfall_ns = d->nr_cpus = 0;
 
 	d->nr_cpus = MAX(d->nr_cpus, wait->nr_cpus);
 	slack_ns = DEFICIT_SLACK_NS * (d->nr_cpus + 1ULL);
@@ -134,17 +137,15 @@ __noinline int update_deficit(u32 index, struct task_ctx *t, struct ended_wait *
 	used_ns = growth_since(&d->seen_used_ns, &d->used_ns);
 	due_ns = growth_since(&d->seen_parent_used_ns, &above->used_ns) * weight;
 	due_ns /= MAX(average_load(parent, t->tier, now), weight);
-	gain_ns = MIN(t->vtime - d->vtime, 1ULL << 50) * INV_SHARE_ONE / d->inv_share - used_ns;
-	if (follows_gap(d, t, LOAD_DECAY_NS)) {
+	gain_ns = MIN(advance, 1ULL << 50) * INV_SHARE_ONE / d->inv_share - used_ns;
+	if (gap_ns > LOAD_DECAY_NS) {
 		/* It slept or had no rival, and the average loads have forgotten that time. */
 		due_ns = used_ns;
 		gain_ns = 0;
-	} else if (follows_gap(d, t, 2 * SLICE_NS)) {
+	} else if (gap_ns > 2 * SLICE_NS) {
 		/* It may have slept until this wait began, and is due nothing for that time. */
 		due_ns = MIN(due_ns, used_ns + wait_ns);
 	}
-	d->updated_at = now;
-	d->vtime = t->vtime;
 	d->shortfall_ns = MAX(MIN(d->shortfall_ns + (s64)(due_ns - used_ns), most_ns), 0);
 
 	/* What it used before this wait may have been spare, and is then no surplus. */
