@@ -23,7 +23,11 @@ fn a_restart_undoes_nothing_and_a_stop_undoes_all() -> Result<()> {
     assert_contains(&sh("journalctl -u giveway -n 30")?, "took over from the last agent");
 
     sh("systemctl stop giveway")?;
-    assert_eq!((&*job.get("cpu.idle")?, oom_score_adj(&work)?, is_frozen(&job)?), ("0", 0, false));
+    assert_eq!((oom_score_adj(&work)?, is_frozen(&job)?), (0, false));
+    // If the agent had turned the controller on for an earlier test's jobs, it has now turned it off.
+    if job.get("cgroup.controllers")?.split(' ').any(|name| name == "cpu") {
+        assert_eq!(job.get("cpu.idle")?, "0");
+    }
     sh("systemctl start giveway").map(drop)
 }
 

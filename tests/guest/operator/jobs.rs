@@ -123,11 +123,8 @@ fn jobs_their_queue_and_the_reasons_outlast_a_restart_a_crash_and_an_upgrade() -
     let waiting = submit("alice", "-- echo her turn")?;
     let decisions = Client::default().explain()?.decisions;
 
-    let disturbances: [fn() -> Result<()>; 3] = [
-        || sh("systemctl restart giveway").map(drop),
-        || sh("systemctl kill -s KILL giveway").map(drop),
-        upgrade,
-    ];
+    let disturbances: [fn() -> Result<()>; 3] =
+        [|| sh("systemctl restart giveway").map(drop), || crash("giveway"), upgrade];
     for disturb in disturbances {
         let before = status()?.agent.pid;
         disturb()?;

@@ -64,6 +64,12 @@ fn upgrade() -> Result<()> {
     .map(drop)
 }
 
+/// Kills all of a unit's processes at once. `systemctl kill` can report a failure for one that is exiting.
+fn crash(unit: &str) -> Result<()> {
+    sh(&format!("echo 1 >/sys/fs/cgroup$(systemctl show -P ControlGroup {unit})/cgroup.kill"))
+        .map(drop)
+}
+
 pub fn status() -> Result<Status> {
     Ok(Client::default().with_timeout(std::time::Duration::from_secs(120)).status()?)
 }

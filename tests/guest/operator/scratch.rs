@@ -37,9 +37,9 @@ fn each_job_has_its_own_volume_which_outlasts_the_agent_and_never_its_shepherd()
         until [ -e /run/end ]; do sleep 0.2; done; sync -f "$TMPDIR"; echo has $(ls "$TMPDIR")'"#;
     let (hers, his) = (submit("alice", script)?, submit("bob", script)?);
     assert_ne!(await_output(hers, "on /dev/nbd")?, await_output(his, "on /dev/nbd")?);
-    sh(&format!(
-        "systemctl kill -s KILL giveway; systemctl kill -s KILL giveway-job-{his}.service; systemctl stop giveway"
-    ))?;
+    crash("giveway")?;
+    crash(&format!("giveway-job-{his}"))?;
+    sh("systemctl stop giveway")?;
     wait_until("his job to go", || {
         Ok(sh(&format!("systemctl is-active giveway-job-{his}.scope")).is_err())
     })?;
@@ -86,7 +86,8 @@ fn spark_shuffles_on_a_volume() -> Result<()> {
         &sh(&format!("find {shepherd}/root/run/giveway-scratch -name '*.data'"))?,
         "shuffle_0_",
     );
-    sh("systemctl kill -s KILL giveway; systemctl stop giveway")?;
+    crash("giveway")?;
+    sh("systemctl stop giveway")?;
     server.await_release()?;
     sh("systemctl start giveway")?;
     assert_contains(&await_output(id, "Sum ")?, "Sum 31996000, failed tasks 0");
