@@ -167,6 +167,30 @@ impl Client {
         if !answer.ends_with(b"\n") {
             sent.and(received)?;
         }
+        if answer.is_empty() {
+            let cause = "it closed the connection without an answer, and may have stopped";
+            return Err(io::Error::new(ErrorKind::UnexpectedEof, cause));
+        }
         Ok(answer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    #[test]
+    fn an_agent_that_ends_before_it_answers_is_not_taken_for_another_version() {
+        let dir = tempfile::tempdir().unwrap();
+        let socket = dir.path().join("socket");
+        let listener = UnixListener::bind(&socket).unwrap();
+        std::thread::spawn(move || {
+            BufReader::new(listener.accept()?.0).read_line(&mut String::new())
+        });
+        let error = Client::new(socket).status().unwrap_err().to_string();
+        assert!(error.contains("closed the connection without an answer"), "{error}");
     }
 }

@@ -95,7 +95,8 @@ fn a_disk_that_fills_during_the_dump_leaves_the_job_its_signal_and_its_requeue()
     queue.close_window("evict")?;
     let dumped = "find /var/lib/giveway/checkpoints -name 'pages-*' -size +0";
     let dumping = await_job(id, "the dump to be under way", |job| {
-        job.state == JobState::Queued || sh(dumped).is_ok_and(|found| !found.is_empty())
+        job.state == JobState::Queued
+            || job.state == JobState::Stopping && sh(dumped).is_ok_and(|found| !found.is_empty())
     })?;
     assert_eq!(dumping.state, JobState::Stopping, "{}", story(&dumping));
     // It also takes the space that the failed dump gives back.

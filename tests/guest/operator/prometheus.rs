@@ -50,7 +50,9 @@ fn prometheus_scrapes_them_and_answers_the_dashboard() -> Result<()> {
         // This guest has no link and no reporter. Their own tests hold that those names are served.
         let may_be_empty =
             ["giveway_link_", "giveway_cluster_"].iter().any(|name| expression.contains(name));
-        assert!(!query(expression)?.is_empty() || may_be_empty, "{expression} has no answer");
+        let needs_scheduler = expression.contains("giveway_cpu_periods_total");
+        let is_due = !may_be_empty && (!needs_scheduler || loaded_scheduler().is_some());
+        assert!(!query(expression)?.is_empty() || !is_due, "{expression} has no answer");
     }
     Ok(())
 }
