@@ -68,13 +68,19 @@ impl Route {
         Ok(self.share_during(wait)?.0)
     }
 
+    /// It asks the sender, as a receiver's count leaves out all that waits behind a lost packet.
     fn delivered(self) -> Result<f64> {
         let (place, port) =
-            if self.receives { (self.wrapper(), "dport") } else { (IN_PEER, "sport") };
+            if self.receives { (IN_PEER, "sport") } else { (self.wrapper(), "dport") };
         let sockets = run(&format!("{place} ss -Htin {port} = {FLOOD_PORT}"))?;
-        let counts =
-            sockets.split_whitespace().filter_map(|word| word.strip_prefix("bytes_received:"));
-        Ok(counts.filter_map(|count| count.parse::<f64>().ok()).sum())
+        let bytes_of = |socket: &str| {
+            let field = |name| {
+                let mut words = socket.split_whitespace();
+                words.find_map(|word| word.strip_prefix(name)?.parse::<f64>().ok()).unwrap_or(0.0)
+            };
+            field("bytes_acked:") + field("sacked:") * field("mss:")
+        };
+        Ok(sockets.lines().map(bytes_of).sum())
     }
 }
 
