@@ -48,11 +48,11 @@ fn prometheus_scrapes_them_and_answers_the_dashboard() -> Result<()> {
     for target in panels.filter_map(|panel| panel["targets"].as_array()).flatten() {
         let expression = target["expr"].as_str().unwrap_or_default();
         // This guest has no link and no reporter. Their own tests hold that those names are served.
+        // Only giveway's scheduler counts periods.
         let may_be_empty =
-            ["giveway_link_", "giveway_cluster_"].iter().any(|name| expression.contains(name));
-        let needs_scheduler = expression.contains("giveway_cpu_periods_total");
-        let is_due = !may_be_empty && (!needs_scheduler || loaded_scheduler().is_some());
-        assert!(!query(expression)?.is_empty() || !is_due, "{expression} has no answer");
+            ["giveway_link_", "giveway_cluster_"].iter().any(|name| expression.contains(name))
+                || expression.contains("giveway_cpu_periods_total") && loaded_scheduler().is_none();
+        assert!(!query(expression)?.is_empty() || may_be_empty, "{expression} has no answer");
     }
     Ok(())
 }
