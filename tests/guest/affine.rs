@@ -99,7 +99,7 @@ fn weights_hold_roughly_between_cgroups_whose_threads_wake_each_other() -> Resul
     heavy.set("cpu.weight", "300")?;
     let _pairs = (pairs_in(&heavy, 5)?, pairs_in(&light, 5)?);
     sleep(0.6);
-    let [more, less] = cpus_used([&heavy, &light], 0.8)?;
+    let [more, less] = cpus_used([&heavy, &light], 2.5)?;
     assert_within("the heavy cgroup's part", more / (more + less), 0.6..0.85);
     Ok(())
 }

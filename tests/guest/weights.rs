@@ -119,7 +119,8 @@ fn a_yield_serves_the_same_cgroup_and_gives_another_nothing() -> Result<()> {
     let (polite, sibling, pin) =
         (heavy.bare_child("polite")?, heavy.bare_child("sibling")?, "taskset -c 1");
     let _work = (light.load_under(pin, "spin 1")?, polite.load_under(pin, "yield 1")?);
-    assert_within("a hog of weight 10 against 1000", cpus_used([&light], 1.0)?[0], 0.005..0.03);
+    // The hog runs for 4 to 6 ms and then waits a hundred times as long, so a second may hold one turn.
+    assert_within("a hog of weight 10 against 1000", cpus_used([&light], 3.0)?[0], 0.005..0.02);
 
     light.set("cpu.weight", 1000)?;
     let _sibling = sibling.load_under(pin, "spin 1")?;
