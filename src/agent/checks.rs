@@ -4,13 +4,15 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
+use libbpf_rs::ProgramType;
+use libbpf_rs::libbpf_sys::BPF_FUNC_probe_read_kernel;
 use serde::Serialize;
 
 use crate::config::Config;
+use crate::kernel::build_config::{self, release};
 use crate::kernel::sched_ext::{self, SchedExtState};
-use crate::kernel::{Mount, build_config, privilege};
+use crate::kernel::{Mount, privilege};
 use crate::resources;
-use crate::text::unicode;
 
 const OLDEST_KERNEL: (u32, u32) = (6, 12);
 
@@ -49,9 +51,8 @@ impl Check {
 }
 
 pub fn all(config: Result<Config>) -> Vec<Check> {
-    let release = release();
-    let mut checks = vec![kernel(&release)];
-    checks.extend(options(&release));
+    let mut checks = vec![kernel(&release())];
+    checks.extend(options());
     checks.extend([btf(), scheduler(), isolation(), cgroups(), privileges()]);
     checks.extend([lockdown(), pressure()]);
     match config {
@@ -71,10 +72,6 @@ pub fn for_probes() -> [Check; 3] {
     [kernel(&release()), btf(), lockdown()]
 }
 
-fn release() -> String {
-    nix::sys::utsname::uname().map(|name| unicode(name.release())).unwrap_or_default()
-}
-
 fn kernel(release: &str) -> Check {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse().unwrap_or(0));
     let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
@@ -86,15 +83,13 @@ fn kernel(release: &str) -> Check {
     Check::failed("kernel", format!("Linux {release} is too old"), remedy)
 }
 
-fn options(release: &str) -> Vec<Check> {
+fn options() -> Vec<Check> {
     const NAME: &str = "kernel_config";
-    let Some(actual) = build_config::of_running_kernel(release) else {
-        return vec![Check::failed(
+    let Some(actual) = build_config::of_running_kernel() else {
+        return vec![Check::warning(
             NAME,
-            "the kernel's build options, which libbpf reads, are not to be found",
-            format!(
-                "provide /boot/config-{release} (mount /boot into a container) or /proc/config.gz"
-            ),
+            "the kernel's build options are not to be found, and so were not checked",
+            format!("provide /boot/config-{}, or try the host with `giveway selftest`", release()),
         )];
     };
     let mut checks = Vec::new();
@@ -136,9 +131,9 @@ fn scheduler() -> Check {
             format!("the scheduler {name} is loaded"),
             "stop it, or only measure, with `giveway run --observe`",
         ),
-        _ if build_config::is_named_by_uname("PREEMPT_RT") => Check::warning(
+        _ if build_config::is_real_time() => Check::warning(
             NAME,
-            "a PREEMPT_RT kernel refuses the scheduler, so giveway runs in fallback mode",
+            "the scheduler cannot run on a PREEMPT_RT kernel, so giveway runs in fallback mode",
             "boot a kernel built without CONFIG_PREEMPT_RT",
         ),
         _ => Check::ok(NAME, "available, and no other scheduler is loaded"),
@@ -156,15 +151,12 @@ fn isolation() -> Check {
     }
 }
 
+/// This asks the verifier, because a container has no /sys/kernel/security.
 fn lockdown() -> Check {
-    match fs::read_to_string("/sys/kernel/security/lockdown") {
-        Ok(modes) => lockdown_in(&modes),
-        Err(_) => Check::ok("lockdown", "unknown, as /sys/kernel/security/lockdown cannot be read"),
+    if privilege::require("giveway").is_err() {
+        return Check::ok("lockdown", "unknown, as only root can try");
     }
-}
-
-fn lockdown_in(modes: &str) -> Check {
-    if !modes.contains("[confidentiality]") {
+    if ProgramType::RawTracepoint.is_helper_supported(BPF_FUNC_probe_read_kernel).unwrap_or(true) {
         return Check::ok("lockdown", "BPF may read the kernel's memory");
     }
     Check::failed(
@@ -221,12 +213,6 @@ fn privileges() -> Check {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_the_strictest_lockdown_fails() {
-        let listings = ["none [integrity] confidentiality", "none integrity [confidentiality]"];
-        assert_eq!(listings.map(|it| lockdown_in(it).verdict), [Verdict::Ok, Verdict::Failed]);
-    }
 
     #[test]
     fn kernel_releases_compare_as_numbers() {

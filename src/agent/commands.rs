@@ -1,5 +1,6 @@
 //! What the loop does for the socket's clients.
 
+use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,15 @@ use crate::wire;
 
 /// A trial asks again each second.
 const PAUSE_LEASE: Duration = Duration::from_secs(10);
+
+/// An answer that waits for each worker that holds it.
+struct DoneWhenDropped(Sender<Response>);
+
+impl Drop for DoneWhenDropped {
+    fn drop(&mut self) {
+        let _ = self.0.send(Response::Done);
+    }
+}
 
 impl Agent {
     pub(super) fn answer(&mut self, command: Command, reply: Sender<Response>) {
@@ -42,12 +52,10 @@ impl Agent {
             Command::Sync => {
                 self.watcher.sync();
                 self.apply_changes();
+                let done = Arc::new(DoneWhenDropped(reply));
+                self.enforcer.resources.cpu.hold_until_switched(Arc::clone(&done));
                 // A unit's label may have been written for a cgroup that is yet to come.
-                let later = reply.clone();
-                if self.unit_labels.sync_then(move || _ = later.send(Response::Done)) {
-                    return;
-                }
-                Response::Done
+                return self.unit_labels.sync_then(move || drop(done));
             }
             Command::Reload => return self.start_reload(Some(reply)),
             Command::Configure => {

@@ -3,18 +3,37 @@
 use std::fs::{self, File};
 use std::io;
 
+use nix::sys::utsname::uname;
+
+use crate::text::unicode;
+
 pub const REQUIRED: &str = include_str!("../../kernel-config/required.config");
 pub const RECOMMENDED: &str = include_str!("../../kernel-config/recommended.config");
 
-pub fn of_running_kernel(release: &str) -> Option<String> {
-    let built_in = File::open("/proc/config.gz")
-        .and_then(|file| io::read_to_string(flate2::read::GzDecoder::new(file)));
-    built_in.or_else(|_| fs::read_to_string(format!("/boot/config-{release}"))).ok()
+pub fn release() -> String {
+    uname().map(|name| unicode(name.release())).unwrap_or_default()
 }
 
-/// `uname -v` names a preemption mode that is fixed, such as PREEMPT or PREEMPT_RT.
-pub fn is_named_by_uname(option: &str) -> bool {
-    let version = nix::sys::utsname::uname().map(|name| crate::text::unicode(name.version()));
+pub fn of_running_kernel() -> Option<String> {
+    let built_in = File::open("/proc/config.gz")
+        .and_then(|file| io::read_to_string(flate2::read::GzDecoder::new(file)));
+    built_in.or_else(|_| fs::read_to_string(format!("/boot/config-{}", release()))).ok()
+}
+
+pub fn is_real_time() -> bool {
+    is_named_by_uname("PREEMPT_RT")
+}
+
+/// The mode of a kernel that is built to be preemptible however it boots.
+pub fn preemptible_mode() -> Option<&'static str> {
+    let is_lazy = || of_running_kernel().is_some_and(|it| it.contains("\nCONFIG_PREEMPT_LAZY=y"));
+    (is_named_by_uname("PREEMPT") || is_real_time())
+        .then(|| if is_lazy() { "lazy" } else { "full" })
+}
+
+/// `uname -v` names a fixed preemption mode, but says PREEMPT for both `full` and `lazy`.
+fn is_named_by_uname(option: &str) -> bool {
+    let version = uname().map(|name| unicode(name.version()));
     version.unwrap_or_default().split(' ').any(|word| word == option)
 }
 

@@ -51,6 +51,20 @@ pub fn tickless_cpus() -> Vec<usize> {
     super::host_stats::read_list("/sys/devices/system/cpu/nohz_full")
 }
 
+/// Fails if the way that the kernel was built or booted rules out the scheduler.
+pub fn require_usable() -> Result<()> {
+    if state() == SchedExtState::Unsupported {
+        bail!("this kernel has no sched_ext");
+    }
+    if let Some(cpus) = isolated_cpus() {
+        bail!("isolcpus= isolates CPUs {cpus}, and the kernel then loads no BPF scheduler");
+    }
+    if super::build_config::is_real_time() {
+        bail!("the scheduler needs BPF timers, which do not work on a PREEMPT_RT kernel");
+    }
+    Ok(())
+}
+
 pub fn require_free() -> Result<()> {
     match state() {
         SchedExtState::Unsupported | SchedExtState::Nobody => Ok(()),

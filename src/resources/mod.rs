@@ -38,7 +38,7 @@ impl Resources {
             Box::new(llc::Llc::new(config.section())?),
             Box::new(numa::Numa::new()?),
         ];
-        Ok(Resources { cpu: cpu::Cpu::new(observe, mount.is_whole(), Debugfs::mount()), others })
+        Ok(Resources { cpu: cpu::Cpu::new(observe, mount.is_whole(), Debugfs::mount())?, others })
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut dyn Resource> {

@@ -116,13 +116,13 @@ impl UnitLabels {
         self.sync_then(|| ());
     }
 
-    /// Returns false, and calls nothing, if the store's file system is behind.
-    pub fn sync_then(&self, done: impl FnOnce() + Send + 'static) -> bool {
+    /// It drops `done` at once if the store's file system is behind.
+    pub fn sync_then(&self, done: impl FnOnce() + Send + 'static) {
         let (cache, saving) = (Arc::clone(&self.cache), self.saving.clone());
         self.writer.try_submit(move || {
             sync(&cache, &saving);
             done();
-        })
+        });
     }
 }
 

@@ -103,6 +103,17 @@ fn bpftool_shows_names_and_types() -> Result<()> {
 }
 
 #[test]
+fn the_kernels_build_options_need_not_be_readable() -> Result<()> {
+    no_agent();
+    let hide = "mount -t tmpfs none /boot; mount --bind /dev/null /proc/config.gz";
+    let giveway = |verb| command(&format!("unshare --mount sh -c '{hide}; exec giveway {verb}'"));
+    assert_contains(&output_of(&mut giveway("doctor"))?, "and so were not checked");
+    let mut agent = Agent::start_with(giveway("run"))?;
+    assert_eq!(agent.status()?.scheduler.mode, Mode::SchedExt);
+    stop_cleanly(&mut agent)
+}
+
+#[test]
 fn doctor_passes_a_good_host_and_names_a_missing_privilege() -> Result<()> {
     let _agent = scheduler()?;
     let report: Value = serde_json::from_str(&run("giveway doctor --json")?)?;

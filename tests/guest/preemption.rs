@@ -34,10 +34,10 @@ fn the_mode_is_switched_for_batch_outlasts_a_crash_and_goes_back_at_a_stop() -> 
     drop(jobs);
 
     std::fs::write(&file, "scheduler.kernel_preemption = false")?;
-    agent.reload()?;
+    agent.reload().and_then(|()| agent.sync())?;
     assert_eq!(mode()?, booted);
     std::fs::write(&file, "")?;
-    agent.reload()?;
+    agent.reload().and_then(|()| agent.sync())?;
     kill(&mut agent)?;
     assert_eq!(mode()?.as_deref(), Some("full"), "under lazy, cpu.idle alone protects badly");
     stop_cleanly(&mut Agent::start("--observe")?)?;

@@ -24,6 +24,14 @@ fn what_cannot_be_measured_is_named() -> Result<()> {
 }
 
 #[test]
+fn by_default_a_virtual_machines_counters_are_not_read() -> Result<()> {
+    let _agent = agent()?;
+    wait_until("the reason", || {
+        Ok(run("giveway explain")?.contains("counters: this may be a virtual machine"))
+    })
+}
+
+#[test]
 #[ignore = "in the long form only"]
 fn the_offer_survives_a_restart_and_a_damaged_history_is_set_aside() -> Result<()> {
     no_agent();

@@ -45,7 +45,7 @@ spec:
             - {name: cgroups, mountPath: /sys/fs/cgroup}
             - {name: socket, mountPath: /run/giveway}
             - {name: state, mountPath: /var/lib/giveway}
-            # libbpf reads the kernel's config.
+            # For the kernel's build options.
             - {name: boot, mountPath: /boot, readOnly: true}
       volumes:
         - {name: config, configMap: {name: {{ .Release.Name }}-agent}}

@@ -186,6 +186,7 @@ impl Fixture {
 
 fn agent(arguments: &str, mode: Mode) -> Result<Agent> {
     let agent = Agent::start(arguments)?;
+    agent.sync()?;
     let scheduler = agent.status()?.scheduler;
     ensure!(scheduler.mode == mode, "giveway fell back: {}", scheduler.reason.unwrap_or_default());
     Ok(agent)

@@ -67,7 +67,7 @@ fn add_systemd(machine: &mut Machine) {
 }
 
 /// They start in this order, so the brief ones come last.
-const STAGES: [Stage; 22] = [
+const STAGES: [Stage; 24] = [
     Stage {
         name: "lockstep",
         form: Form::Guest,
@@ -268,6 +268,24 @@ const STAGES: [Stage; 22] = [
         modules: &["isolcpus"],
         equip: |machine| (machine.lockstep, machine.append) = (false, "isolcpus=3 psi=0".into()),
         kernels: Kernels::EachIfLong("6.12"),
+    },
+    Stage {
+        name: "two caches",
+        form: Form::Guest,
+        cpu_need: CpuNeed::Busy,
+        modules: &["two_caches", "locks"],
+        equip: |machine| machine.cpus = "6,sockets=2".into(),
+        kernels: Kernels::EachOnlyIfLong,
+    },
+    Stage {
+        name: "lockdown",
+        form: Form::Guest,
+        cpu_need: CpuNeed::Busy,
+        modules: &["lockdown"],
+        equip: |machine| {
+            (machine.lockstep, machine.append) = (false, "lockdown=confidentiality".into());
+        },
+        kernels: Kernels::DebiansOnlyIfLong,
     },
 ];
 

@@ -26,7 +26,7 @@ use crate::engine::protection::protection;
 use crate::engine::{Change, EnforcementLevel, Host, Resource, Settings, Sources};
 use crate::kernel::controllers::CgroupController;
 use crate::kernel::labels::Label;
-use crate::kernel::{Debugfs, Journal, Probes, View};
+use crate::kernel::{Debugfs, Journal, Probes, View, sched_ext};
 use crate::model::{Failure, Id, Plan, Snapshot, Step};
 use config::SchedulerConfig;
 use fallback::IdleFallback;
@@ -55,23 +55,31 @@ pub struct Cpu {
 /// For `giveway doctor`.
 pub fn protections(config: &SchedulerConfig) -> Vec<Protection> {
     let may_switch = preemption::is_allowed(config.kernel_preemption);
-    vec![protection(KERNEL_PREEMPTION, Preemption::new(Debugfs::mount()).coverage(may_switch))]
+    let is_fallback = sched_ext::require_usable().is_err();
+    let preemption = Preemption::new(Debugfs::mount()).map_err(|error| error.to_string());
+    let coverage = preemption.and_then(|it| it.coverage(may_switch, is_fallback));
+    vec![protection(KERNEL_PREEMPTION, coverage)]
 }
 
 impl Cpu {
     /// An agent that only observes never loads the scheduler.
-    pub fn new(observe: bool, sees_whole_host: bool, debugfs: io::Result<Debugfs>) -> Cpu {
-        Cpu {
+    pub fn new(observe: bool, sees_whole_host: bool, debugfs: io::Result<Debugfs>) -> Result<Cpu> {
+        Ok(Cpu {
             scheduler: Supervisor::new(observe),
             fallback: IdleFallback::default(),
             is_fallback_undone: true,
             exclusive_cores: BTreeSet::new(),
             has_new_exclusive_cores: false,
-            preemption: Preemption::new(debugfs),
+            preemption: Preemption::new(debugfs)?,
             may_switch: Ok(()),
             sees_whole_host,
             collector: collect::Collector::default(),
-        }
+        })
+    }
+
+    /// Keeps `value` until the kernel's preemption mode is as the last `reconcile` wanted it.
+    pub fn hold_until_switched(&self, value: impl Send + 'static) {
+        self.preemption.hold_until_done(value);
     }
 
     /// What the scheduler is to know of a cgroup that has a class of its own.
@@ -101,7 +109,7 @@ impl Cpu {
             false => Err("this is a dry run".into()),
         };
         if self.may_switch.is_err() {
-            return self.preemption.release(root);
+            return self.preemption.release(root, host.timeout);
         }
         if !host.view.classes.all_batch_roots.is_empty() {
             self.preemption.claim(root);
@@ -117,7 +125,8 @@ impl Resource for Cpu {
             Mode::Fallback => Ok("cpu.idle alone".into()),
             _ => Err("the agent only observes".into()),
         };
-        let in_kernel = self.preemption.coverage(self.may_switch.clone());
+        let is_fallback = self.scheduler.mode() == Mode::Fallback;
+        let in_kernel = self.preemption.coverage(self.may_switch.clone(), is_fallback);
         vec![protection("cpu", coverage), protection(KERNEL_PREEMPTION, in_kernel)]
     }
 

@@ -3,20 +3,24 @@
 //! `cpu.idle` fallback a service waits for that CPU's tick. giveway therefore switches all three to `full`.
 
 use std::io::{self, ErrorKind};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
+use giveway_common::lock;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use crate::engine::protection::{Coverage, enabled};
+use crate::kernel::worker::Worker;
 use crate::kernel::{Debugfs, Dir, build_config, undo};
 
 /// It is kept on the root cgroup.
 pub const RECORD: &str = "preempt";
 const FILE: &str = "sched/preempt";
 const FULL: &str = "full";
-/// These are the same to a sched_ext scheduler.
-const PREEMPTIBLE: [&str; 2] = ["lazy", FULL];
+const BACKLOG: usize = 16;
+const STUCK_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 struct UndoRecord {
@@ -25,10 +29,18 @@ struct UndoRecord {
 }
 
 pub struct Preemption {
-    debugfs: io::Result<Debugfs>,
+    shared: Arc<Shared>,
+    /// A switch rewrites the kernel's code and waits for every CPU many times over, which can take seconds.
+    worker: Worker,
+    built_mode: Option<&'static str>,
     /// This agent, or one that crashed, has seen to the mode. It does so once.
     pub is_claimed: bool,
-    error: Option<String>,
+}
+
+struct Shared {
+    debugfs: io::Result<Debugfs>,
+    /// Why the worker's last change failed, if it did.
+    error: Mutex<Option<String>>,
 }
 
 /// The file lists the modes, with the present one in parentheses.
@@ -37,52 +49,95 @@ fn present_mode(listing: &str) -> &str {
 }
 
 impl Preemption {
-    pub fn new(debugfs: io::Result<Debugfs>) -> Preemption {
+    pub fn new(debugfs: io::Result<Debugfs>) -> io::Result<Preemption> {
         // Under lockdown each attempt would add a line to the kernel's log.
         let debugfs = debugfs.and_then(|debugfs| match debugfs.read(FILE) {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(error),
             _ => Ok(debugfs),
         });
-        Preemption { debugfs, is_claimed: false, error: None }
-    }
-
-    fn debugfs(&self) -> io::Result<&Debugfs> {
-        self.debugfs.as_ref().map_err(|error| io::Error::other(format!("no debugfs: {error}")))
-    }
-
-    fn listing(&self) -> io::Result<String> {
-        self.debugfs()?.read(FILE)
+        Ok(Preemption {
+            shared: Arc::new(Shared { debugfs, error: Mutex::default() }),
+            worker: Worker::start("giveway-preempt", BACKLOG, STUCK_AFTER)?,
+            built_mode: build_config::preemptible_mode(),
+            is_claimed: false,
+        })
     }
 
     /// `may_switch` says why giveway may not change the mode, if it may not.
-    pub fn coverage(&self, may_switch: Result<(), String>) -> Coverage {
-        let listing = match self.listing() {
-            Ok(listing) => listing,
-            Err(_) if is_built_preemptible() => return Ok("the kernel is built preemptible".into()),
-            Err(error) if error.kind() == ErrorKind::NotFound => {
+    pub fn coverage(&self, may_switch: Result<(), String>, is_fallback: bool) -> Coverage {
+        let suffices = |mode: &str| mode == FULL || (mode == "lazy" && !is_fallback);
+        let is_switching = !self.worker.wait_idle(Duration::ZERO);
+        let listing = match (self.shared.listing(), self.built_mode) {
+            (Ok(listing), _) => listing,
+            (_, Some(mode)) if suffices(mode) => {
+                return Ok("the kernel is built preemptible".into());
+            }
+            (_, Some(mode)) => {
+                return Err(format!("the kernel is built with preempt={mode} alone"));
+            }
+            (Err(error), None) if error.kind() == ErrorKind::NotFound => {
                 return Err("the kernel is built without PREEMPT or PREEMPT_DYNAMIC".into());
             }
-            Err(error) => return Err(format!("cannot read the kernel's mode: {error}")),
+            (Err(error), None) => return Err(format!("cannot read the kernel's mode: {error}")),
         };
         let mode = present_mode(&listing);
-        if PREEMPTIBLE.contains(&mode) {
+        if suffices(mode) {
             return Ok(format!("preempt={mode}"));
         }
         may_switch.map_err(|why| format!("preempt={mode}, and {why}"))?;
-        match (self.is_claimed, &self.error) {
+        match (self.is_claimed, self.error()) {
             (false, _) => Ok(format!("preempt={mode}, until the host has a batch cgroup")),
-            (true, Some(error)) => Err(error.clone()),
+            (true, Some(error)) => Err(error),
+            (true, None) if is_switching => Ok(format!("preempt={mode}, which is being switched")),
             (true, None) => Err(format!("another program has set preempt={mode}")),
         }
     }
 
     /// A failure is no problem of the controller's, because the scheduler works around it.
     pub fn claim(&mut self, root: &Dir) {
-        if std::mem::replace(&mut self.is_claimed, true) {
-            return;
+        let switch: Change = |shared, root| shared.switch(root).inspect_err(|it| warn!("{it:#}"));
+        self.is_claimed = self.is_claimed || self.submit(root, switch);
+    }
+
+    /// Restores the mode, unless someone else has set it since. With no `timeout`, a failure is that
+    /// of an earlier call.
+    pub fn release(&mut self, root: &Dir, timeout: Duration) -> Result<()> {
+        self.worker.wait_idle(timeout);
+        if (self.is_claimed || self.error().is_some()) && self.submit(root, Shared::restore) {
+            self.is_claimed = false;
         }
-        self.error = self.switch(root).err().map(|error| format!("{error:#}"));
-        self.error.iter().for_each(|error| warn!("{error}"));
+        let is_done = self.worker.wait_idle(timeout);
+        ensure!(is_done || timeout.is_zero(), "the kernel has yet to restore its preemption mode");
+        self.error().map_or(Ok(()), |error| Err(anyhow!(error)))
+    }
+
+    /// Keeps `value` until the changes so far have been made.
+    pub fn hold_until_done(&self, value: impl Send + 'static) {
+        self.worker.try_submit(move || drop(value));
+    }
+
+    fn submit(&self, root: &Dir, change: Change) -> bool {
+        let (shared, root) = (Arc::clone(&self.shared), root.clone());
+        self.worker.try_submit(move || {
+            let error = change(&shared, &root).err().map(|error| format!("{error:#}"));
+            *lock(&shared.error) = error;
+        })
+    }
+
+    fn error(&self) -> Option<String> {
+        lock(&self.shared.error).clone()
+    }
+}
+
+type Change = fn(&Shared, &Dir) -> Result<()>;
+
+impl Shared {
+    fn debugfs(&self) -> io::Result<&Debugfs> {
+        self.debugfs.as_ref().map_err(|error| io::Error::other(format!("no debugfs: {error}")))
+    }
+
+    fn listing(&self) -> io::Result<String> {
+        self.debugfs()?.read(FILE)
     }
 
     fn switch(&self, root: &Dir) -> Result<()> {
@@ -97,21 +152,16 @@ impl Preemption {
         Ok(())
     }
 
-    /// Restores the mode, unless someone else has set it since.
-    pub fn release(&mut self, root: &Dir) -> Result<()> {
-        if !self.is_claimed {
+    fn restore(&self, root: &Dir) -> Result<()> {
+        let Some(UndoRecord { original, written }) = undo::load(root, RECORD)? else {
             return Ok(());
+        };
+        let listing =
+            self.listing().with_context(|| format!("cannot restore preempt={original}"))?;
+        if present_mode(&listing) == written {
+            self.write(&original)?;
         }
-        if let Some(UndoRecord { original, written }) = undo::load(root, RECORD)? {
-            let listing =
-                self.listing().with_context(|| format!("cannot restore preempt={original}"))?;
-            if present_mode(&listing) == written {
-                self.write(&original)?;
-            }
-            undo::forget(root, RECORD)?;
-        }
-        self.is_claimed = false;
-        Ok(())
+        undo::forget(root, RECORD)
     }
 
     fn write(&self, mode: &str) -> Result<()> {
@@ -121,8 +171,4 @@ impl Preemption {
 
 pub fn is_allowed(by_config: bool) -> Result<(), String> {
     enabled(by_config, "scheduler.kernel_preemption")
-}
-
-fn is_built_preemptible() -> bool {
-    ["PREEMPT", "PREEMPT_RT"].into_iter().any(build_config::is_named_by_uname)
 }

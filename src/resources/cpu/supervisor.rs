@@ -13,7 +13,7 @@ use super::scheduler::{Exit, Loaded};
 use crate::kernel::Mount;
 use crate::kernel::bpf::intf;
 use crate::kernel::labels::LabelMap;
-use crate::kernel::sched_ext::{self, SchedExtState};
+use crate::kernel::sched_ext;
 use crate::model::{Id, IdSet, Tree};
 use crate::text::printable;
 use crate::wire;
@@ -224,12 +224,7 @@ fn due_now(reason: &str) -> State {
 }
 
 fn check_obstacles(mount: &Mount) -> Result<()> {
-    if sched_ext::state() == SchedExtState::Unsupported {
-        bail!("this kernel has no sched_ext");
-    }
-    if let Some(cpus) = sched_ext::isolated_cpus() {
-        bail!("isolcpus= isolates CPUs {cpus}, and the kernel then loads no BPF scheduler");
-    }
+    sched_ext::require_usable()?;
     let stat = mount.root().read("cgroup.stat")?.unwrap_or_default();
     let with_controller =
         stat.lines().find_map(|line| line.strip_prefix("nr_subsys_cpu ")?.parse().ok());

@@ -1,5 +1,8 @@
 //! The policy and its enforcement, on the fake kernel.
 
+use std::sync::mpsc;
+use std::time::Duration;
+
 use giveway_api::{Action, Signal};
 
 use super::policy::CpuPolicy;
@@ -15,7 +18,13 @@ fn fixture() -> Fixture {
 }
 
 fn cpu() -> Cpu {
-    Cpu::new(false, true, Err(io::ErrorKind::Unsupported.into()))
+    Cpu::new(false, true, Err(io::ErrorKind::Unsupported.into())).unwrap()
+}
+
+fn await_switch(cpu: &Cpu) {
+    let (held, dropped) = mpsc::channel::<()>();
+    cpu.hold_until_switched(held);
+    dropped.recv().unwrap_err();
 }
 
 /// The job spins, and the service waits 5 ms for a CPU: so many percent of that behind batch.
@@ -84,12 +93,14 @@ fn modes_from(listing: &str, meanwhile: Option<&str>) -> Result<[String; 2]> {
     let debugfs = tree_of([format!("sched/preempt={listing}")].into_iter());
     let (file, mut host) = (debugfs.path().join("sched/preempt"), fixture());
     let start = || Cpu::new(false, true, Debugfs::at(debugfs.path()));
-    assert_eq!(start().reconcile(&mut host.host(), &Plan::default()), []);
+    let mut first = start()?;
+    assert_eq!(first.reconcile(&mut host.host(), &Plan::default()), []);
+    await_switch(&first);
     let running = std::fs::read_to_string(&file)?;
 
     meanwhile.map(|listing| std::fs::write(&file, listing)).transpose()?;
     host.crash();
-    let mut next = start();
+    let mut next = start()?;
     next.recover(&mut host.host());
     host.level = EnforcementLevel::Observe;
     assert_eq!(next.reconcile(&mut host.host(), &Plan::default()), []);
@@ -108,10 +119,37 @@ fn the_kernel_is_made_preemptible_and_the_mode_goes_back_unless_another_has_set_
 }
 
 #[test]
+fn the_loop_waits_for_neither_a_switch_of_mode_nor_its_undoing() -> Result<()> {
+    /// It holds up the worker that drops it.
+    struct Slow(mpsc::Receiver<()>);
+    impl Drop for Slow {
+        fn drop(&mut self) {
+            let _ = self.0.recv();
+        }
+    }
+    let debugfs = tree_of(["sched/preempt=(none) full".to_owned()].into_iter());
+    let mode = || std::fs::read_to_string(debugfs.path().join("sched/preempt"));
+    let (mut cpu, mut host) = (Cpu::new(false, true, Debugfs::at(debugfs.path()))?, fixture());
+    let levels = [(EnforcementLevel::Full, "full"), (EnforcementLevel::Observe, "none")];
+    for (level, after) in levels {
+        let (before, (release, slow)) = (mode()?, mpsc::channel());
+        cpu.hold_until_switched(Slow(slow));
+        let mut in_loop = Host { level, timeout: Duration::ZERO, ..host.host() };
+        assert_eq!(cpu.reconcile(&mut in_loop, &Plan::default()), []);
+        assert_eq!(mode()?, before);
+        drop(release);
+        await_switch(&cpu);
+        assert_eq!(mode()?, after);
+    }
+    Ok(())
+}
+
+#[test]
 fn the_mode_is_left_alone_from_inside_a_cgroup_namespace() -> Result<()> {
     let debugfs = tree_of(["sched/preempt=(none) full".to_owned()].into_iter());
-    let mut cpu = Cpu::new(false, false, Debugfs::at(debugfs.path()));
+    let mut cpu = Cpu::new(false, false, Debugfs::at(debugfs.path()))?;
     assert_eq!(cpu.reconcile(&mut fixture().host(), &Plan::default()), []);
+    await_switch(&cpu);
     assert_eq!(std::fs::read_to_string(debugfs.path().join("sched/preempt"))?, "(none) full");
     Ok(())
 }
