@@ -60,7 +60,7 @@ pub fn require_usable() -> Result<()> {
         bail!("isolcpus= isolates CPUs {cpus}, and the kernel then loads no BPF scheduler");
     }
     if super::build_config::is_real_time() {
-        bail!("the scheduler needs BPF timers, which do not work on a PREEMPT_RT kernel");
+        bail!("this kernel is built with PREEMPT_RT, and the scheduler does not load there");
     }
     Ok(())
 }

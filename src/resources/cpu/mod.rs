@@ -141,7 +141,8 @@ impl Resource for Cpu {
 
     fn recover(&mut self, host: &mut Host) {
         self.fallback.recover(host.view, host.journal);
-        self.preemption.is_claimed = !host.journal.take_leftovers(preemption::RECORD).is_empty();
+        self.preemption.may_have_record =
+            !host.journal.take_leftovers(preemption::RECORD).is_empty();
     }
 
     fn reconcile(&mut self, host: &mut Host, plan: &Plan) -> Vec<Failure> {

@@ -20,7 +20,6 @@ pub const RECORD: &str = "preempt";
 const FILE: &str = "sched/preempt";
 const FULL: &str = "full";
 const BACKLOG: usize = 16;
-const STUCK_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 struct UndoRecord {
@@ -33,8 +32,10 @@ pub struct Preemption {
     /// A switch rewrites the kernel's code and waits for every CPU many times over, which can take seconds.
     worker: Worker,
     built_mode: Option<&'static str>,
-    /// This agent, or one that crashed, has seen to the mode. It does so once.
-    pub is_claimed: bool,
+    /// This agent has seen to the mode. It does so once.
+    is_claimed: bool,
+    /// This agent, or an earlier one, may have left an undo record.
+    pub may_have_record: bool,
 }
 
 struct Shared {
@@ -57,9 +58,11 @@ impl Preemption {
         });
         Ok(Preemption {
             shared: Arc::new(Shared { debugfs, error: Mutex::default() }),
-            worker: Worker::start("giveway-preempt", BACKLOG, STUCK_AFTER)?,
+            // It is never replaced, or a restore could overtake the switch that it is to undo.
+            worker: Worker::start("giveway-preempt", BACKLOG, Duration::MAX)?,
             built_mode: build_config::preemptible_mode(),
             is_claimed: false,
+            may_have_record: false,
         })
     }
 
@@ -97,16 +100,17 @@ impl Preemption {
     pub fn claim(&mut self, root: &Dir) {
         let switch: Change = |shared, root| shared.switch(root).inspect_err(|it| warn!("{it:#}"));
         self.is_claimed = self.is_claimed || self.submit(root, switch);
+        self.may_have_record = true;
     }
 
     /// Restores the mode, unless someone else has set it since. With no `timeout`, a failure is that
     /// of an earlier call.
     pub fn release(&mut self, root: &Dir, timeout: Duration) -> Result<()> {
         self.worker.wait_idle(timeout);
-        if (self.is_claimed || self.error().is_some()) && self.submit(root, Shared::restore) {
-            self.is_claimed = false;
+        if (self.may_have_record || self.error().is_some()) && self.submit(root, Shared::restore) {
+            (self.is_claimed, self.may_have_record) = (false, false);
         }
-        let is_done = self.worker.wait_idle(timeout);
+        let is_done = self.worker.wait_idle(timeout) && !self.may_have_record;
         ensure!(is_done || timeout.is_zero(), "the kernel has yet to restore its preemption mode");
         self.error().map_or(Ok(()), |error| Err(anyhow!(error)))
     }

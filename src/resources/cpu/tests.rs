@@ -119,6 +119,23 @@ fn the_kernel_is_made_preemptible_and_the_mode_goes_back_unless_another_has_set_
 }
 
 #[test]
+fn an_undo_record_that_has_outlived_its_switch_does_not_prevent_another() -> Result<()> {
+    let debugfs = tree_of(["sched/preempt=(none) full".to_owned()].into_iter());
+    let (file, mut host) = (debugfs.path().join("sched/preempt"), fixture());
+    for _ in 0..2 {
+        let mut cpu = Cpu::new(false, true, Debugfs::at(debugfs.path()))?;
+        cpu.recover(&mut host.host());
+        assert_eq!(cpu.reconcile(&mut host.host(), &Plan::default()), []);
+        await_switch(&cpu);
+        assert_eq!(std::fs::read_to_string(&file)?, "full");
+        // The agent dies between restoring the mode and removing the record.
+        std::fs::write(&file, "(none) full")?;
+        host.crash();
+    }
+    Ok(())
+}
+
+#[test]
 fn the_loop_waits_for_neither_a_switch_of_mode_nor_its_undoing() -> Result<()> {
     /// It holds up the worker that drops it.
     struct Slow(mpsc::Receiver<()>);
