@@ -109,7 +109,7 @@ impl Cpu {
             false => Err("this is a dry run".into()),
         };
         if self.may_switch.is_err() {
-            return self.preemption.release(root, host.timeout);
+            return self.preemption.release(root, !host.timeout.is_zero());
         }
         if !host.view.classes.all_batch_roots.is_empty() {
             self.preemption.claim(root);

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use giveway_common::lock;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
@@ -103,15 +103,15 @@ impl Preemption {
         self.may_have_record = true;
     }
 
-    /// Restores the mode, unless someone else has set it since. With no `timeout`, a failure is that
-    /// of an earlier call.
-    pub fn release(&mut self, root: &Dir, timeout: Duration) -> Result<()> {
+    /// Restores the mode, unless someone else has set it since. Unless it `waits`, a failure is that
+    /// of an earlier call. The wait has no limit, as the process cannot exit during a switch anyway.
+    pub fn release(&mut self, root: &Dir, waits: bool) -> Result<()> {
+        let timeout = if waits { Duration::MAX } else { Duration::ZERO };
         self.worker.wait_idle(timeout);
         if (self.may_have_record || self.error().is_some()) && self.submit(root, Shared::restore) {
             (self.is_claimed, self.may_have_record) = (false, false);
         }
-        let is_done = self.worker.wait_idle(timeout) && !self.may_have_record;
-        ensure!(is_done || timeout.is_zero(), "the kernel has yet to restore its preemption mode");
+        self.worker.wait_idle(timeout);
         self.error().map_or(Ok(()), |error| Err(anyhow!(error)))
     }
 
