@@ -2,6 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 
+use anyhow::Context;
 use procfs::Current;
 
 use crate::support::*;
@@ -170,11 +171,15 @@ fn a_services_stalls_in_reclaim_are_measured() -> Result<()> {
     await_file(&batch, "memory.max", |cap| cap != "max")?;
     // A cap follows the room only to within an eighth, and a job that passes it is killed.
     let cap_mib = batch.get("memory.max")?.parse::<u64>()? >> 20;
-    let _job = batch.load(&format!("hold {}", (available_mib()? - 140).min(cap_mib - 24)))?;
+    // The kernel will kill the job, and with huge pages it can kill the service too.
+    nix::sys::prctl::set_thp_disable(true)?;
+    let job_mib = (available_mib()? - 140).min(cap_mib - 24);
+    let _job = batch.load(&format!("hold {job_mib}")).context("the job has not fitted its cap")?;
 
     // Or it might kill the job before the service has to reclaim.
     agent.process.signal(Signal::SIGSTOP)?;
-    let _server = service.load("hold 300")?;
+    let _server = service.load("hold 300").context("the service has not outlived the job")?;
+    nix::sys::prctl::set_thp_disable(false)?;
     agent.process.signal(Signal::SIGCONT)?;
     let has_stalled = |line: &str| {
         let snapshot = serde_json::from_str::<serde_json::Value>(line).unwrap_or_default();
