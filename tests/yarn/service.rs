@@ -76,19 +76,25 @@ impl Fixture {
         wait_until("the new limit", || Ok(read()? == "54321"))
     }
 
-    /// Returns the load, which leaves the node nothing to lend.
-    fn see_capacity_fall(&self) -> Result<impl Drop + '_> {
-        // A watermark just above what the agent expects, so that a few threads take the node past it.
+    /// Sets a watermark just above what the agent expects, so that a few threads take the node past
+    /// it. Returns it in thousandths of a CPU.
+    fn set_tight_watermark(&self) -> Result<u64> {
         let explanation: Value = serde_json::from_str(&self.guest.sh("giveway explain --json")?)?;
         let [expected, capacity] =
             ["predicted", "capacity"].map(|name| explanation["cpu"][name].as_u64().unwrap_or(0));
         let mark = expected + 1500;
-        self.set_watermark(100 * mark / capacity)?;
-        wait_until("the watermark to be in force", || {
-            Ok(self.guest.agent()?.reclaimable.cpu_millis < 1000)
-        })?;
-        let before = wait_for("a little room", || {
-            Ok(self.size(NODE_NAME).filter(|mib| (2 * FLOOR..1000).contains(mib)))
+        self.set_watermark(100 * mark / capacity).map(|()| mark)
+    }
+
+    /// Returns the load, which leaves the node nothing to lend.
+    fn see_capacity_fall(&self) -> Result<impl Drop + '_> {
+        // A burst raises the prediction for a moment, and a watermark that is set then is too high.
+        let (mark, before) = wait_for("a watermark that leaves a little room", || {
+            let mark = self.set_tight_watermark()?;
+            sleep(15.0);
+            let is_tight = self.guest.agent()?.reclaimable.cpu_millis < 1000;
+            let size = self.size(NODE_NAME).filter(|mib| (2 * FLOOR..1000).contains(mib));
+            Ok(size.filter(|_| is_tight).map(|size| (mark, size)))
         })?;
         let start = Instant::now();
         let load = self.guest.spin(WEB, mark.div_ceil(1000))?;
