@@ -4,9 +4,7 @@ use std::io::{self, Write};
 use std::thread;
 
 use giveway_lab::load::Echo;
-use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::resource::{Usage, UsageWho, getrusage};
-use nix::unistd::Pid;
 
 use crate::support::*;
 
@@ -14,9 +12,7 @@ use crate::support::*;
 /// the threads of this process slept meanwhile, and how often they were preempted.
 fn switches_in(work: fn() -> io::Result<()>) -> Result<[f64; 2]> {
     let pinned = move || {
-        let mut cpus = CpuSet::new();
-        cpus.set(1)?;
-        sched_setaffinity(Pid::from_raw(0), &cpus)?;
+        confine_this_thread(1..2)?;
         let before = getrusage(UsageWho::RUSAGE_SELF)?;
         work()?;
         let after = getrusage(UsageWho::RUSAGE_SELF)?;

@@ -14,7 +14,9 @@ pub use giveway_lab::command::{command, output_of, run};
 pub use giveway_lab::load::Latencies;
 pub use giveway_lab::rig::{Agent, Cgroup, Meter, Process, loaded_scheduler, wait_for, wait_until};
 pub use giveway_lab::suite::is_long;
+use nix::sched::{CpuSet, sched_setaffinity};
 pub use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
 /// Starting an agent is slow under emulation, so tests share one where they can.
@@ -75,6 +77,12 @@ pub fn labelled(name: &str, class: Class) -> Result<Cgroup> {
     cgroup.label(class)?;
     let _ = giveway_api::Client::default().sync();
     Ok(cgroup)
+}
+
+pub fn confine_this_thread(cpus: std::ops::Range<usize>) -> Result<()> {
+    let mut set = CpuSet::new();
+    cpus.into_iter().try_for_each(|cpu| set.set(cpu))?;
+    Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
 }
 
 pub fn status_of(agent: &Agent, cgroup: &Cgroup) -> Result<giveway_api::Cgroup> {

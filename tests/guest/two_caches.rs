@@ -3,16 +3,9 @@
 use std::io::{self, Read, Write};
 use std::thread;
 
-use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
-use nix::unistd::Pid;
+use nix::sched::sched_getcpu;
 
 use crate::support::*;
-
-fn confine_this_thread(cpus: std::ops::Range<usize>) -> Result<()> {
-    let mut set = CpuSet::new();
-    cpus.into_iter().try_for_each(|cpu| set.set(cpu))?;
-    Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
-}
 
 /// Where a thread that last ran on CPU 5 answers one on CPU 0, after ten requests through a pipe.
 fn answering_cpu() -> Result<u8> {
